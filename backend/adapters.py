@@ -1,0 +1,120 @@
+"""The Casts and Reshapes that keep a model's interface, and how to do their work outside it."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from onnxlower.ir import DType, FrozenMap, Graph, InputError, Module, Op, Port, Value, is_static
+
+from .naming import UniqueNames
+
+METADATA_KEY = "onnxlower.io"
+FORMAT_VERSION = 1
+
+
+def edge_adapters(graph: Graph, codes: Collection[str]) -> tuple[set[Op], set[Op]]:
+    """The chains of these ops that start at an input, and those that feed only outputs."""
+    entering: set[Op] = set()
+    leaving: set[Op] = set()
+    if not codes:
+        return entering, leaving
+    outside = set(graph.inputs)
+    for op in graph.ops:
+        if op.kind.code in codes and op.input in outside:
+            entering.add(op)
+            outside.add(op.output)
+    needed: set[Value | None] = set()
+    for op in reversed(graph.ops):
+        if op.kind.code not in codes or op.output in needed:
+            needed.update(op.reads if op.attrs.graphs else op.inputs)
+        elif op not in entering:
+            leaving.add(op)
+    return entering, leaving
+
+
+def without_adapters(module: Module) -> Module:
+    """The model without its edge Casts and Reshapes. Its metadata lists the steps left to do."""
+    graph = module.graph
+    entering, leaving = edge_adapters(graph, ("Cast", "Reshape"))
+    removable = {op for op in entering | leaving if _is_plain(op)}
+    # A step can go only if all between it and the edge goes too.
+    for op in graph.ops:
+        before = graph.producer(op.input) if op in entering else None
+        if op in entering and (op.input in graph.defaults or (before and before not in removable)):
+            removable.discard(op)
+    for op in reversed(graph.ops):
+        if op in leaving and any(u.op and u.op not in removable for u in graph.uses(op.output)):
+            removable.discard(op)
+
+    def trace(value: Value, among: set[Op]) -> tuple[Value, list[dict[str, Any]]]:
+        steps: list[dict[str, Any]] = []
+        while (op := graph.producer(value)) is not None and op in among and op in removable:
+            step = str(value.dtype) if op.code == "Cast" else list(value.shape)
+            steps.insert(0, {op.code.lower(): step})
+            value = op.input
+        return value, steps
+
+    kept = tuple(op for op in graph.ops if op not in removable)
+    results = [trace(value, leaving) for value in graph.outputs]
+    read = dict.fromkeys([*(v for op in kept for v in op.reads), *(value for value, _ in results)])
+    fed = [v for v in read if graph.producer(v) in removable or v in graph.inputs]
+    fed.sort(key=lambda value: graph.inputs.index(trace(value, entering)[0]))
+    names, renamed, inputs = UniqueNames(), {}, []
+    for value in fed:
+        source, steps = trace(value, entering)
+        name = names.claim(source.name)
+        renamed[value] = Value(name, value.type) if steps or name != value.name else value
+        inputs.append({"name": name, "from": source.name, "steps": steps})
+    ports = [Port(names.claim(port.name)) for port in graph.ports]
+    outputs = [
+        {"name": old.name, "from": new.name, "steps": steps}
+        for old, new, (_, steps) in zip(graph.ports, ports, results, strict=True)
+    ]
+    bare = replace(graph, ops=kept, outputs=tuple(value for value, _ in results), ports=tuple(ports))
+    defaults = FrozenMap({renamed[v]: t for v, t in graph.defaults.items() if v in renamed})
+    bare = replace(bare.substituted(renamed), inputs=tuple(renamed.values()), defaults=defaults)
+    recipe = json.dumps({"format": FORMAT_VERSION, "inputs": inputs, "outputs": outputs})
+    metadata = FrozenMap(module.metadata | {METADATA_KEY: recipe})
+    return replace(module, graph=bare, metadata=metadata, grants=replace(module.grants, ranges=FrozenMap()))
+
+
+def _is_plain(op: Op) -> bool:
+    """Whether numpy does the same as the op, from a description that fits in metadata."""
+    if op.code == "Reshape":
+        return op.output.known_shape is not None and is_static(op.output.shape)
+    return op.input.type is not None and all(v.dtype.numpy.kind in "biuf" for v in (op.input, op.output))
+
+
+def io_recipe(module: Module) -> dict[str, Any] | None:
+    """How to feed a model whose adapters were removed, and how to read it back."""
+    if METADATA_KEY not in module.metadata:
+        return None
+    try:
+        recipe: dict[str, Any] = json.loads(module.metadata[METADATA_KEY])
+        version = recipe["format"]
+    except (ValueError, KeyError, TypeError):
+        raise InputError(f"the metadata entry {METADATA_KEY!r} is damaged") from None
+    if version != FORMAT_VERSION:
+        raise InputError(f"the metadata entry {METADATA_KEY!r} has format {version}; upgrade onnxlower")
+    return recipe
+
+
+def adapt(entries: Sequence[Mapping[str, Any]], arrays: Mapping[str, Any]) -> dict[str, Any]:
+    """Apply the `inputs` or the `outputs` of a recipe to arrays by name."""
+    adapted = {}
+    for entry in entries:
+        if entry["from"] in arrays:
+            array = arrays[entry["from"]]
+            for step in entry["steps"]:
+                if "cast" in step:
+                    with np.errstate(all="ignore"):
+                        array = array.astype(DType.parse(step["cast"]).numpy)
+                else:
+                    array = array.reshape(step["reshape"])
+            adapted[entry["name"]] = array
+    return adapted

@@ -1,0 +1,55 @@
+"""Gives every value and node a unique name, keeping all the names that it can."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from onnxlower.ir import Graph, InputError, Op, Value
+
+
+class UniqueNames:
+    def __init__(self, reserved: Iterable[str] = ()) -> None:
+        self.taken = set(reserved)
+        self._suffixes: dict[str, int] = {}
+
+    def claim(self, hint: str) -> str:
+        name = hint
+        while name in self.taken:
+            self._suffixes[hint] = self._suffixes.get(hint, 0) + 1
+            name = f"{hint}_{self._suffixes[hint]}"
+        self.taken.add(name)
+        return name
+
+    def assign(self, wishes: Iterable[tuple[object, str]], names: dict[object, str]) -> None:
+        """Grant every free wish first, so that a made-up name never displaces a real one."""
+        taken, clashes = self.taken, []
+        for thing, hint in wishes:
+            if thing in names:
+                continue
+            if hint in taken or not hint:
+                clashes.append((thing, hint))
+            else:
+                taken.add(hint)
+                names[thing] = hint
+        for thing, hint in clashes:
+            names[thing] = self.claim(hint or "value")
+
+
+class Names:
+    """The exported names. They are unique across all nested graphs, so nothing is shadowed."""
+
+    def __init__(self, graph: Graph, constants: Iterable[Value], ops: list[Op]) -> None:
+        self.of: dict[object, str] = {value: value.name for value in graph.inputs}
+        self.values = UniqueNames(self.of.values())
+        public = {value.name: value for value in graph.inputs}
+        for port, value in zip(graph.ports, graph.outputs, strict=True):
+            if public.setdefault(port.name, value) is not value:
+                raise InputError(f"two different inputs or outputs are named {port.name!r}")
+            self.of.setdefault(value, port.name)
+            self.values.taken.add(port.name)
+        wishes = [(v, v.name) for op in ops for v in op.outputs if v is not None]
+        wishes += [(v, v.name) for op in ops for g in op.attrs.graphs for v in g.inputs]
+        wishes += [(value, value.name) for value in constants]
+        self.values.assign(wishes, self.of)
+        UniqueNames().assign([(op, op.name) for op in ops if op.name], self.of)
+        self.of[None] = ""

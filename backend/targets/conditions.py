@@ -1,0 +1,120 @@
+"""Limits that no table of numbers can state. A target file asks for them by name."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from onnxlower.ir import Op, Value, axis_of, integers, product, reduced_axes, slices, softmax_axes
+
+from ..handler import Cause
+
+IsConstant = Callable[[Value], bool]
+Test = Callable[[Op, IsConstant], bool]
+
+
+class Condition(NamedTuple):
+    holds: Test
+    cause: Cause
+    message: str
+
+
+CONDITIONS: dict[str, Condition] = {}
+
+
+def condition(message: str, cause: Cause = Cause.FORM) -> Callable[[Test], Test]:
+    def register(test: Test) -> Test:
+        CONDITIONS[test.__name__] = Condition(test, cause, message)
+        return test
+
+    return register
+
+
+@condition("a constant weight matrix has to be a Conv")
+def no_constant_matrix(op: Op, is_constant: IsConstant) -> bool:
+    weight = op.operands[1]
+    return not is_constant(weight) or any(size != 1 for size in weight.shape[:-2])
+
+
+@condition("the padding has to be smaller than the kernel")
+def pads_below_kernel(op: Op, _: IsConstant) -> bool:
+    kernel = op.attr("kernel_shape") or op.operands[1].shape[2:]
+    return all(pad < size for pad, size in zip(op.attr("pads", ()), kernel * 2, strict=False))
+
+
+@condition("kernel and stride have to be 1 to 32, or 64, 96 or 128 on one axis and 1 on the other")
+def small_or_one_long_axis(op: Op, _: IsConstant) -> bool:
+    kernel = op.operands[1].shape[2:]
+    pairs = [sorted(each) for each in (kernel, op.attr("strides") or (1, 1))]
+    return all(pair[-1] <= 32 or (pair[0] == 1 and pair[-1] in (64, 96, 128)) for pair in pairs)
+
+
+@condition("only the last axis can be normalised", Cause.LAYOUT)
+def last_axis(op: Op, _: IsConstant) -> bool:
+    return axis_of(op) == op.input.rank - 1
+
+
+@condition("before opset 13 only the last axis can be normalised")
+def single_softmax_axis(op: Op, _: IsConstant) -> bool:
+    return len(softmax_axes(op)) == 1
+
+
+@condition("an axis longer than 1024 needs all other dimensions to be 1")
+def short_or_lone_softmax_axis(op: Op, _: IsConstant) -> bool:
+    shape = op.input.shape
+    length = product(shape[axis] for axis in softmax_axes(op))
+    return isinstance(length, int) and (length <= 1024 or product(shape[1:]) == length)
+
+
+@condition("the first axis cannot be sliced", Cause.LAYOUT)
+def keeps_first_axis(op: Op, _: IsConstant) -> bool:
+    return 0 not in slices(op) or op.input.shape[0] == op.output.shape[0]
+
+
+@condition("it needs four whole scales, the first two 1, of at most 32 (nearest) or 4 (linear)")
+def whole_spatial_scales(op: Op, _: IsConstant) -> bool:
+    given = op.optional(2 if op.code == "Resize" and op.kind.version > 10 else 1)
+    if given is None or given.tensor is None or given.tensor.shape != (4,):
+        return False
+    scales = given.tensor.array().tolist()
+    limit = 32 if op.attr("mode") == "nearest" else 4
+    return scales[:2] == [1, 1] and all(s == int(s) and 1 <= s <= limit for s in scales)
+
+
+@condition("nothing can be cropped")
+def no_negative_pads(op: Op, _: IsConstant) -> bool:
+    return min(integers(op, "pads"), default=0) >= 0
+
+
+@condition("the equation needs an explicit result, lower-case labels, and no label twice in a term")
+def simple_equation(op: Op, _: IsConstant) -> bool:
+    equation = op.attr("equation").replace(" ", "")
+    terms = equation.replace("->", ",").split(",")
+    plain = all(len(set(term)) == len(term) and (term.islower() or not term) for term in terms)
+    return "->" in equation and "." not in equation and plain
+
+
+@condition("only the first result can be computed")
+def single_result(op: Op, _: IsConstant) -> bool:
+    return len(op.results) == 1
+
+
+@condition("the indices have to be a vector or a constant", Cause.LAYOUT)
+def vector_or_constant_indices(op: Op, is_constant: IsConstant) -> bool:
+    return is_constant(op.operands[1]) or op.operands[1].rank == 1
+
+
+def _reduced(op: Op) -> tuple[int, ...]:
+    return (axis_of(op),) if op.code in ("ArgMax", "ArgMin") else reduced_axes(op)
+
+
+@condition("only trailing axes can be reduced in this dtype", Cause.DTYPE)
+def reduces_last_axes(op: Op, _: IsConstant) -> bool:
+    axes, rank = _reduced(op), op.input.rank
+    return axes == tuple(range(rank - len(axes), rank))
+
+
+@condition("only leading axes can be reduced in this dtype", Cause.DTYPE)
+def reduces_first_axes(op: Op, _: IsConstant) -> bool:
+    axes = _reduced(op)
+    return axes == tuple(range(len(axes)))

@@ -1,0 +1,115 @@
+"""One form in which a backend takes an op: a row of a target file."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from onnxlower.ir import (
+    Declined,
+    DType,
+    Formal,
+    Op,
+    TensorType,
+    Value,
+    normal_axis,
+    parameter,
+    type_string,
+)
+
+from ..handler import Cause, CompileClass, Refusal, dtype_refusal, is_parameter, roles
+from .conditions import CONDITIONS
+
+Span = tuple[float, float]
+# Either the values that are allowed, or their bounds.
+Limit = frozenset[Any] | Span
+
+
+@dataclass(frozen=True, slots=True)
+class Form:
+    dtypes: frozenset[DType] = frozenset()
+    roles: Mapping[str, frozenset[DType]] = field(default_factory=dict)
+    constant: frozenset[str] = frozenset()
+    constant_rank: int | None = None
+    flat: frozenset[str] = frozenset()
+    ranks: Mapping[str, Span] = field(default_factory=dict)
+    sizes: Mapping[str, Mapping[int, Span]] = field(default_factory=dict)
+    attributes: Mapping[str, Limit] = field(default_factory=dict)
+    opsets: Span | None = None
+    conditions: tuple[str, ...] = ()
+    compile_class: CompileClass | None = None
+    cost: float = 1.0
+
+    def allowed(self, formal: Formal) -> frozenset[DType]:
+        """The dtypes for a role. One that the schema fixes needs no mention in the file."""
+        if formal.role in self.roles:
+            return self.roles[formal.role]
+        if len(formal.allowed) == 1 and (only := next(iter(formal.allowed))).startswith("tensor("):
+            return frozenset({DType.parse(only)})
+        if not formal.allowed:
+            return self.dtypes
+        return frozenset(each for each in self.dtypes if type_string(each) in formal.allowed)
+
+    def refusals(self, op: Op, opset: int, is_constant: Callable[[Value], bool]) -> Iterator[Refusal]:
+        formals = {each.role: each for each in (*op.kind.operands, *op.kind.results)}
+        if self.opsets and not self.opsets[0] <= opset <= self.opsets[1]:
+            yield Refusal(Cause.OPSET, f"{op.kind.type} is taken only in opsets {spell(self.opsets)}")
+        for role, value in roles(op):
+            constant = is_constant(value)
+            if role in self.constant and not constant:
+                yield Refusal(Cause.FORM, f"{role} has to be a constant")
+            if is_parameter(op, role) and role not in self.roles:
+                continue
+            allowed = self.allowed(formals.get(role) or Formal(role, role, frozenset(), False, False))
+            if not isinstance(value.type, TensorType) or value.dtype not in allowed:
+                yield dtype_refusal(op, role, value, sorted(allowed))
+            if (shape := value.known_shape) is None:
+                continue
+            if constant and self.constant_rank not in (None, len(shape)):
+                yield Refusal(Cause.LAYOUT, f"the constant {role} has to have rank {self.constant_rank}")
+            if role in self.flat and len(shape) != 1:
+                yield Refusal(Cause.FORM, f"{role} has to be a flat buffer")
+            if role in self.ranks and not _within(len(shape), self.ranks[role]):
+                yield Refusal(Cause.LAYOUT, f"{role} has to have rank {spell(self.ranks[role])}")
+            for axis, span in self.sizes.get(role, {}).items():
+                size = shape[axis] if -len(shape) <= axis < len(shape) else None
+                if isinstance(size, int) and not _within(size, span):
+                    yield Refusal(Cause.FORM, f"axis {axis} of {role} is {size}, not {spell(span)}")
+        try:
+            yield from self._setting_refusals(op, is_constant)
+        except Declined as unknown:
+            yield Refusal(Cause.FORM, unknown.reason)
+
+    def _setting_refusals(self, op: Op, is_constant: Callable[[Value], bool]) -> Iterator[Refusal]:
+        for name, limit in self.attributes.items():
+            if wrong := [item for item in _setting(op, name) if not _within(item, limit)]:
+                # An axis is mended by choosing another layout.
+                cause = Cause.LAYOUT if name in ("axis", "axes") else Cause.FORM
+                yield Refusal(cause, f"{name} has {wrong[0]}, but has to be {spell(limit)}")
+        for name in self.conditions:
+            condition = CONDITIONS[name]
+            if not condition.holds(op, is_constant):
+                yield Refusal(condition.cause, condition.message)
+
+
+def _setting(op: Op, name: str) -> tuple[Any, ...]:
+    found = parameter(op, name)
+    if found is None and name == "kernel_shape" and len(op.operands) > 1:
+        found = op.operands[1].shape[2:]
+    items = () if found is None else found if isinstance(found, tuple) else (found,)
+    if name in ("axis", "axes") and op.code != "Unsqueeze":
+        return tuple(normal_axis(axis, op.input.rank) for axis in items)
+    return items
+
+
+def _within(item: Any, limit: Limit) -> bool:
+    if isinstance(limit, frozenset):
+        return item in limit
+    return isinstance(item, int | float) and limit[0] <= item <= limit[1]
+
+
+def spell(limit: Limit) -> str:
+    if isinstance(limit, frozenset):
+        return " or ".join(sorted(map(str, limit)))
+    return f"{limit[0]}" if limit[0] == limit[1] else f"{limit[0]} to {limit[1]}"

@@ -1,0 +1,201 @@
+"""The handler that a target file describes."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import cache
+
+import onnx
+
+from onnxlower.ir import DType, Formal, Op, TensorType, standard_kind
+
+from ..flat_gather import FLAT_GATHER
+from ..handler import (
+    BackendHandler,
+    Cause,
+    CompileClass,
+    Layout,
+    Refusal,
+    Surroundings,
+    Traits,
+    is_parameter,
+    roles,
+)
+from .forms import Form, spell
+
+
+@dataclass(frozen=True, slots=True)
+class Route:
+    """A way to run a model. It is closed by any of these traits, compile classes or ops."""
+
+    closed_by: frozenset[str] = frozenset()
+    closed_by_classes: frozenset[CompileClass] = frozenset()
+    closed_by_ops: frozenset[str] = frozenset()
+
+
+@cache
+def formals_by_role(code: str) -> Mapping[str, Formal]:
+    """Every role that a standard op has had, with the types of its newest schema."""
+    domain, _, op_type = code.rpartition(".")
+    opsets = range(1, onnx.defs.onnx_opset_version() + 1)
+    kinds = filter(None, (standard_kind(op_type, opset, domain) for opset in opsets))
+    return {each.role: each for kind in kinds for each in (*kind.operands, *kind.results)}
+
+
+@dataclass(eq=False)
+class TableHandler(BackendHandler):
+    """An op is legal if one of its forms fits it whole, which is how a limit spans operands."""
+
+    name: str = "unnamed"
+    description: str = ""
+    checked: bool = False
+    provenance: str = ""
+    layout: Layout = field(default_factory=Layout)
+    opsets: tuple[int, int] = BackendHandler.opsets
+    static_shapes: bool = False
+    has_fallback: bool = False
+    mixed_precision: bool = True
+    adapters: frozenset[str] = frozenset()
+    folded_ops: frozenset[str] = frozenset()
+    forms: Mapping[str, tuple[Form, ...]] = field(default_factory=dict)
+    casts: Mapping[DType, frozenset[DType]] | None = None
+    computed_as: Mapping[DType, DType] = field(default_factory=dict)
+    compile_barriers: frozenset[str] = frozenset()
+    cpu_stream_for_float64: bool = False
+    route_table: Mapping[str, Route] = field(default_factory=dict)
+    _verdicts: dict[Hashable, tuple[Refusal, ...]] = field(default_factory=dict, init=False, repr=False)
+
+    def _forms(self, code: str) -> tuple[Form, ...]:
+        if code != FLAT_GATHER:
+            return self.forms.get(code, ())
+        return tuple(form for form in self.forms.get("Gather", ()) if "data" in form.flat)
+
+    def is_dtype_supported(self, op: str, role: str, dtype: DType) -> bool:
+        formals = formals_by_role(op)
+        if formals and role not in formals:
+            return False
+        formal = formals.get(role) or Formal(role, role, frozenset(), False, False)
+        return any(dtype in form.allowed(formal) for form in self._forms(op))
+
+    def is_cast_supported(self, source: DType, destination: DType) -> bool:
+        if self.casts is None:
+            return super().is_cast_supported(source, destination)
+        return "Cast" in self.forms and destination in self.casts.get(source, ())
+
+    def refusals(self, op: Op, around: Surroundings) -> Iterable[Refusal]:
+        key: list[Hashable] = [op.kind, op.attrs.key, around.dialect.opset]
+        for value in op.inputs:
+            if value is None:
+                key.append(None)
+            elif value.tensor is None:
+                key += (value.type, value.content, self.is_constant(value, around))
+            else:
+                small = value.content is None and value.tensor.size <= 8
+                key += (value.type, value.tensor.to_bytes() if small else value.content, None)
+        key += [value and value.type for value in op.outputs]
+        frozen = tuple(key)
+        found = self._verdicts.get(frozen)
+        if found is None:
+            if len(self._verdicts) > 1 << 15:
+                self._verdicts.clear()
+            found = self._verdicts[frozen] = tuple(dict.fromkeys(self._judge(op, around)))
+        return (*found, *self._overflows(op, around)) if self.computed_as else found
+
+    def _judge(self, op: Op, around: Surroundings) -> Iterator[Refusal]:
+        constants = {value for value in op.operands if self.is_constant(value, around)}
+        if op.code in self.folded_ops and op.input in constants and all(v.tensor for v in op.operands[1:]):
+            return
+        opset = around.dialect.opset
+        if forms := self._forms(op.code):
+            verdicts = [list(form.refusals(op, opset, constants.__contains__)) for form in forms]
+            yield from min(verdicts, key=lambda found: sum(_WEIGHTS[each.cause] for each in found))
+        else:
+            yield Refusal(Cause.OP, "the op is not supported")
+        if op.code == "Cast" and forms and self.casts is not None and op.input.type is not None:
+            source, destination = op.input.dtype, op.output.dtype
+            if not self.is_cast_supported(source, destination):
+                allowed = ", ".join(map(str, sorted(self.casts.get(source, ())))) or "nothing"
+                yield Refusal(Cause.DTYPE, f"Cast does not take {source} to {destination}, only to {allowed}")
+        if not self.opsets[0] <= opset <= self.opsets[1]:
+            yield Refusal(Cause.OPSET, f"the model has opset {opset}, not {spell(self.opsets)}")
+        for role, value in roles(op):
+            if not is_parameter(op, role):
+                yield from self.shape_refusals(role, value, value in constants)
+            elif self.static_shapes and value not in constants:
+                yield Refusal(Cause.FORM, f"{role} has to be a constant")
+
+    def _overflows(self, op: Op, around: Surroundings) -> Iterator[Refusal]:
+        for role, value in roles(op):
+            narrow = self.computed_as.get(value.dtype) if isinstance(value.type, TensorType) else None
+            # A valid index is below the length of its axis.
+            if narrow is None or is_parameter(op, role) or role == "indices":
+                continue
+            low, high = around.bounds(value)
+            if low < narrow.bounds[0] or high > narrow.bounds[1]:
+                message = f"{value.dtype} is computed as {narrow}, which {role} is not proved to fit"
+                yield Refusal(Cause.DTYPE, message)
+
+    def cost(self, op: Op) -> float:
+        forms = self._forms(op.code)
+        return super().cost(op) * (forms[0].cost if forms else 1.0)
+
+    def compile_class(self, op: Op) -> CompileClass:
+        forms = self._forms(op.code)
+        if not forms:
+            return CompileClass.EAGER
+        return forms[0].compile_class or super().compile_class(op)
+
+    def is_compile_barrier(self, op: Op) -> bool:
+        return op.code in self.compile_barriers
+
+    def routes(self, traits: Traits) -> Mapping[str, bool]:
+        return {
+            name: not (
+                any(getattr(traits, f"has_{trait}") for trait in route.closed_by)
+                or route.closed_by_classes & traits.classes
+                or route.closed_by_ops & traits.ops
+            )
+            for name, route in self.route_table.items()
+        }
+
+    def requires_cpu_stream(self, traits: Traits) -> bool:
+        return self.cpu_stream_for_float64 and traits.has_float64
+
+    def describe(self) -> Iterator[str]:
+        rows: dict[int, tuple[Form, list[str]]] = {}
+        for code, forms in self.forms.items():
+            for form in forms:
+                rows.setdefault(id(form), (form, []))[1].append(code)
+        for form, codes in rows.values():
+            yield ", ".join(codes)
+            yield from (f"    {line}" for line in _describe(form))
+        for source, destinations in (self.casts or {}).items():
+            yield f"Cast from {source}: {_listed(destinations)}"
+        for wide, narrow in self.computed_as.items():
+            yield f"{wide} is computed as {narrow}, so its values have to be proved to fit"
+
+
+# Of several forms, report the one that is nearest: a layout is easier to mend than a dtype.
+_WEIGHTS = dict.fromkeys(Cause, 3) | {Cause.LAYOUT: 1, Cause.DTYPE: 2}
+
+
+def _listed(dtypes: Iterable[DType]) -> str:
+    return " ".join(map(str, sorted(dtypes))) or "none"
+
+
+def _describe(form: Form) -> Iterator[str]:
+    if form.dtypes:
+        yield f"dtypes: {_listed(form.dtypes)}"
+    yield from (f"{role}: {_listed(dtypes)}" for role, dtypes in form.roles.items())
+    yield from (f"{role}: constant" for role in sorted(form.constant))
+    yield from (f"{role}: flat buffer" for role in sorted(form.flat))
+    yield from (f"{role}: rank {spell(span)}" for role, span in form.ranks.items())
+    for role, axes in form.sizes.items():
+        yield from (f"{role}: axis {axis} is {spell(span)}" for axis, span in axes.items())
+    yield from (f"{name}: {spell(limit)}" for name, limit in form.attributes.items())
+    yield from (name.replace("_", " ") for name in form.conditions)
+    if form.constant_rank is not None:
+        yield f"constants have rank {form.constant_rank}"
+    if form.opsets:
+        yield f"opsets {spell(form.opsets)}"

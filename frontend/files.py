@@ -1,0 +1,108 @@
+"""Opens model files, and finds the weights that they hold or point to."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+import onnx
+from google.protobuf.message import DecodeError
+
+from onnxlower.ir import InFile, InputError, SourceFile, Tensor, protos, wire
+
+TEXT_SUFFIXES = (".onnxtxt", ".onnxtext")
+
+
+class Weights:
+    """Reads tensors as views of the model's file or of its external data files."""
+
+    def __init__(self, model_file: SourceFile | None, folder: Path | None, mapped: bool) -> None:
+        self.model_file, self.folder, self.mapped = model_file, folder, mapped
+        self._files: dict[str, SourceFile] = {}
+
+    def __call__(self, proto: onnx.TensorProto) -> Tensor:
+        if not proto.external_data and proto.data_location != onnx.TensorProto.EXTERNAL:
+            return protos.read_tensor(proto)
+        entries = {entry.key: entry.value for entry in proto.external_data}
+        dtype, shape, count = protos.tensor_header(proto)
+        if proto.data_location == onnx.TensorProto.EXTERNAL:
+            file = self._data_file(entries.get("location", ""), proto.name)
+            offset = _whole_number(entries, "offset", 0, proto.name)
+            length = _whole_number(entries, "length", 0, proto.name) or (count * dtype.bits + 7) // 8
+            if offset + length > file.size:
+                raise InputError(
+                    f"{file.path} has {file.size} bytes, but tensor {proto.name!r} "
+                    f"ends at byte {offset + length}"
+                )
+        elif self.model_file is not None and wire.REGION_KEY in entries:
+            file = self.model_file
+            offset, length = map(int, entries[wire.REGION_KEY].split(":"))
+            if not length:
+                return protos.read_tensor(proto)
+        else:
+            return protos.read_tensor(proto)
+        protos.check_length(proto, dtype, count, length)
+        return Tensor(dtype, shape, InFile(dtype, count, file, offset, length))
+
+    def embed(self, proto: onnx.TensorProto) -> None:
+        """Bring external data into a message that the IR keeps serialised."""
+        if proto.data_location == onnx.TensorProto.EXTERNAL:
+            proto.raw_data = self(proto).to_bytes()
+            proto.ClearField("external_data")
+            proto.ClearField("data_location")
+
+    def _data_file(self, location: str, tensor: str) -> SourceFile:
+        if location not in self._files:
+            about = f"the data of tensor {tensor!r} is in {location!r}"
+            if self.folder is None:
+                raise InputError(f"{about}; load the model by its path, so that it can be found")
+            relative = Path(location.replace("\\", "/"))
+            path = self.folder / relative
+            if relative.is_absolute() or ".." in relative.parts or not self._is_near(path):
+                raise InputError(f"{about}, which is outside the model's folder")
+            if not path.is_file():
+                raise InputError(f"{about}, but there is no such file in {self.folder}")
+            self._files[location] = SourceFile(path, self.mapped)
+        return self._files[location]
+
+    def _is_near(self, path: Path) -> bool:
+        """Links may lead to the model's folder, or to that of the file which the model links to."""
+        folders = [self.folder, self.model_file and self.model_file.path.resolve().parent]
+        return any(each and path.resolve().is_relative_to(each.resolve()) for each in folders)
+
+
+def _whole_number(entries: dict[str, str], key: str, default: int, tensor: str) -> int:
+    text = entries.get(key, str(default))
+    if not text.isdecimal():
+        raise InputError(f"the external data of tensor {tensor!r} has {key} {text!r}")
+    return int(text)
+
+
+def open_model(path: Path, mapped: bool) -> tuple[onnx.ModelProto, Weights]:
+    """The model without its large payloads, and the means to read those."""
+    try:
+        file = SourceFile(path, mapped)
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from None
+    if not file.size:
+        raise InputError(f"{path} is empty")
+    if file.view(0, 23) == b"version https://git-lfs":
+        raise InputError(f"{path} is a Git LFS pointer, not the model; run `git lfs pull`")
+    if path.suffix.lower() in TEXT_SUFFIXES:
+        proto = _parse_text(path)
+    else:
+        try:
+            proto = onnx.ModelProto.FromString(wire.without_payloads(file))
+        except (InputError, DecodeError) as error:
+            raise InputError(f"{path} is truncated or not an ONNX model: {error}") from None
+        file.release(0, file.size)
+    return proto, Weights(file, path.parent, mapped)
+
+
+def _parse_text(path: Path) -> onnx.ModelProto:
+    try:
+        return onnx.parser.parse_model(path.read_text(encoding="utf-8-sig"))
+    except UnicodeError:
+        raise InputError(f"{path} is not UTF-8 text") from None
+    except (onnx.parser.ParseError, ValueError, IndexError, RuntimeError) as error:
+        cause = error.args[0].decode() if isinstance(error.args[0], bytes) else error
+        raise InputError(f"{path} is not valid ONNX text: {cause}") from None

@@ -1,0 +1,71 @@
+"""Fixes input dimensions that the model leaves open."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from numbers import Integral
+
+import onnx
+
+from onnxlower.ir import (
+    Dim,
+    InputError,
+    Symbolic,
+    TensorType,
+    Type,
+    dim_named,
+    map_dims,
+    protos,
+    unknown_name,
+)
+
+
+def pinned_inputs(
+    inputs: Sequence[onnx.ValueInfoProto],
+    shapes: Mapping[str, Sequence[int]],
+    dims: Mapping[str, int],
+) -> tuple[dict[str, Type | None], dict[str, int]]:
+    """The type of each input, and the size of each named dimension that is now fixed."""
+    types = {info.name: protos.read_type(info.type, dim_named) for info in inputs}
+    names = {
+        dim.symbols[0]
+        for each in types.values()
+        if isinstance(each, TensorType)
+        for dim in each.shape or ()
+        if isinstance(dim, Symbolic) and not dim.anonymous
+    }
+    sizes = {}
+    for name, size in dims.items():
+        if name not in names:
+            raise unknown_name("dimension", name, names)
+        sizes[name] = _size(size, f"dimension {name!r}")
+    for name, shape in shapes.items():
+        if name not in types:
+            raise unknown_name("input", name, types)
+        wanted = tuple(_size(size, f"the shape of {name!r}") for size in shape)
+        types[name] = _pin(name, types[name], wanted, sizes)
+
+    def fixed(dim: Dim) -> Dim:
+        return sizes.get(dim.symbols[0], dim) if isinstance(dim, Symbolic) else dim
+
+    return {name: map_dims(each, fixed) for name, each in types.items()}, sizes
+
+
+def _size(size: object, where: str) -> int:
+    if not isinstance(size, Integral) or not 0 <= int(size) < 2**63:
+        raise InputError(f"{where} needs sizes that are whole numbers from 0, not {size!r}")
+    return int(size)
+
+
+def _pin(name: str, type_: Type | None, shape: tuple[int, ...], sizes: dict[str, int]) -> Type:
+    if not isinstance(type_, TensorType):
+        raise InputError(f"input {name!r} is not a tensor, so it has no shape to pin")
+    if type_.shape is not None and len(type_.shape) != len(shape):
+        raise InputError(f"input {name!r} is {type_}, of rank {len(type_.shape)}, not {len(shape)}")
+    for axis, (dim, size) in enumerate(zip(type_.shape or (), shape, strict=False)):
+        if isinstance(dim, int) and dim != size:
+            raise InputError(f"dimension {axis} of input {name!r} is fixed at {dim}, not {size}")
+        if isinstance(dim, Symbolic) and sizes.setdefault(dim.symbols[0], size) != size:
+            other = sizes[dim.symbols[0]]
+            raise InputError(f"dimension '{dim}' is pinned to both {other} and {size} (in {name!r})")
+    return TensorType(type_.dtype, shape)

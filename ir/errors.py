@@ -1,0 +1,31 @@
+"""The two ways in which onnxlower says no."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class InputError(ValueError):
+    """A model, target file or option that cannot be used. The message names the cause."""
+
+
+class Declined(Exception):
+    """A rewrite does not apply. `hint` says what the user could do about it."""
+
+    def __init__(self, reason: str, hint: str = "") -> None:
+        super().__init__(reason)
+        self.reason = reason
+        self.hint = hint
+
+
+class NeedsOpset(Declined):
+    """A rewrite needs an op, attribute or dtype that the model's opset lacks."""
+
+
+def unknown_name(what: str, name: str, known: Iterable[str]) -> InputError:
+    """The error for a misspelt name, with the nearest known one or else the whole list."""
+    names = sorted(known)
+    by_lower = {each.lower(): each for each in names}
+    if close := get_close_matches(name.lower(), by_lower, n=1):
+        return InputError(f"unknown {what} {name!r}; did you mean {by_lower[close[0]]!r}?")
+    listed = ", ".join(names[:20]) + (", ..." if len(names) > 20 else "")
+    return InputError(f"unknown {what} {name!r}; known: {listed or 'none'}")

@@ -1,0 +1,95 @@
+"""A whole model, and what the user has granted about it."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from .errors import InputError, unknown_name
+from .frozen import FrozenMap
+from .graph import Graph
+from .printer import format_graph, format_html
+from .schemas import Dialect
+from .types import element_dtype
+
+FINITE, NO_SIGNED_ZEROS = "finite", "no-signed-zeros"
+ASSUMPTIONS = (FINITE, NO_SIGNED_ZEROS)
+
+
+@dataclass(frozen=True, slots=True)
+class Grants:
+    """Facts that rewrites may rely on, and whether they may change rounding."""
+
+    ranges: FrozenMap[str, tuple[float, float]] = field(default_factory=FrozenMap)
+    assumptions: frozenset[str] = frozenset()
+    exact: bool = False
+
+
+@dataclass(frozen=True, slots=True, eq=False, repr=False)
+class Module:
+    """An immutable model. A pass makes a new one that shares all it did not touch."""
+
+    graph: Graph
+    dialect: Dialect
+    ir_version: int = 0  # 0: the lowest that the opsets need
+    metadata: FrozenMap[str, str] = field(default_factory=FrozenMap)
+    grants: Grants = field(default_factory=Grants)
+    source: Path | None = None
+    notes: bytes = b""  # a serialised ModelProto with the fields that no pass reads
+
+    @property
+    def opset(self) -> int:
+        return self.dialect.opset
+
+    def with_graph(self, graph: Graph) -> Module:
+        return self if graph is self.graph else replace(self, graph=graph)
+
+    def granting(
+        self,
+        ranges: Mapping[str, tuple[float, float]] | None = None,
+        assume: Iterable[str] = (),
+        exact: bool = False,
+    ) -> Module:
+        """The module with bounds on its inputs, assumptions, or a ban on changed rounding."""
+        facts = frozenset([assume] if isinstance(assume, str) else assume)
+        for fact in facts.difference(ASSUMPTIONS):
+            raise unknown_name("assumption", fact, ASSUMPTIONS)
+        bounds = {name: self._checked(name, *each) for name, each in (ranges or {}).items()}
+        old = self.grants
+        new = Grants(FrozenMap(old.ranges | bounds), old.assumptions | facts, old.exact or exact)
+        return self if new == old else replace(self, grants=new)
+
+    def _checked(self, name: str, low: float, high: float) -> tuple[float, float]:
+        dtypes = {value.name: element_dtype(value.type) for value in self.graph.inputs}
+        if name not in dtypes:
+            raise unknown_name("input", name, dtypes)
+        dtype = dtypes[name]
+        if dtype is not None and not dtype.is_float and low <= high:
+            least, most = dtype.bounds
+            if math.isinf(most):
+                raise InputError(f"input {name!r} is {dtype}, which has no range")
+            if low <= most and high >= least:
+                low, high = math.ceil(max(low, least)), math.floor(min(high, most))
+            else:
+                raise InputError(f"the range {low}:{high} of {name!r} is outside {dtype}")
+        if not low <= high:
+            raise InputError(f"the range {low}:{high} of {name!r} is empty")
+        return low, high
+
+    def op_counts(self) -> Counter[str]:
+        """How many ops of each type there are, at any depth."""
+        return Counter(op.code for op in self.graph.walk())
+
+    def __str__(self) -> str:
+        opsets = ", ".join(f"{d or 'ai.onnx'} {v}" for d, v in self.dialect.opsets.items())
+        functions = [f"function {f.domain}.{f.name}" for f in self.dialect.functions.values()]
+        return "\n".join([f"opsets: {opsets}", *functions, format_graph(self.graph)])
+
+    def __repr__(self) -> str:
+        return f"<module {self.graph.name!r}: {self.op_counts().total()} ops, opset {self.opset}>"
+
+    def _repr_html_(self) -> str:
+        return format_html(repr(self), self.op_counts(), str(self))

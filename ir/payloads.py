@@ -1,0 +1,219 @@
+"""Where the elements of a tensor are: in memory, in a mapped file, or still to be computed."""
+
+from __future__ import annotations
+
+import math
+import mmap
+import os
+import weakref
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import numpy as np
+import onnx
+from numpy.typing import NDArray
+
+from .dtypes import DType
+from .errors import InputError
+
+Array: TypeAlias = NDArray[Any]
+
+BLOCK_BYTES = 1 << 20
+# A smaller file is simply read, which also makes it safe from being overwritten in place.
+MAP_ABOVE_BYTES = 1 << 22
+_HUGE_PAGE = 1 << 21
+
+
+class SourceFile:
+    """The bytes of a model or data file, for as long as a tensor needs them."""
+
+    def __init__(self, path: Path, mapped: bool = True) -> None:
+        self.path = path
+        self._map: mmap.mmap | None = None
+        with path.open("rb") as file:
+            if mapped and os.fstat(file.fileno()).st_size > MAP_ABOVE_BYTES:
+                self._map = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+                self._descriptor = os.dup(file.fileno())
+                weakref.finalize(self, os.close, self._descriptor)
+                self._stamp = self._current_stamp()
+            self._bytes = memoryview(self._map or file.read())
+        self.size = len(self._bytes)
+
+    def _current_stamp(self) -> tuple[int, int]:
+        status = os.fstat(self._descriptor)
+        return status.st_size, status.st_mtime_ns
+
+    def view(self, offset: int, length: int) -> memoryview:
+        if self._map is not None and self._current_stamp() != self._stamp:
+            raise InputError(f"{self.path} was overwritten while its weights were in use")
+        return self._bytes[offset : offset + length]
+
+    def release(self, offset: int, length: int) -> None:
+        """Hand pages back, so that reading a weight once does not keep it resident."""
+        if self._map is not None and hasattr(mmap, "MADV_DONTNEED") and offset < self.size:
+            # The kernel maps whole neighbourhoods on a fault, so whole ones are released.
+            start = offset - offset % _HUGE_PAGE
+            self._map.madvise(mmap.MADV_DONTNEED, start, offset + length - start + _HUGE_PAGE)
+
+
+class Payload:
+    """Elements in row-major order. A payload has no shape, so reshaped tensors share it."""
+
+    __slots__ = ()
+
+    def flat(self) -> Array:
+        raise NotImplementedError
+
+    def blocks(self) -> Iterator[Array]:
+        """The elements in pieces of bounded size."""
+        return _in_blocks(self.flat())
+
+    def release(self) -> None:
+        """Say that the result of `flat` has been read."""
+
+
+def _in_blocks(flat: Array) -> Iterator[Array]:
+    step = BLOCK_BYTES // flat.itemsize
+    return (flat[start : start + step] for start in range(0, flat.size, step))
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class InMemory(Payload):
+    elements: Array
+
+    def flat(self) -> Array:
+        return self.elements
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Raw(Payload):
+    """Bytes in the layout of ONNX's `raw_data`."""
+
+    dtype: DType
+    count: int
+    data: bytes
+
+    def flat(self) -> Array:
+        return _decode(self.data, self.dtype, self.count)
+
+
+@dataclass(frozen=True, slots=True)
+class InFile(Payload):
+    """A stretch of a file, in the layout of ONNX's `raw_data`."""
+
+    dtype: DType
+    count: int
+    file: SourceFile
+    offset: int
+    length: int
+
+    def flat(self) -> Array:
+        return _decode(self.file.view(self.offset, self.length), self.dtype, self.count)
+
+    def pieces(self) -> Iterator[memoryview]:
+        step = BLOCK_BYTES // 3 // 16 * 48  # a whole number of elements of any width
+        for start in range(self.offset, self.offset + self.length, step):
+            length = min(step, self.offset + self.length - start)
+            try:
+                yield self.file.view(start, length)
+            finally:
+                self.file.release(start, length)
+
+    def blocks(self) -> Iterator[Array]:
+        left = self.count
+        for piece in self.pieces():
+            count = min(left, 8 * len(piece) // self.dtype.bits)
+            left -= count
+            yield _decode(piece, self.dtype, count)
+
+    def release(self) -> None:
+        self.file.release(self.offset, self.length)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Raw, (self.dtype, self.count, b"".join(self.pieces()))
+
+
+def _decode(data: bytes | memoryview, dtype: DType, count: int) -> Array:
+    if dtype.bits >= 8:
+        return np.frombuffer(data, dtype.numpy, count)
+    packed = onnx.TensorProto(data_type=dtype, dims=[count], raw_data=bytes(data))
+    return onnx.numpy_helper.to_array(packed)
+
+
+@dataclass(frozen=True, slots=True)
+class Transposed(Payload):
+    """`source`, read with `shape`, in the order of `perm`."""
+
+    source: Payload
+    shape: tuple[int, ...]
+    perm: tuple[int, ...]
+
+    def _view(self) -> Array:
+        return self.source.flat().reshape(self.shape).transpose(self.perm)
+
+    def flat(self) -> Array:
+        elements = self._view().flatten()
+        self.source.release()
+        return elements
+
+    def blocks(self) -> Iterator[Array]:
+        view = self._view()
+        rows = max(1, BLOCK_BYTES // max(1, math.prod(view.shape[1:]) * view.itemsize))
+        try:
+            for start in range(0, len(view), rows):
+                # Gathering in the source's order first keeps the transposition inside the cache.
+                yield view[start : start + rows].copy(order="K").flatten()
+        finally:
+            self.source.release()
+
+
+@dataclass(frozen=True, slots=True)
+class Converted(Payload):
+    """`convert(source, dtype)`, for a function that treats each element by itself."""
+
+    source: Payload
+    dtype: DType
+    convert: Callable[[Array, DType], Array]
+
+    def flat(self) -> Array:
+        elements = self.convert(self.source.flat(), self.dtype)
+        self.source.release()
+        return elements
+
+    def blocks(self) -> Iterator[Array]:
+        return (self.convert(block, self.dtype) for block in self.source.blocks())
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Scaled(Payload):
+    """`source`, read with `shape`, times `factor`, which broadcasts to it."""
+
+    source: Payload
+    shape: tuple[int, ...]
+    factor: Array
+
+    def flat(self) -> Array:
+        weights = self.source.flat().reshape(self.shape)
+        elements: Array = (weights * self.factor).astype(weights.dtype).reshape(-1)
+        self.source.release()
+        return elements
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Sparse(Payload):
+    """A serialised SparseTensorProto."""
+
+    proto: bytes
+
+    def flat(self) -> Array:
+        sparse = onnx.SparseTensorProto.FromString(self.proto)
+        values = onnx.numpy_helper.to_array(sparse.values)
+        indices = onnx.numpy_helper.to_array(sparse.indices)
+        dense = np.zeros(tuple(sparse.dims), values.dtype)
+        if indices.ndim == 2:
+            dense[tuple(indices.T)] = values
+        else:
+            dense.reshape(-1)[indices] = values
+        return dense.reshape(-1)

@@ -1,0 +1,296 @@
+"""Turns lists of NodeProtos into typed ops: for a graph, or for a function as it is called."""
+
+from __future__ import annotations
+
+from collections import ChainMap
+from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
+from typing import Any
+
+import onnx
+from onnx import AttributeProto, GraphProto, NodeProto, TensorProto
+
+from . import control_flow
+from .dims import Dim, Symbolic, is_static, symbol, unknown
+from .dtypes import FLOAT, INT64, STRING
+from .errors import Declined, InputError
+from .frozen import FrozenMap
+from .graph import NO_ATTRIBUTES, Attributes, Graph, Op, Port, Value
+from .infer import as_node, infer
+from .ordering import Cycle, stable_order
+from .protos import read_attribute, read_sparse, read_tensor, read_type, write_type
+from .schemas import Dialect, OpKind
+from .tensor import Tensor
+from .types import TensorType, Type, map_dims, without_shape
+
+Scope = MutableMapping[str, Value | None]
+MAX_NESTING = 24
+# What exporters write for "any size". Two of these are not the same size.
+_PLACEHOLDER_NAMES = frozenset({"?", "None", "none", "-1", "*", "unk", "unknown", "dynamic"})
+_CONSTANT_DTYPES = {"value_float": FLOAT, "value_int": INT64, "value_string": STRING}
+
+
+class _Undefined(InputError):
+    pass
+
+
+def dim_named(name: str) -> Dim:
+    return unknown() if name in _PLACEHOLDER_NAMES else symbol(name)
+
+
+class Reader:
+    """Resolves names to values. An inner graph sees its own names first, then outer ones."""
+
+    def __init__(
+        self,
+        dialect: Dialect,
+        tensor: Callable[[TensorProto], Tensor] = read_tensor,
+        named: Callable[[str], Dim] = dim_named,
+        arguments: Mapping[str, Any] | None = None,
+    ) -> None:
+        self.dialect, self.tensor, self.named = dialect, tensor, named
+        self.arguments = arguments or {}  # the caller's attributes, inside a function
+        self.depth = 0
+        self._attributes: dict[bytes, Attributes] = {}
+
+    def graph(
+        self, proto: GraphProto, types: Mapping[str, Type | None], outer: Scope | None = None
+    ) -> Graph:
+        """`types` has the graph's inputs. An initializer among them is a default."""
+        local: dict[str, Value | None] = {}
+        for weight in proto.initializer:
+            notes = _notes(weight, TensorProto)
+            _define(local, Value.constant(self.tensor(weight), weight.name, notes))
+        for sparse in proto.sparse_initializer:
+            _define(local, Value.constant(read_sparse(sparse), sparse.values.name))
+        inputs, defaults = [], {}
+        for info in proto.input:
+            if info.name in types:
+                default = local.pop(info.name, None)
+                type_ = types[info.name] or (default and without_shape(default.type))
+                inputs.append(Value(info.name, type_, notes=info.SerializeToString()))
+                if default is not None and default.tensor is None:
+                    raise InputError(f"input {info.name!r} is declared twice")
+                if default is not None and default.tensor is not None:
+                    defaults[inputs[-1]] = default.tensor
+                local[info.name] = inputs[-1]
+        scope = local if outer is None else ChainMap(local, outer)
+        hints = {info.name: info for info in (*proto.value_info, *proto.output)}
+        ops = self.nodes(proto.node if outer is None else _sorted(proto.node), local, scope, hints)
+        outputs = []
+        for info in proto.output:
+            if (value := scope.get(info.name)) is None:
+                raise _Undefined(f"output {info.name!r} of graph {proto.name!r} is never defined")
+            outputs.append(value)
+        annotated = [
+            local.get(entry.value)
+            for annotation in proto.quantization_annotation
+            for entry in annotation.quant_parameter_tensor_names
+        ]
+        rest = GraphProto(
+            doc_string=proto.doc_string or None,
+            metadata_props=proto.metadata_props,
+            quantization_annotation=proto.quantization_annotation,
+        )
+        return Graph(
+            tuple(inputs),
+            tuple(ops),
+            tuple(outputs),
+            tuple(Port(info.name, info.SerializeToString()) for info in proto.output),
+            proto.name or "graph",
+            FrozenMap(defaults),
+            tuple(value for value in annotated if value and value.tensor),
+            rest.SerializeToString(),
+        )
+
+    def nodes(
+        self, nodes: Sequence[NodeProto], local: Scope, scope: Scope, hints: Mapping[str, Any]
+    ) -> list[Op]:
+        ops: list[Op] = []
+        for position, node in enumerate(nodes):
+            try:
+                self._node(node, local, scope, hints, ops)
+            except _Undefined:  # nearly every file is in order, so sorting waits for the need
+                for later in _sorted(nodes[position:]):
+                    self._node(later, local, scope, hints, ops)
+                break
+        return ops
+
+    def _node(
+        self, node: NodeProto, local: Scope, scope: Scope, hints: Mapping[str, Any], ops: list[Op]
+    ) -> None:
+        kind, names = self.dialect.kind(node.op_type, node.domain, node.overload), node.output[:]
+        try:
+            inputs = tuple([scope[name] if name else None for name in node.input[:]])
+        except KeyError as missing:
+            raise _Undefined(f"{_describe(node)} reads {missing}, which is never defined") from None
+        attrs = self._read_attributes(node, kind, inputs, scope) if node.attribute else NO_ATTRIBUTES
+        if kind.type == "Constant" and kind.standard and (tensor := _constant(attrs)) and names:
+            _define(local, Value.constant(tensor, names[0], _notes(node, TensorProto)))
+            return
+        while len(names) > 1 and not names[-1] and kind.code != "Split":
+            names.pop()
+        try:
+            inferred = infer(kind, inputs, attrs, len(names), self.dialect)
+        except InputError as error:
+            raise InputError(f"{_describe(node)} is invalid: {error}") from None
+        outputs: list[Value | None] = []
+        for name, (type_, content) in zip(names, inferred, strict=True):
+            value = None
+            if name:
+                notes = b""
+                if name in hints:
+                    notes = _notes(hints[name], onnx.ValueInfoProto)
+                    type_ = type_ or self._hinted(hints[name].type, inputs)
+                value = Value(name, type_, None, content, notes)
+                _define(local, value)
+            outputs.append(value)
+        notes = _notes(node, NodeProto)
+        if node.device_configurations:
+            notes += NodeProto(device_configurations=node.device_configurations).SerializeToString()
+        ops.append(Op(kind, inputs, tuple(outputs), attrs, node.name, None, notes))
+
+    def _hinted(self, declared: onnx.TypeProto, inputs: Iterable[Value | None]) -> Type | None:
+        """The declared type of a result that cannot be inferred."""
+        type_ = read_type(declared, self.named)
+        varies = any(value and not is_static(value.known_shape or ()) for value in inputs)
+        if varies and isinstance(type_, TensorType) and is_static(type_.shape or ()):
+            return map_dims(type_, lambda _: unknown())  # left from before inputs became dynamic
+        if self.depth:  # a name inside a loop may stand for a new size in each iteration
+            return map_dims(type_, lambda d: unknown() if isinstance(d, Symbolic) else d)
+        return type_
+
+    def _read_attributes(
+        self, node: NodeProto, kind: OpKind, inputs: tuple[Value | None, ...], scope: Scope
+    ) -> Attributes:
+        protos = node.attribute[:]
+        nested = [p for p in protos if p.type in (AttributeProto.GRAPH, AttributeProto.GRAPHS)]
+        key = b"" if nested else b"".join([proto.SerializeToString() for proto in protos])
+        if key in self._attributes:
+            return self._attributes[key]
+        items: dict[str, Any] = {}
+        for proto in protos:
+            if proto.ref_attr_name:
+                if proto.ref_attr_name in self.arguments:
+                    items[proto.name] = self.arguments[proto.ref_attr_name]
+            elif proto.type not in (AttributeProto.GRAPH, AttributeProto.GRAPHS):
+                if kind.attribute_types.get(proto.name, proto.type) != proto.type:
+                    raise InputError(f"{_describe(node)}: attribute {proto.name!r} has the wrong type")
+                items[proto.name] = read_attribute(proto, self.tensor)
+        if not nested:
+            return self._attributes.setdefault(key, Attributes(items))
+        holder = Op(kind, inputs, (), Attributes(items))
+        for proto in nested:
+            if proto.type == AttributeProto.GRAPH and not proto.ref_attr_name:
+                items[proto.name] = self._body(proto.g, holder, scope)
+            elif proto.graphs:
+                items[proto.name] = tuple(self._body(g, holder, scope) for g in proto.graphs)
+        return Attributes({proto.name: items[proto.name] for proto in protos if proto.name in items})
+
+    def _body(self, proto: GraphProto, holder: Op, scope: Scope) -> Graph:
+        if self.depth >= MAX_NESTING:
+            raise InputError(f"graphs are nested more than {MAX_NESTING} deep")
+        weights = {weight.name for weight in proto.initializer}
+        formals = [info for info in proto.input if info.name not in weights]
+        declared = [read_type(info.type, lambda _: unknown()) for info in formals]
+        types = control_flow.body_input_types(holder, declared)
+        self.depth += 1
+        try:
+            for attempt in range(3):
+                body = self.graph(proto, dict(zip((f.name for f in formals), types, strict=True)), scope)
+                if (wider := control_flow.widened_inputs(holder, body)) is None:
+                    break
+                # Deep in a nest, or after one widening, give up on shapes: retries multiply.
+                give_up = attempt > 0 or self.depth > 3
+                types = wider[:2] + [without_shape(t) for t in wider[2:]] if give_up else wider
+            return body
+        finally:
+            self.depth -= 1
+
+
+def _define(local: Scope, value: Value) -> None:
+    if value.name in local:
+        raise InputError(f"value {value.name!r} is defined twice")
+    local[value.name] = value
+
+
+def _describe(node: NodeProto) -> str:
+    return f"{node.op_type} {node.name or next(iter(node.output), '')!r}"
+
+
+def _notes(proto: Any, message: Any) -> bytes:
+    if not (proto.doc_string or proto.metadata_props):
+        return b""
+    kept = message(doc_string=proto.doc_string or None, metadata_props=proto.metadata_props)
+    return bytes(kept.SerializeToString())
+
+
+def _constant(attrs: Attributes) -> Tensor | None:
+    if len(attrs) != 1:
+        return None
+    ((name, item),) = attrs.items()
+    if isinstance(item, Tensor):
+        return item
+    dtype = _CONSTANT_DTYPES.get(name.removesuffix("s"))
+    return dtype and Tensor.of(item if isinstance(item, int | float | str | tuple) else (), dtype)
+
+
+def nested_graphs(node: NodeProto) -> list[GraphProto]:
+    return [g for a in node.attribute for g in ([a.g] if a.HasField("g") else a.graphs)]
+
+
+def _names_read(node: NodeProto) -> set[str]:
+    names = set(node.input)
+    for graph in nested_graphs(node):
+        own = {each.name for each in (*graph.input, *graph.initializer)}
+        own.update(name for inner in graph.node for name in inner.output)
+        read = {info.name for info in graph.output}.union(*map(_names_read, graph.node))
+        names |= read - own
+    return names
+
+
+def _sorted(nodes: Sequence[NodeProto]) -> list[NodeProto]:
+    made_by = {name: i for i, node in enumerate(nodes) for name in node.output if name}
+    needs = [[made_by[name] for name in sorted(_names_read(n)) if name in made_by] for n in nodes]
+    try:
+        return [nodes[i] for i in stable_order(needs)]
+    except Cycle as cycle:
+        path = " -> ".join(_describe(nodes[i]) for i in cycle.members[:8])
+        raise InputError(f"the graph has a cycle: {path}") from None
+
+
+def expand(op: Op, dialect: Dialect) -> tuple[list[Op], list[Value | None]]:
+    """The body of a local or standard function, typed for this call, and its results.
+
+    The ops are those of the function's own opsets, which may differ from the caller's.
+    """
+    proto = op.kind.function.proto() if op.kind.function else _standard_body(op, dialect.opset)
+    arguments = {a.name: read_attribute(a, read_tensor) for a in proto.attribute_proto}
+    arguments |= {**op.kind.defaults, **op.attrs}
+    opsets = {"" if o.domain == "ai.onnx" else o.domain: o.version for o in proto.opset_import}
+    reader = Reader(dialect.with_opsets(opsets), arguments=arguments)
+    scope: Scope = {name: op.optional(slot) for slot, name in enumerate(proto.input) if name}
+    hints = {info.name: info for info in proto.value_info}
+    ops = reader.nodes(proto.node, scope, scope, hints)
+    return ops, [scope.get(name) for name in proto.output]
+
+
+def _standard_body(op: Op, opset: int) -> onnx.FunctionProto:
+    schema: Any = op.kind.schema
+    fixed = schema.function_opset_versions if schema else []
+    dependent = schema.context_dependent_function_opset_versions if schema else []
+    if not (versions := sorted({*fixed, *dependent})):
+        raise Declined("the standard defines no function body for it")
+    version = max((v for v in versions if v <= opset), default=versions[0])
+    try:
+        if version in dependent:
+            types = [write_type(value and value.type).SerializeToString() for value in op.inputs]
+            node = as_node(op).SerializeToString()
+            body = schema.get_context_dependent_function_with_opset_version(version, node, types)
+        else:
+            body = schema.get_function_with_opset_version(version)
+    except (RuntimeError, ValueError, onnx.checker.ValidationError) as error:
+        raise Declined(f"its function body cannot be built: {error}") from None
+    proto = onnx.FunctionProto.FromString(body)
+    if not proto.node:
+        raise Declined("its function body cannot be built for these operands")
+    return proto

@@ -1,0 +1,193 @@
+"""What identifies an op, and what the standard says about it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from functools import cache, cached_property
+from typing import Any, NamedTuple
+
+import onnx
+from onnx.defs import OpSchema
+
+from .dtypes import DType
+from .frozen import FrozenMap
+from .types import ContainerType, OpaqueType, TensorType, Type
+
+# Before this opset, broadcasting and much else worked differently. Such ops only pass through.
+OLDEST_REWRITTEN_OPSET = 7
+NEWEST_OPSET = onnx.defs.onnx_opset_version()
+
+
+class Formal(NamedTuple):
+    """An operand or result in a schema. Those with the same `variable` have the same type."""
+
+    role: str
+    variable: str
+    allowed: frozenset[str]
+    required: bool
+    uniform: bool  # False for a variadic whose members may differ in type
+
+
+@dataclass(frozen=True, eq=False)
+class Function:
+    """A model-local function. It has no types, so it becomes IR only when it is called."""
+
+    domain: str
+    name: str
+    overload: str
+    serialised: bytes
+
+    @staticmethod
+    def of(proto: onnx.FunctionProto) -> Function:
+        return Function(proto.domain, proto.name, proto.overload, proto.SerializeToString())
+
+    @property
+    def key(self) -> tuple[str, str, str]:
+        return self.domain, self.name, self.overload
+
+    def proto(self) -> onnx.FunctionProto:
+        return onnx.FunctionProto.FromString(self.serialised)
+
+
+@dataclass(frozen=True, eq=False)
+class OpKind:
+    """Domain, type, overload and schema version. Rules look ops up by `code`."""
+
+    domain: str
+    type: str
+    version: int
+    code: str
+    overload: str = ""
+    standard: bool = False
+    function: Function | None = None
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        if self.standard:  # interned, so that kinds compare by identity
+            return _interned, (self.domain, self.type, self.version, self.code)
+        return super().__reduce_ex__(protocol)
+
+    @property
+    def schema(self) -> OpSchema | None:
+        return _schema(self.domain, self.type, self.version) if self.standard else None
+
+    @cached_property
+    def operands(self) -> tuple[Formal, ...]:
+        if self.function:
+            names = self.function.proto().input
+            return tuple(Formal(name, name, frozenset(), False, True) for name in names)
+        return _formals(self.schema.inputs) if self.schema else ()
+
+    @cached_property
+    def results(self) -> tuple[Formal, ...]:
+        if self.function:
+            names = self.function.proto().output
+            return tuple(Formal(name, name, frozenset(), False, True) for name in names)
+        return _formals(self.schema.outputs) if self.schema else ()
+
+    def operand(self, slot: int) -> Formal:
+        return _at(self.operands, slot, "input")
+
+    def result(self, slot: int) -> Formal:
+        return _at(self.results, slot, "output")
+
+    @cached_property
+    def attribute_types(self) -> Mapping[str, int]:
+        attributes = self.schema.attributes if self.schema else {}
+        return FrozenMap({name: int(each.type) for name, each in attributes.items()})
+
+    @cached_property
+    def defaults(self) -> Mapping[str, Any]:
+        found = {}
+        for name, each in (self.schema.attributes if self.schema else {}).items():
+            if each.default_value.type:
+                found[name] = _python(onnx.helper.get_attribute_value(each.default_value))
+        return FrozenMap(found)
+
+
+def _python(item: Any) -> Any:
+    if isinstance(item, list):
+        return tuple(map(_python, item))
+    return item.decode() if isinstance(item, bytes) else item
+
+
+def _formals(parameters: Iterable[Any]) -> tuple[Formal, ...]:
+    single = OpSchema.FormalParameterOption.Single
+    return tuple(
+        Formal(p.name, p.type_str, frozenset(p.types), p.option == single, p.is_homogeneous)
+        for p in parameters
+    )
+
+
+def _at(formals: tuple[Formal, ...], slot: int, word: str) -> Formal:
+    if not formals:
+        return Formal(f"{word}{slot}", f"{word}{slot}", frozenset(), False, False)
+    return formals[min(slot, len(formals) - 1)]
+
+
+@cache
+def _schema(domain: str, op_type: str, opset: int) -> OpSchema | None:
+    known = onnx.defs.has(op_type, opset, domain)
+    return onnx.defs.get_schema(op_type, opset, domain) if known else None
+
+
+@cache
+def _interned(domain: str, op_type: str, version: int, code: str) -> OpKind:
+    return OpKind(domain, op_type, version, code, standard=True)
+
+
+def standard_kind(op_type: str, opset: int, domain: str = "") -> OpKind | None:
+    """The kind that an opset gives to an op type, if the standard has one."""
+    schema = _schema(domain, op_type, opset)
+    if schema is None:
+        return None
+    prefix = domain or ("" if OLDEST_REWRITTEN_OPSET <= opset <= NEWEST_OPSET else "foreign")
+    code = f"{prefix}.{op_type}" if prefix else op_type
+    return _interned(domain, op_type, schema.since_version, code)
+
+
+@dataclass(frozen=True, eq=False)
+class Dialect:
+    """The opsets and local functions that give op types their meaning."""
+
+    opsets: FrozenMap[str, int]
+    functions: FrozenMap[tuple[str, str, str], Function] = field(default_factory=FrozenMap)
+    _kinds: dict[tuple[str, str, str], OpKind] = field(default_factory=dict, init=False, repr=False)
+
+    @property
+    def opset(self) -> int:
+        """The version of the standard domain."""
+        return self.opsets.get("", 0)
+
+    def kind(self, op_type: str, domain: str = "", overload: str = "") -> OpKind:
+        key = (domain, op_type, overload)
+        if key not in self._kinds:
+            self._kinds[key] = self._resolve("" if domain == "ai.onnx" else domain, *key[1:])
+        return self._kinds[key]
+
+    def _resolve(self, domain: str, op_type: str, overload: str) -> OpKind:
+        version = self.opsets.get(domain, 1)
+        if not overload and (kind := standard_kind(op_type, version, domain)):
+            return kind
+        function = self.functions.get((domain, op_type, overload))
+        code = f"{domain or 'ai.onnx'}.{op_type}"
+        return OpKind(domain, op_type, version, code, overload, function=function)
+
+    def with_opsets(self, opsets: Mapping[str, int]) -> Dialect:
+        return Dialect(FrozenMap({**self.opsets, **opsets}), self.functions)
+
+    def with_function(self, function: Function) -> Dialect:
+        opsets = FrozenMap({function.domain: 1} | self.opsets)
+        return Dialect(opsets, FrozenMap({**self.functions, function.key: function}))
+
+
+def type_string(type_: Type | DType | None) -> str | None:
+    """A type as schemas spell it, such as `seq(tensor(float))`. None if part of it is unknown."""
+    if isinstance(type_, DType):
+        return f"tensor({type_.name.lower()})"
+    if isinstance(type_, TensorType):
+        return f"tensor({type_.dtype.name.lower()})"
+    if isinstance(type_, ContainerType) and type_.kind in ("sequence", "optional"):
+        inner = type_string(type_.element)
+        return inner and f"{'seq' if type_.kind == 'sequence' else 'optional'}({inner})"
+    return f"opaque({type_.domain},{type_.name})" if isinstance(type_, OpaqueType) else None
