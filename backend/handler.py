@@ -12,6 +12,7 @@ from onnxlower.ir import (
     Dialect,
     DType,
     Graph,
+    Module,
     Op,
     Shape,
     TensorType,
@@ -116,6 +117,7 @@ class BackendHandler:
     static_shapes = False
     has_fallback = False  # whether the host can run the nodes that the backend refuses
     mixed_precision = True  # whether a float16 model may keep some ops in float32
+    fuses = True  # whether to move the opset so as to fuse LayerNormalization and GELU
     adapters: frozenset[str] = frozenset()  # ops that are free at the model's edges
     folded_ops: frozenset[str] = frozenset()  # ops that the backend folds if they read constants
 
@@ -196,6 +198,10 @@ class BackendHandler:
 
     def requires_cpu_stream(self, traits: Traits) -> bool:
         return False
+
+    def ask_backend(self, module: Module) -> list[str] | None:
+        """The objections of the real compiler, or None if there is none to ask."""
+        return None
 
     def describe(self) -> Iterator[str]:
         """Lines that list what the backend accepts."""

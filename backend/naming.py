@@ -53,3 +53,8 @@ class Names:
         self.values.assign(wishes, self.of)
         UniqueNames().assign([(op, op.name) for op in ops if op.name], self.of)
         self.of[None] = ""
+
+
+def exported_names(graph: Graph) -> dict[object, str]:
+    """The unique name of each value and op."""
+    return Names(graph, [value for value in graph.captures if value.tensor], list(graph.walk())).of

@@ -66,7 +66,9 @@ def _import(
     if not opsets and proto.ir_version >= 3:
         raise InputError("the model is truncated or not a valid ONNX model: it names no opset")
     _check_calls(proto)
-    functions = [_function(each, weights) for each in proto.functions]
+    for each in (each for function in proto.functions for each in function.opset_import):
+        opsets.setdefault("" if each.domain == "ai.onnx" else each.domain, each.version)  # for inlining
+    functions = [_function(function, weights) for function in proto.functions]
     dialect = Dialect(FrozenMap(opsets or {"": 1}), FrozenMap({f.key: f for f in functions}))
     for sparse in proto.graph.sparse_initializer:
         weights.embed(sparse.values)

@@ -45,3 +45,5 @@ RANDOM = _ops(
 )
 # The result jumps when an operand crosses a threshold, however slightly.
 DECIDING = COMPARISONS | _ops("ArgMax ArgMin TopK Hardmax Floor Ceil Round Sign NonMaxSuppression")
+# Ops that rules name but that an older onnx package does not have.
+RECENT = _ops("Expm1 Log1p")

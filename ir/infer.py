@@ -219,10 +219,10 @@ def _made_safe(op: Op, type_: Type | None) -> Type | None:
     return TensorType(type_.dtype, tuple(dims))
 
 
-def refined(old: Value, new: Inferred, operands: Sequence[Value]) -> Value:
+def refined(old: Value, new: tuple[Type | None, Content | None], operands: Sequence[Value]) -> Value:
     """`old`, or a value like it with what a second inference has added."""
-    type_, before = new.type, old.type
-    if type_ == before and new.content in (None, old.content):
+    (type_, content), before = new, old.type
+    if type_ == before and content in (None, old.content):
         return old
     if isinstance(type_, TensorType) and isinstance(before, TensorType):
         if type_.shape is None:
@@ -233,7 +233,7 @@ def refined(old: Value, new: Inferred, operands: Sequence[Value]) -> Value:
             type_ = TensorType(type_.dtype, tuple(_better(a, b, seen) for a, b in pairs))
     elif before is not None:
         type_ = before
-    content = old.content if new.content is None else new.content
+    content = old.content if content is None else content
     if type_ == before and content == old.content:
         return old
     return Value(old.name, type_, None, content, old.notes)

@@ -7,13 +7,18 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
+from .equality import same_graphs
 from .errors import InputError, unknown_name
 from .frozen import FrozenMap
-from .graph import Graph
+from .graph import Graph, Op, Value
 from .printer import format_graph, format_html
 from .schemas import Dialect
 from .types import element_dtype
+
+if TYPE_CHECKING:
+    import networkx as nx
 
 FINITE, NO_SIGNED_ZEROS = "finite", "no-signed-zeros"
 ASSUMPTIONS = (FINITE, NO_SIGNED_ZEROS)
@@ -78,6 +83,25 @@ class Module:
         if not low <= high:
             raise InputError(f"the range {low}:{high} of {name!r} is empty")
         return low, high
+
+    def same_as(self, other: Module) -> bool:
+        """Structural equality: the same interface and computation, whatever the inner names and order."""
+        mine, theirs = self.dialect, other.dialect
+        bodies = [{key: each.serialised for key, each in d.functions.items()} for d in (mine, theirs)]
+        return mine.opsets == theirs.opsets and bodies[0] == bodies[1] and same_graphs(self.graph, other.graph)
+
+    def to_networkx(self) -> nx.MultiDiGraph[Op | Value]:
+        """Ops and inputs of the main graph as nodes. Each edge has the `value` that flows along it."""
+        import networkx as nx
+
+        result: nx.MultiDiGraph[Op | Value] = nx.MultiDiGraph()
+        result.add_nodes_from(self.graph.inputs, op="input")
+        for op in self.graph.ops:
+            result.add_node(op, op=op.code, name=op.label)
+            for value in op.reads:
+                if value.tensor is None:
+                    result.add_edge(self.graph.producer(value) or value, op, value=value)
+        return result
 
     def op_counts(self) -> Counter[str]:
         """How many ops of each type there are, at any depth."""

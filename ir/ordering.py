@@ -1,10 +1,10 @@
-"""Stable topological order."""
+"""Which ops run, and in what order."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 
-from .graph import Op
+from .graph import Op, Value
 
 
 class Cycle(Exception):
@@ -39,3 +39,15 @@ def ordered(ops: Sequence[Op], priority: Callable[[Op], float] | None = None) ->
     needs = [[made_by[value] for value in op.reads if value in made_by] for op in ops]
     levels = [priority(op) for op in ops] if priority else ()
     return tuple(ops[i] for i in stable_order(needs, levels))
+
+
+def live(ops: Sequence[Op], outputs: Iterable[Value]) -> list[Op]:
+    """The ops that the outputs depend on."""
+    needed: set[Value | None] = set(outputs)
+    kept = []
+    for op in reversed(ops):
+        if not needed.isdisjoint(op.results if None in op.outputs else op.outputs):
+            kept.append(op)
+            needed.update(op.reads if op.attrs.graphs else op.inputs)
+    kept.reverse()
+    return kept

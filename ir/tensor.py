@@ -92,6 +92,12 @@ class Tensor:
 
     def transposed(self, perm: Sequence[int]) -> Tensor:
         shape = tuple(self.shape[axis] for axis in perm)
+        earlier = self.payload
+        if isinstance(earlier, Transposed) and self.shape == tuple(earlier.shape[a] for a in earlier.perm):
+            source = Tensor(self.dtype, earlier.shape, earlier.source)
+            return source.transposed([earlier.perm[axis] for axis in perm])
+        if list(perm) == sorted(perm):
+            return self
         return self._derive(self.dtype, shape, Transposed(self.payload, self.shape, tuple(perm)))
 
     def cast(self, dtype: DType, convert: Callable[[Array, DType], Array] = plain_cast) -> Tensor:

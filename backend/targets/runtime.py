@@ -12,6 +12,7 @@ from onnxlower.ir import (
     Declined,
     DType,
     InputError,
+    Module,
     Op,
     OpKind,
     expand,
@@ -21,6 +22,7 @@ from onnxlower.ir import (
 
 from ..handler import BackendHandler, Cause, Refusal, Surroundings
 from ..runtime_import import onnxruntime
+from ..validation.executors import ExecutionError, OnnxRuntime, serialised
 
 _OPEN_END = 2**31 - 1
 
@@ -43,6 +45,7 @@ class RuntimeHandler(BackendHandler):
     name = "onnxruntime"
     description = "The CPU provider of the installed onnxruntime"
     checked = True
+    fuses = False  # its own optimiser does, in any opset
 
     def __init__(self) -> None:
         runtime = onnxruntime()
@@ -122,6 +125,14 @@ class RuntimeHandler(BackendHandler):
         current = around.dialect.kind
         same = all(not e.kind.standard or current(e.kind.type, e.kind.domain) is e.kind for e in inner)
         return same and not any(any(True for _ in self.refusals(each, around)) for each in inner)
+
+    def ask_backend(self, module: Module) -> list[str]:
+        try:
+            with serialised(module) as model:
+                OnnxRuntime().open(model)
+        except ExecutionError as error:
+            return [str(error)]
+        return []
 
     def describe(self) -> Iterator[str]:
         for (domain, op_type), kernels in sorted(self.kernels.items()):

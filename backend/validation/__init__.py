@@ -2,7 +2,7 @@
 
 from .compare import Difference, Tolerance, compare
 from .executors import EXECUTORS, ExecutionError, Executor, Feed, get_executor, run
-from .feeds import draw_feeds, read_feed
+from .feeds import conformed, draw_feeds, read_feed
 from .probes import inner_values
 from .validator import Outcome, Validation, tolerance_for, validate
 
@@ -16,6 +16,7 @@ __all__ = [
     "Tolerance",
     "Validation",
     "compare",
+    "conformed",
     "draw_feeds",
     "get_executor",
     "inner_values",

@@ -1,0 +1,1 @@
+"""Facts about values that rewrites can rely on."""

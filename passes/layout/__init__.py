@@ -1,0 +1,1 @@
+"""Ranks, batches and the order of elements."""

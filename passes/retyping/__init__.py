@@ -1,0 +1,1 @@
+"""Moves computations to other element types, where that is proved to keep their results."""

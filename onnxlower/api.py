@@ -1,0 +1,109 @@
+"""The jobs that combine the layers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from .backend import BackendHandler, Piece, Plan, Target, get_target, make_pieces, make_plan
+from .ir import FLOAT16, InputError, Module, Op, collector_paused
+from .passes import PassLike, Run, illegal_ops, lowering_pipeline, pipeline, real_dtype
+from .reports import Report, make_report
+
+Observer = Callable[[str, Module, Module], None]
+
+
+@dataclass(frozen=True)
+class Result:
+    """A new module, and the report of how it was made."""
+
+    module: Module
+    _original: Module = field(repr=False)
+    _run: Run = field(repr=False)
+    _passes: str = field(repr=False)
+
+    @cached_property
+    def report(self) -> Report:
+        with collector_paused():
+            return make_report(self._original, self.module, self._run, self._passes)
+
+
+def _require_module(module: object) -> None:
+    if not isinstance(module, Module):
+        raise InputError(f"a Module is needed, not {type(module).__name__}; see onnxlower.load")
+
+
+def run(
+    module: Module,
+    passes: str | PassLike,
+    *,
+    target: Target | None = None,
+    after_each: Observer | None = None,
+    before_each: Callable[[str], object] | None = None,
+) -> Result:
+    """Run passes and keep their record. `after_each(name, before, after)` sees each pass's work."""
+    _require_module(module)
+    steps = pipeline(passes)
+    with collector_paused():
+        state = Run(module, None if target is None else get_target(target))
+        state.observers += [after_each] if after_each else []
+        state.on_start = before_each or state.on_start
+        return Result(steps.apply(module, state), module, state, str(steps))
+
+
+def passes_for(handler: BackendHandler, fp16: bool = False, adapt_io: bool = False) -> PassLike:
+    steps = lowering_pipeline(fp16, half_first=real_dtype(handler) is FLOAT16)
+    return steps >> pipeline("adapt-io") if adapt_io else steps
+
+
+def lower(
+    module: Module,
+    target: Target,
+    *,
+    ranges: Mapping[str, tuple[float, float]] | None = None,
+    assume: Iterable[str] = (),
+    exact: bool = False,
+    fp16: bool = False,
+    adapt_io: bool = False,
+) -> Result:
+    """Rewrite a module for a target. Illegal ops are reported, not raised, and nothing is executed."""
+    _require_module(module)
+    handler = get_target(target)
+    return run(module.granting(ranges, assume, exact), passes_for(handler, fp16, adapt_io), target=handler)
+
+
+def check(module: Module, target: Target) -> Report:
+    """Say which ops a target refuses, without changing any."""
+    return run(module, "", target=target).report
+
+
+def _refused(module: Module, handler: BackendHandler) -> set[Op]:
+    _require_module(module)
+    return {each.op for each in illegal_ops(module, handler)}
+
+
+def plan(module: Module, target: Target) -> Plan:
+    """The module as it is, in a form to execute. Lower it first to make every node legal."""
+    handler = get_target(target)
+    with collector_paused():
+        return make_plan(module, handler, _refused(module, handler))
+
+
+def partition(module: Module, target: Target) -> tuple[Piece, ...]:
+    """Pieces that alternate between the target and its host. Run in order, they give the results."""
+    handler = get_target(target)
+    return make_pieces(module, handler, _refused(module, handler))
+
+
+def best_of(
+    module: Module,
+    candidates: Iterable[str | PassLike],
+    cost: Callable[[Module], float] | None = None,
+    *,
+    target: Target | None = None,
+) -> list[tuple[float, Result]]:
+    """Run each candidate on the same module, and rank them by `cost`: by default, the number of ops."""
+    measure = cost or (lambda each: each.op_counts().total())
+    results = [run(module, each, target=target) for each in candidates]
+    return sorted(((measure(each.module), each) for each in results), key=lambda pair: pair[0])

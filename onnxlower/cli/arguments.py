@@ -1,0 +1,164 @@
+"""The commands and their flags. This imports nothing heavy, so that --help is instant."""
+
+from __future__ import annotations
+
+import re
+from argparse import ArgumentParser, ArgumentTypeError
+from pathlib import Path
+from typing import Any
+
+from .. import __version__
+
+
+def _named(text: str, form: str) -> tuple[str, str]:
+    name, equals, item = text.rpartition("=")  # a name may have `=` in it; a value never does
+    if not equals or not name:
+        raise ArgumentTypeError(f"{text!r} is not {form}")
+    return name, item.strip()
+
+
+def _shape(text: str) -> tuple[str, tuple[int, ...]]:
+    name, item = _named(text, "NAME=1,3,224,224")
+    sizes = [each for each in re.split(r"\s*[,xX\N{MULTIPLICATION SIGN}]\s*|\s+", item.strip("[]() ,")) if item.strip("[]() ")]
+    if not all(each.isdecimal() for each in sizes):
+        raise ArgumentTypeError(f"{item!r} is not a list of sizes, such as 1,3,224,224 or 1x3x224x224")
+    return name, tuple(map(int, sizes))
+
+
+def _dim(text: str) -> tuple[str, int]:
+    name, item = _named(text, "NAME=SIZE")
+    if not item.isdecimal():
+        raise ArgumentTypeError(f"{item!r} is not a size")
+    return name, int(item)
+
+
+def _range(text: str) -> tuple[str, tuple[float, float]]:
+    name, item = _named(text, "NAME=LO:HI")
+    try:
+        low, high = (int(end) if re.fullmatch(r"\s*[-+]?\d+\s*", end) else float(end) for end in item.split(":"))
+    except ValueError:
+        raise ArgumentTypeError(f"{item!r} is not LO:HI, such as 0:30521 or -1.5:1.5") from None
+    return name, (low, high)
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal():
+        raise ArgumentTypeError(f"{text!r} is not a whole number from 0")
+    return int(text)
+
+
+def _positive(text: str) -> int:
+    if _count(text) < 1:
+        raise ArgumentTypeError("has to be at least 1")
+    return int(text)
+
+
+def _model_flags(command: ArgumentParser, *models: str) -> None:
+    for name in models:
+        command.add_argument(name, type=Path, metavar=name.upper(), help="a .onnx or .onnxtxt file")
+    repeated: dict[str, Any] = {"action": "append", "default": []}
+    command.add_argument("--shape", type=_shape, metavar="NAME=1,3,224,224", help="pin an input's shape", **repeated)
+    command.add_argument("--dim", type=_dim, metavar="NAME=SIZE", help="pin a named dimension", **repeated)
+    command.add_argument("--range", type=_range, metavar="NAME=LO:HI", help="bounds of an input's values", **repeated)
+    command.add_argument("--assume", metavar="FACT", help="grant `finite` or `no-signed-zeros`", **repeated)
+
+
+def _target_flag(command: Any, required: bool) -> None:
+    command.add_argument("--target", required=required, metavar="NAME|FILE.toml", help="see `onnxlower targets`")
+
+
+def _run_flags(command: ArgumentParser) -> None:
+    command.add_argument("--inputs", type=Path, metavar="FEED.npz", help="run on these inputs, not on drawn ones")
+    command.add_argument("--seed", type=_count, default=0, help="for the drawn inputs")
+    command.add_argument(
+        "--executor",
+        metavar="NAME",
+        help="what runs the second model: onnxruntime, onnxruntime-optimised, reference, qnn or a provider",
+    )
+
+
+def _rewrite_flags(command: ArgumentParser) -> None:
+    _model_flags(command, "model")
+    command.add_argument("-o", "--output", type=Path, required=True, metavar="OUT", help="written only on success")
+    command.add_argument("--exact", action="store_true", help="refuse rewrites that may change rounding")
+    _run_flags(command)
+    command.add_argument("--no-validate", action="store_true", help="do not run the result against the original")
+    command.add_argument("--report", type=Path, metavar="FILE", help="write FILE.json or FILE.html")
+    command.add_argument("--external-data", action="store_true", help="write the weights to OUT.data")
+    command.add_argument("--timings", action="store_true", help="print time, op counts and rules for each pass")
+    command.add_argument("--print-after", choices=["ir", "diff"], help="print the IR, or its change, after each pass")
+    command.add_argument("--check-each", choices=["verify", "validate"], help="check the module after each pass")
+
+
+def _subject_flags(command: ArgumentParser) -> None:
+    subject = command.add_mutually_exclusive_group(required=True)
+    subject.add_argument("--passes", metavar="PIPELINE", help="test these passes")
+    _target_flag(subject, required=False)
+    subject.add_argument("--command", dest="tool", metavar="'TOOL {input} {output}'", help="test a program; no shell is used")
+    command.add_argument("--timeout", type=_positive, default=60, metavar="SECONDS", help="for each case")
+
+
+def parser() -> ArgumentParser:
+    root = ArgumentParser(prog="onnxlower", description="Lowers ONNX models until a restricted backend accepts them.")
+    root.add_argument("--version", action="version", version=__version__)
+    commands = root.add_subparsers(required=True, metavar="COMMAND")
+
+    def add(name: str, function: str, summary: str) -> ArgumentParser:
+        command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        command.set_defaults(command=function)
+        return command
+
+    command = add("compile", "rewriting:compile_model", "lower a model for a target, and validate the result")
+    _target_flag(command, required=True)
+    _rewrite_flags(command)
+    command.add_argument("--fp16", action="store_true", help="compute in float16")
+    command.add_argument("--adapt-io", action="store_true", help="leave the edge Casts and Reshapes to the caller")
+    command.add_argument("--allow-illegal", action="store_true", help="write the result even if nodes are left")
+
+    command = add("opt", "rewriting:optimise", "run passes on a model, and validate the result")
+    command.add_argument("--passes", required=True, metavar="PIPELINE", help='see `onnxlower passes`; "" only converts')
+    _target_flag(command, required=False)
+    _rewrite_flags(command)
+
+    for name, summary in (("check", "list the nodes that a target refuses"), ("plan", "print the execution plan")):
+        command = add(name, f"inspecting:{name}", summary)
+        _target_flag(command, required=True)
+        _model_flags(command, "model")
+        command.add_argument("--json", action="store_true", help="print JSON")
+        if name == "check":
+            command.add_argument("--report", type=Path, metavar="FILE", help="write FILE.json or FILE.html")
+            command.add_argument("--ask-backend", action="store_true", help="also ask the target's real compiler")
+
+    command = add("show", "inspecting:show", "print a model as typed IR")
+    _model_flags(command, "model")
+    command.add_argument("--ranges", action="store_true", help="print what is proved of each value")
+
+    command = add("diff", "hunting:diff", "compare two models, and find the first value that differs")
+    _model_flags(command, "a", "b")
+    _run_flags(command)
+    command.add_argument("--baseline", metavar="NAME", help="what runs the first model")
+    command.add_argument("--tolerance", type=float, metavar="T", help="relative; 0 also tells -0.0 from 0.0")
+
+    command = add("fuzz", "hunting:fuzz", "look for faults with generated models")
+    _subject_flags(command)
+    command.add_argument("-o", "--output", type=Path, required=True, metavar="DIR", help="where findings are saved")
+    command.add_argument("--count", type=_positive, default=200, help="cases to run")
+    command.add_argument("--seed", type=_count, default=0, help="the same seed gives the same cases")
+    command.add_argument("--jobs", type=_positive, default=1, help="cases at a time")
+    command.add_argument("--scheduler", metavar="ADDRESS", help="run on a dask cluster")
+
+    command = add("reduce", "hunting:reduce", "shrink a model on which passes or a program fail")
+    _subject_flags(command)
+    _model_flags(command, "model")
+    command.add_argument("-o", "--output", type=Path, required=True, metavar="OUT", help="its inputs go beside it")
+    command.add_argument("--inputs", type=Path, metavar="FEED.npz", help="the inputs on which it fails")
+
+    command = add("replay", "hunting:replay", "run a saved finding again")
+    command.add_argument("finding", type=Path, metavar="DIR", help="a folder that fuzz saved")
+    _subject_flags(command)
+
+    command = add("targets", "inspecting:targets", "list the targets, or print one's table")
+    command.add_argument("name", nargs="?", metavar="NAME|FILE.toml")
+    command = add("passes", "inspecting:passes", "list the passes")
+    command.add_argument("--rules", action="store_true", help="list the rules instead")
+    return root

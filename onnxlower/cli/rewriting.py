@@ -1,0 +1,102 @@
+"""`compile` and `opt`."""
+
+from __future__ import annotations
+
+import difflib
+import sys
+from argparse import Namespace
+from pathlib import Path
+
+from tqdm import tqdm
+
+from ..api import passes_for, run
+from ..backend import BackendHandler, get_target, save
+from ..backend.validation import Feed, Outcome, Validation, conformed, get_executor, read_feed, validate
+from ..ir import InputError, Module, printable, verify
+from ..passes import Pipeline, pipeline
+from ..reports.text import timings
+from .loading import open_model, require_writable
+
+
+class _Broken(Exception):
+    """A check between passes failed."""
+
+
+def compile_model(arguments: Namespace) -> int:
+    handler = get_target(arguments.target)
+    passes = pipeline(passes_for(handler, arguments.fp16, arguments.adapt_io))
+    return _rewrite(arguments, passes, handler, arguments.allow_illegal)
+
+
+def optimise(arguments: Namespace) -> int:
+    handler = get_target(arguments.target) if arguments.target else None
+    return _rewrite(arguments, pipeline(arguments.passes), handler, allow_illegal=True)
+
+
+def _rewrite(arguments: Namespace, passes: Pipeline, handler: BackendHandler | None, allow_illegal: bool) -> int:
+    require_writable(arguments.output)
+    require_writable(arguments.report, arguments.model, arguments.output)
+    module = open_model(arguments, arguments.model)
+    feed = conformed(module, read_feed(arguments.inputs)) if arguments.inputs else None
+    executor = arguments.executor and get_executor(arguments.executor)
+
+    def compared(result: Module) -> Validation:
+        # The file itself is the original, so that the importer is held to account too.
+        file = arguments.model if arguments.model.suffix.lower() == ".onnx" else None
+        return validate(module, result, inputs=feed, seed=arguments.seed, executor=executor, original_file=file)
+
+    validation = None
+    with tqdm(total=len(passes) + 1, disable=None, leave=False, delay=0.5, unit="pass") as progress:
+
+        def after_each(name: str, before: Module, after: Module) -> None:
+            progress.update()
+            _print_after(arguments.print_after, name, before, after)
+            if arguments.check_each == "validate" and (found := compared(after)).outcome is Outcome.MISMATCH:
+                raise _Broken(f"after {name}: {found}")
+            if arguments.check_each or ":" in name:  # an outside pass is always verified
+                try:
+                    verify(after)
+                except InputError as error:
+                    raise _Broken(f"after {name}: {error}") from None
+
+        try:
+            result = run(module, passes, target=handler, after_each=after_each, before_each=progress.set_description)
+        except _Broken as broken:
+            print(printable(str(broken)), file=sys.stderr)
+            return 1
+        report = result.report
+        if not arguments.no_validate and (report.legal or allow_illegal):
+            progress.set_description("validate")
+            validation = compared(result.module)
+            report = report.with_validation(validation)
+    succeeded = (report.legal or allow_illegal) and (validation is None or validation.outcome is not Outcome.MISMATCH)
+    if arguments.report:
+        report.save(arguments.report)
+    if succeeded:
+        save(result.module, arguments.output, external_data=arguments.external_data)
+    print(f"{timings(report)}\n{report}" if arguments.timings else report)
+    if validation is not None and validation.outcome is Outcome.COULD_NOT_RUN:
+        print(printable(f"onnxlower: warning: the result is not validated: {validation.cause}"), file=sys.stderr)
+    if validation is not None and validation.feed is not None and not executor:
+        _locate(module, passes, handler, validation.feed, arguments)
+    advice = "" if report.legal or allow_illegal else " (--allow-illegal writes it anyway)"
+    print(f"wrote {arguments.output}" if succeeded else f"{arguments.output} was not written{advice}")
+    return 0 if succeeded else 1
+
+
+def _print_after(mode: str | None, name: str, before: Module, after: Module) -> None:
+    if mode == "ir":
+        print(f"# after {name}\n{after}")
+    elif mode == "diff":
+        lines = (str(each).splitlines() for each in (before, after))
+        print(f"# after {name}", *list(difflib.unified_diff(*lines, lineterm="", n=1))[2:], sep="\n")
+
+
+def _locate(module: Module, passes: Pipeline, handler: BackendHandler | None, feed: Feed, arguments: Namespace) -> None:
+    from ..testing.bisection import bisect
+
+    culprit = bisect(module, passes, target=handler, inputs=feed)
+    if culprit is not None:
+        folder = Path(f"{arguments.output}.reproducer")
+        culprit.save(folder, ["--passes", culprit.pass_name] + ["--target", arguments.target] * bool(handler))
+        print(printable(f"{culprit}\nthe reproducer is in {folder}"))

@@ -1,0 +1,105 @@
+"""Gathers a report from a module and the journal of its passes."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import replace
+from typing import Any
+
+from ..backend import Cause, exported_names, io_recipe, stages
+from ..ir import Graph, Module, Op, Value, element_dtype
+from ..passes import Illegal, Run, dynamic_sources, illegal_ops
+from .data import Leftover, Report, Summary
+
+_NEIGHBOURS = 4
+
+
+def summarise(module: Module) -> Summary:
+    graph = module.graph
+    results = [value for op in graph.walk() for value in op.results]
+    ranks = Counter("?" if v.known_shape is None else str(v.rank) for v in results)
+    dtypes = Counter(str(element_dtype(value.type) or "?") for value in results)
+    tensors = [*(value.tensor for value in graph.captures if value.tensor), *graph.defaults.values()]
+    weights = sum(tensor.nbytes for tensor in tensors)
+    return Summary(dict(module.op_counts().most_common()), dict(sorted(ranks.items())), dict(dtypes.most_common()), weights, module.opset)
+
+
+def make_report(original: Module, module: Module, run: Run, passes: str) -> Report:
+    handler, journal, graph = run.handler, run.journal, module.graph
+    illegal = illegal_ops(module, handler, run) if handler else []
+    names = exported_names(graph)
+    surroundings = _Surroundings(graph, names)
+    refused = {each.op for each in illegal}
+    runs = stages(graph, handler, refused) if handler and handler.has_fallback else []
+    dynamic = []
+    if any(each.refusals[0].cause is Cause.DYNAMIC for each in illegal):
+        inputs, ops = dynamic_sources(graph)
+        dynamic = [f"input {v.name!r} is {v.type}" for v in inputs] + [f"{op.code} {surroundings.label(op)!r}" for op in ops]
+    return Report(
+        before=summarise(original),
+        after=summarise(module),
+        pipeline=passes,
+        target=handler.name if handler else None,
+        target_checked=bool(handler and handler.checked),
+        illegal=[surroundings.leftover(each, _next_step(each, module, bool(passes))) for each in illegal],
+        pieces=[
+            {"on_target": side, "nodes": len(ops), "cut_by": [surroundings.label(op) for op in ops if op in refused]}
+            for side, ops in runs
+        ],
+        dynamic=dynamic,
+        assumptions={ground: sorted(rules) for ground, rules in sorted(journal.assumptions.items())},
+        rounding=sorted(journal.rounding),
+        notes=[note._asdict() for note in journal.notes],
+        passes=[record._asdict() for record in journal.passes],
+        provenance=[
+            {"node": surroundings.label(op), "op": op.code, "source": op.origin.node, "rules": list(op.origin.rules)}
+            for op in graph.walk()
+            if op.origin
+        ],
+        io=io_recipe(module),
+    )
+
+
+def _next_step(illegal: Illegal, module: Module, lowered: bool) -> str:
+    op, cause = illegal.op, illegal.refusals[0].cause
+    if cause is Cause.DYNAMIC:
+        open_inputs, _ = dynamic_sources(replace(module.graph, ops=()))
+        if open_inputs:
+            return f"pin the input with --shape {open_inputs[0].name}=D0,D1,..., or its dimensions with --dim"
+        return "its shape depends on data: run this part on the host, or export the model with a fixed size"
+    if not lowered:
+        return "run `onnxlower compile`, which may mend it"
+    if hint := next((each.hint for each in illegal.declines if each.hint), ""):
+        return hint
+    if op.origin and op.code in ("Cast", "Reshape"):
+        return "it only adapts a neighbour that is not legal: mend that one"
+    return "run it on the host (--allow-illegal), or write a rule for it (docs/writing-a-pass.md)"
+
+
+class _Surroundings:
+    def __init__(self, graph: Graph, names: dict[object, str]) -> None:
+        self.graph, self.names = graph, names
+        self._homes: dict[Op, Graph] = {}
+
+    def label(self, op: Op) -> str:
+        return self.names.get(op) or next((self.names[value] for value in op.results), "")
+
+    def _value(self, value: Value, ops: list[Op | None], otherwise: str) -> dict[str, Any]:
+        named = [f"{op.code} {self.label(op)}" if op else otherwise for op in ops[:_NEIGHBOURS]]
+        return {"name": self.names[value], "type": str(value.type or "?"), "ops": named}
+
+    def leftover(self, illegal: Illegal, next_step: str) -> Leftover:
+        op = illegal.op
+        self._homes = self._homes or {each: graph for graph in self.graph.graphs() for each in graph.ops}
+        graph = self._homes[op]
+        return Leftover(
+            op=op.code,
+            node=self.label(op),
+            source=op.origin.node if op.origin else op.label,
+            cause=illegal.refusals[0].cause,
+            reasons=[each.message for each in illegal.refusals],
+            declines=[each._asdict() for each in illegal.declines],
+            next_step=next_step,
+            operands=[self._value(v, [graph.producer(v)], "constant" if v.tensor else "input") for v in op.operands],
+            results=[self._value(v, [use.op for use in graph.uses(v)[:_NEIGHBOURS]], "output") for v in op.results],
+        )

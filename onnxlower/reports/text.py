@@ -1,0 +1,134 @@
+"""A report for the terminal."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from ..ir import printable
+from .data import Leftover, Report, Summary
+
+_SHOWN = 5
+_GROUPS_SHOWN = 12
+NOTE_TITLES = {
+    "nan-guard": "NaN guards removed",
+    "saturated": "Constants saturated",
+    "overflow": "May overflow in float16",
+    "narrowed": "Precision reduced",
+    "stayed": "Left as it was",
+}
+
+
+def _size(count: float) -> str:
+    for unit in ("B", "kB", "MB"):
+        if count < 1000:
+            return f"{count:.3g} {unit}"
+        count /= 1000
+    return f"{count:.3g} GB"
+
+
+def _counts(counts: Mapping[str, int]) -> str:
+    return " ".join(f"{key}:{count}" for key, count in counts.items()) or "-"
+
+
+def summary_rows(report: Report) -> list[tuple[str, ...]]:
+    def column(title: str, summary: Summary) -> list[str]:
+        ops = str(sum(summary.ops.values()))
+        return [title, ops, _counts(summary.ranks), _counts(summary.dtypes), _size(summary.weight_bytes), str(summary.opset)]
+
+    sides = [column("before", report.before), column("after", report.after)] if report.pipeline else [column("model", report.after)]
+    return list(zip(["", "ops", "ranks", "dtypes", "weights", "opset"], *sides, strict=True))
+
+
+def table(rows: Sequence[Sequence[str]]) -> Iterator[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
+def by_cause(illegal: Sequence[Leftover]) -> list[list[Leftover]]:
+    """The largest group first, but for the bridges, which only follow from others."""
+    groups: dict[tuple[str, ...], list[Leftover]] = {}
+    for each in illegal:
+        key = ("",) if each.cause == "dynamic" else (each.op, each.reasons[0], each.next_step)
+        groups.setdefault(key, []).append(each)
+    return sorted(groups.values(), key=lambda group: (group[0].op in ("Cast", "Reshape"), -len(group)))
+
+
+def headline(group: Sequence[Leftover], target: str | None) -> str:
+    first = group[0]
+    more = f" and {len(group) - 1} more are" if len(group) > 1 else " is"
+    return f"{first.op} {first.node!r}{more} not legal on {target}: {first.reasons[0]}"
+
+
+def verdict(report: Report) -> str:
+    basis = "checked against the real backend" if report.target_checked else "derived from documents"
+    count = len(report.illegal)
+    state = "every node is legal" if report.legal else f"{count} node{'s are' if count > 1 else ' is'} not legal"
+    return f"{report.target} ({basis}): {state}"
+
+
+def pieces_line(report: Report) -> str:
+    on_target = [piece["nodes"] for piece in report.pieces if piece["on_target"]]
+    sizes = ", ".join(map(str, on_target[:12])) + ", ..." * (len(on_target) > 12)
+    return f"pieces: {len(on_target)} on {report.target} ({sizes or 'no'} nodes), {len(report.pieces) - len(on_target)} on the host"
+
+
+def io_lines(io: Mapping[str, Any]) -> Iterator[str]:
+    for verb, side in (("feed", "inputs"), ("read", "outputs")):
+        for entry in io[side]:
+            steps = ", ".join(f"{name} to {item}" for step in entry["steps"] for name, item in step.items())
+            yield f"{verb} {entry['name']!r}: {entry['from']!r}{', ' if steps else ''}{steps}"
+
+
+def _some(title: str, lines: Sequence[str]) -> Iterator[str]:
+    if lines:
+        yield f"{title}:"
+        yield from (f"  {line}" for line in lines[:_SHOWN])
+    if len(lines) > _SHOWN:
+        yield f"  and {len(lines) - _SHOWN} more (see --report)"
+
+
+def _lines(report: Report) -> Iterator[str]:
+    yield from table(summary_rows(report))
+    if report.assumptions:
+        yield f"relies on: {', '.join(report.assumptions)}"
+    if report.rounding:
+        yield f"rounding may differ through: {', '.join(report.rounding)}"
+    for topic in dict.fromkeys(note["topic"] for note in report.notes):
+        yield from _some(NOTE_TITLES.get(topic, topic), [note["text"] for note in report.notes if note["topic"] == topic])
+    if report.io:
+        yield from _some("The edge adapters are yours to apply", list(io_lines(report.io)))
+    groups = by_cause(report.illegal)
+    for group in groups[:_GROUPS_SHOWN]:
+        yield ""
+        yield headline(group, report.target)
+        yield from (f"  {each['rule']} declined: {each['reason']}" for each in group[0].declines[:3])
+        if len(group) > 1:
+            yield "  also: " + ", ".join(repr(each.node) for each in group[1:4]) + ", ..." * (len(group) > 4)
+        yield f"  {group[0].next_step}"
+    if len(groups) > _GROUPS_SHOWN:
+        yield f"\nand {len(groups) - _GROUPS_SHOWN} more causes"
+    if len(groups) > _GROUPS_SHOWN or any(len(group) > 4 for group in groups):
+        yield "\n--report FILE.html or FILE.json lists every node"
+    yield from _some("Shapes stop being static at", report.dynamic)
+    if report.pieces and not report.legal:
+        yield pieces_line(report)
+        yield from _some("cut by", [", ".join(piece["cut_by"][:4]) for piece in report.pieces if piece["cut_by"]])
+    if report.validation:
+        yield from _some("Feeds set aside", report.validation["set_aside"])
+        yield from _some("Largest errors", [f"{o['name']!r}: {float(o['absolute']):.2g}" for o in report.validation["outputs"]])
+        yield f"validation: {report.validation['summary']}"
+    if report.target:
+        yield verdict(report)
+
+
+def as_text(report: Report) -> str:
+    return printable("\n".join(_lines(report)))
+
+
+def timings(report: Report) -> str:
+    rows = [("pass", "seconds", "ops", "rules fired")]
+    for each in report.passes:
+        fired = dict(sorted(each["fired"].items(), key=lambda pair: -pair[1]))
+        rows.append((each["name"], f"{each['seconds']:.3f}", f"{each['ops_before']} -> {each['ops_after']}", _counts(fired)))
+    return "\n".join(table(rows))

@@ -1,0 +1,143 @@
+"""Gathers as one look-up in a flat buffer."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from functools import reduce
+
+import numpy as np
+
+from onnxlower.backend import FLAT_GATHER, Cause, flat_gather_function
+from onnxlower.ir import INT16, INT32, INT64, Declined, DType, Op, TensorType, Value, axis_of, families, static
+
+from ..rewriting import Builder, rule
+
+# Above this, the offsets of several axes are added one by one rather than stored as a table.
+MAX_MERGED_OFFSETS = 1 << 14
+
+
+def _strides(shape: Sequence[int]) -> list[int]:
+    return [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+
+
+def _index_dtype(b: Builder, data: Value, largest: int) -> DType:
+    """The narrowest type that the target takes for this data, and that holds `largest`."""
+    if b.handler is not None and largest <= INT16.bounds[1]:
+        trial = Builder(b.dialect, b.run)
+        operands = (Value("", TensorType(dtype, (1,))) for dtype in (data.dtype, INT16))
+        if trial.accepts(trial.call(flat_gather_function(b.opset), *operands)):
+            return INT16
+    return INT32 if largest <= INT32.bounds[1] else INT64
+
+
+def _arithmetic_dtype(b: Builder, index: DType, largest: int) -> DType:
+    """The index type itself, unless the target computes only in floats."""
+    if b.handler is None or b.handler.is_dtype_supported("Add", "A", index):
+        return index
+    if largest > b.real.exact_bounds[1]:
+        raise Declined(f"its positions reach {largest}, beyond the whole numbers of {b.real}")
+    return b.real
+
+
+def _scaled(b: Builder, index: Value, size: int, stride: int, may_be_negative: bool) -> Value:
+    """A valid index, counted from the front, times its stride."""
+    if may_be_negative and index.dtype.is_float:
+        index = b.add(index, b.mul(b.op("Clip", b.op("Neg", index), min=0, max=1), size))
+    elif may_be_negative:
+        index = b.op("Mod", index, size)
+    return b.mul(index, stride) if stride != 1 and size != 1 else index
+
+
+def _with_offsets(b: Builder, positions: Value, shape: Sequence[int], strides: dict[int, int]) -> Value:
+    """Add each element's own coordinates along some axes of `shape`, times their strides."""
+    digits = np.indices(shape, sparse=True)
+    terms = [digits[axis] * stride for axis, stride in strides.items() if shape[axis] > 1]
+    if terms and math.prod(term.size for term in terms) <= MAX_MERGED_OFFSETS:
+        terms = [sum(terms[1:], terms[0])]
+    return reduce(b.add, terms, positions)
+
+
+def _nd_positions(b: Builder, op: Op, dtype: DType, strides: Sequence[int]) -> Value:
+    """For each index tuple of a GatherND, where its slice starts."""
+    data, indices = op.operands
+    shape, batch, (*outer, length) = static(data.shape), op.attr("batch_dims", 0), static(indices.shape)
+    whole, negative = b.cast(indices, dtype), b.range(indices).low < 0
+    parts = [
+        _scaled(b, b.reshape(b.slice(whole, -1, i, i + 1), outer), shape[batch + i], strides[batch + i], negative)
+        for i in range(length)
+    ]
+    if not parts or shape[:batch] != tuple(outer[:batch]):
+        raise Declined("its indices are empty, or broadcast along the batch")
+    return _with_offsets(b, reduce(b.add, parts), outer, {axis: strides[axis] for axis in range(batch)})
+
+
+def _flat_positions(b: Builder, op: Op, dtype: DType) -> Value:
+    data, indices = op.operands
+    shape, result = static(data.shape), static(op.output.shape)
+    strides = _strides(shape)
+    if op.code == "GatherND":
+        starts = _nd_positions(b, op, dtype, strides)
+        tail = len(result) - starts.rank
+        starts = b.reshape(starts, (*starts.shape, *(1,) * tail))
+        return _with_offsets(b, starts, result, {-i: strides[-i] for i in range(1, tail + 1)})
+    axis = axis_of(op)
+    along = _scaled(b, b.cast(indices, dtype), shape[axis], strides[axis], b.range(indices).low < 0)
+    after = len(shape) - axis - 1
+    if op.code == "Gather":
+        along = b.reshape(along, (*(1,) * axis, *indices.shape, *(1,) * after))
+    others = {a: strides[a] for a in range(axis)} | {-i: strides[-i] for i in range(1, after + 1)}
+    return _with_offsets(b, along, result, others)
+
+
+def _may_be_negative(op: Op, b: Builder) -> bool:
+    made_here = op.origin is not None and op.origin.rules[-1] == "flat_gather"
+    return not made_here and b.range(op.operands[1]).low < 0
+
+
+@rule(*families.GATHERS, mends=(Cause.FORM, Cause.OP))
+def flat_gather(op: Op, b: Builder) -> Value | None:
+    """Digits come from the result's shape and strides from the data's; their sum is the position."""
+    data, indices = op.operands
+    count = math.prod(static(data.shape))
+    if op.code == "Gather" and data.rank == 1 and indices.dtype is INT32 and not _may_be_negative(op, b):
+        return None
+    if not count or 0 in op.output.shape:
+        raise Declined("the tensor is empty")
+    largest = max(count - 1, *static(data.shape), 1)
+    index = _index_dtype(b, data, largest)
+    positions = b.cast(_flat_positions(b, op, _arithmetic_dtype(b, index, largest)), index)
+    flat = b.reshape(data, (count,))
+    return b.call(flat_gather_function(b.opset), flat, positions) if index is INT16 else b.op("Gather", flat, positions)
+
+
+@rule("GatherND", mends=(Cause.OP, Cause.LAYOUT, Cause.DTYPE, Cause.OPSET))
+def gather_nd_as_rows(op: Op, b: Builder) -> Value:
+    """The indexed axes merge into one, whose rows are gathered."""
+    data, indices = op.operands
+    indexed = op.attr("batch_dims", 0) + static(indices.shape[-1:])[0]
+    leading = static(data.shape[:indexed])
+    rows = math.prod(leading)
+    index = INT32 if rows <= INT32.bounds[1] else INT64
+    if not rows:
+        raise Declined("the tensor is empty")
+    positions = _nd_positions(b, op, _arithmetic_dtype(b, index, rows), _strides(leading))
+    table = b.reshape(data, (rows, *data.shape[indexed:]))
+    return b.reshape(b.op("Gather", table, b.cast(positions, index)), op.output.shape)
+
+
+@rule("Gather", "GatherElements", mends=Cause.FORM)
+def indices_from_the_front(op: Op, b: Builder) -> Value | None:
+    """A valid index modulo its axis's length is not negative."""
+    data, indices = op.operands
+    if b.range(indices).low >= 0:
+        return None
+    (size,) = static([data.shape[axis_of(op)]])
+    narrow = b.cast(indices, INT32) if size <= INT32.bounds[1] else indices
+    return b.like(op, data, b.op("Mod", narrow, size))[0]
+
+
+@rule(FLAT_GATHER, mends=Cause)
+def widen_flat_gather(op: Op, b: Builder) -> Value:
+    """An ordinary Gather, for a target that has no narrow indices."""
+    return b.op("Gather", op.input, b.cast(op.operands[1], INT32))

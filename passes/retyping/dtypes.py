@@ -1,0 +1,206 @@
+"""Mends dtypes that a target refuses: widens, narrows where proved, and routes Casts."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import cache
+
+from onnxlower.backend import BackendHandler, Cause
+from onnxlower.ir import (
+    BFLOAT16,
+    BOOL,
+    DOUBLE,
+    FLOAT,
+    FLOAT16,
+    INT8,
+    INT16,
+    INT32,
+    INT64,
+    PLAIN,
+    UINT8,
+    Declined,
+    DType,
+    Module,
+    Op,
+    TensorType,
+    Value,
+    type_string,
+)
+
+from ..analysis.type_groups import bound_values, type_groups, why_fixed
+from ..rewriting import Builder, Run, rule
+from ..rewriting.builder import real_dtype
+from .groups import Member, Moves
+from .retype import is_index, prove_retyping, retyped, truncated
+
+_PREFERRED = (INT32, FLOAT, INT64, INT16, FLOAT16, DOUBLE, UINT8, INT8, DType.UINT32, DType.UINT16, BFLOAT16)
+_MAX_HOPS = 4
+
+
+@cache
+def _routes(handler: BackendHandler, source: DType, destination: DType) -> list[tuple[DType, ...]]:
+    """The types that legal Casts can pass through on the way, shortest first."""
+    found: list[tuple[DType, ...]] = []
+    frontier: list[tuple[DType, ...]] = [(source,)]
+    for _ in range(_MAX_HOPS):
+        found += [path[1:] for path in frontier if handler.is_cast_supported(path[-1], destination)]
+        if len(found) > 32:
+            break
+        frontier = [
+            (*path, step)
+            for path in frontier
+            for step in _PREFERRED
+            if step not in path and step is not destination and handler.is_cast_supported(path[-1], step)
+        ]
+    return found
+
+
+@cache
+def destinations(handler: BackendHandler, source: DType) -> list[DType]:
+    """Types to move to, best first: those that the target computes in and can reach by few Casts."""
+
+    def distance(dtype: DType) -> tuple[bool, bool, int]:
+        ways = (_routes(handler, source, dtype), _routes(handler, dtype, source))
+        hops = sum(len(way[0]) if way else _MAX_HOPS for way in ways)
+        mask_type = source is BOOL and dtype is real_dtype(handler)
+        return not handler.is_dtype_supported("Add", "A", dtype), not mask_type, hops
+
+    return sorted((each for each in _PREFERRED if each is not source and each.is_float >= source.is_float), key=distance)
+
+
+def _takes(handler: BackendHandler, op: Op, variable: str, dtype: DType) -> bool:
+    formals = [each for each in (*op.kind.operands, *op.kind.results) if each.variable == variable]
+    return type_string(dtype) in formals[0].allowed and handler.is_dtype_supported(op.code, formals[0].role, dtype)
+
+
+def _variables(op: Op) -> dict[str, DType]:
+    """The type variables of an op that Casts could change, with their present types."""
+    return {
+        variable: operands[0].dtype
+        for variable, (operands, _) in bound_values(op).items()
+        if operands and isinstance(operands[0].type, TensorType) and op.code != "Cast"
+        if is_index(op, variable) or not why_fixed(op, variable)
+    }
+
+
+def _retype(op: Op, b: Builder, narrow: bool) -> Sequence[Value | None] | None:
+    handler = b.handler
+    assert handler is not None
+    variables = _variables(op)
+    refused = {v: dtype for v, dtype in variables.items() if not _takes(handler, op, v, dtype)}
+    # If each role is fine by itself, then it is their combination that is not.
+    wrong = refused or dict(list(variables.items())[:1])
+    chosen: dict[str, DType] = {}
+    for variable, source in wrong.items():
+        options = [each for each in destinations(handler, source) if _takes(handler, op, variable, each)]
+        if not options and not handler.supported_dtypes(op.code, op.kind.operand(0).role):
+            options = [b.real] * (source is not b.real)  # where rules can take the op apart
+        if narrow and source is DOUBLE and FLOAT in options:
+            b.rounds()
+            b.note("narrowed", f"{op.code} {op.label!r} computes in float32 instead of float64")
+            chosen[variable] = FLOAT
+        elif dtype := _first_proved(op, variable, options, b):
+            chosen[variable] = dtype
+    if not chosen or (narrow and DOUBLE not in wrong.values()):
+        return None
+    return retyped(op, b, chosen)
+
+
+def _first_proved(op: Op, variable: str, options: list[DType], b: Builder) -> DType | None:
+    reasons = []
+    for dtype in options:
+        grounds = set(b.grounds)
+        try:
+            prove_retyping(op, variable, dtype, b, rounds_back=True)
+        except Declined as declined:
+            b.grounds = grounds
+            half = dtype is FLOAT16 and bound_values(op)[variable][0][0].dtype is FLOAT
+            reasons.append(Declined("float16 would round it", "try --fp16") if half else declined)
+        else:
+            return dtype
+    if reasons:
+        raise reasons[0]
+    return None
+
+
+@rule(mends=(Cause.DTYPE, Cause.OP))
+def change_dtype(op: Op, b: Builder) -> Sequence[Value | None] | None:
+    """Do the op in a legal type that is proved to hold its values."""
+    return _retype(op, b, narrow=False)
+
+
+@rule(mends=(Cause.DTYPE, Cause.OP), last_resort=True)
+def narrow_double(op: Op, b: Builder) -> Sequence[Value | None] | None:
+    """As a last resort, compute float64 in float32."""
+    return _retype(op, b, narrow=True)
+
+
+@rule("Cast", mends=Cause.DTYPE)
+def truncate_in_float(op: Op, b: Builder) -> Value | None:
+    """Drop the fraction first, so that the integer is only a bridge."""
+    x, dtype = op.input, op.output.dtype
+    if not (x.dtype.is_float and dtype.is_integer) or b.range(x).integral:
+        return None
+    if b.handler is None or b.handler.is_dtype_supported("Add", "A", dtype):
+        return None
+    if b.range(x).may_be_nan or not b.range(x).within(*dtype.bounds):
+        raise Declined(f"{x.name!r} is {b.range(x)}, which may not fit {dtype}", b.range_hint(x))
+    return b.cast(truncated(b, x), dtype)
+
+
+@rule("Cast", mends=Cause.DTYPE)
+def route_cast(op: Op, b: Builder) -> Value | None:
+    """Pass through legal pairs, by types that lose nothing which the last would keep."""
+    x, dtype = op.input, op.output.dtype
+    assert b.handler is not None
+    if x.dtype not in PLAIN or dtype not in PLAIN:
+        return None
+
+    def harmless(step: DType) -> bool:
+        wraps_alike = x.dtype.is_integer and step.is_integer and dtype.is_integer and step.bits >= dtype.bits
+        keeps_zero = step.is_float or not (x.dtype.is_float and dtype.is_float)
+        # Out of range, a Cast from float is undefined where one from an integer wraps.
+        ends_alike = dtype.is_float or dtype is BOOL or step.is_float <= x.dtype.is_float or b.fits(x, dtype)
+        truncates_alike = x.dtype.is_float and dtype.is_integer and step.is_integer and step.holds(dtype)
+        return wraps_alike or truncates_alike or (b.fits(x, step) and keeps_zero and ends_alike)
+
+    routes = _routes(b.handler, x.dtype, dtype)
+    for route in routes:
+        if route and all(map(harmless, route)):
+            for step in (*route, dtype):
+                x = b.op("Cast", x, to=step)
+            return x
+    if routes:
+        raise Declined(f"every route of legal Casts could change {x.name!r}", b.range_hint(x))
+    return None
+
+
+def retype_regions(module: Module, run: Run) -> Module:
+    """Move the refused ops of a group, with all that lie between them, to one legal type."""
+    handler = run.handler
+    assert handler is not None
+    refused = {op for op in module.graph.walk() if any(r.cause is Cause.DTYPE for r in handler.refusals(op, run))}
+    dtypes = {dtype for op in refused for dtype in _variables(op).values()} - {real_dtype(handler)}
+    moves = Moves(run)
+    for group in type_groups(module.graph, dtypes.__contains__) if dtypes else ():
+        seeds = {op for op, v in group.members if op in refused and not _takes(handler, op, v, group.dtype)}
+        members = _between(group.members, seeds)
+        for dtype in destinations(handler, group.dtype) if len(members) > 1 else ():
+            if all(_takes(handler, *member, dtype) for member in members):
+                with suppress(Declined):
+                    moves.add(members, dtype, may_round=True)
+                    break
+    return moves.apply(module)
+
+
+def _between(members: list[Member], seeds: set[Op]) -> list[Member]:
+    after: set[Value] = set()
+    before: set[Value] = set()
+    for op, _ in members:
+        if op in seeds or not after.isdisjoint(op.operands):
+            after.update(op.results)
+    for op, _ in reversed(members):
+        if op in seeds or not before.isdisjoint(op.results):
+            before.update(op.operands)
+    return [(op, v) for op, v in members if op in seeds or (op.results[0] in after and op.results[0] in before)]
