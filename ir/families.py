@@ -47,3 +47,19 @@ RANDOM = _ops(
 DECIDING = COMPARISONS | _ops("ArgMax ArgMin TopK Hardmax Floor Ceil Round Sign NonMaxSuppression")
 # Ops that rules name but that an older onnx package does not have.
 RECENT = _ops("Expm1 Log1p")
+# The standard does not say what these make of a NaN, and runtimes differ.
+OPEN_ON_NAN = _ops(
+    """ArgMax ArgMin Celu Clip Elu GlobalMaxPool Hardmax HardSigmoid HardSwish Max MaxPool Min QuantizeLinear
+    ReduceLogSumExp ReduceMax ReduceMin Relu Selu Shrink Sign ThresholdedRelu TopK"""
+)
+# Whether an infinite or nearly infinite operand gives NaN depends on how these are implemented.
+OPEN_ON_INFINITY = (
+    RECURRENT
+    | SOFTMAXES
+    | (REDUCTIONS - _ops("ReduceMax ReduceMin"))
+    | _ops(
+        """AveragePool BatchNormalization Conv ConvTranspose Einsum Gelu Gemm GlobalAveragePool GlobalLpPool
+        GlobalMaxPool GroupNormalization HardSwish InstanceNormalization LayerNormalization LpNormalization
+        LpPool LRN MatMul MaxPool MeanVarianceNormalization Mish Resize RMSNormalization Softsign Upsample"""
+    )
+)

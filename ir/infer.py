@@ -151,7 +151,9 @@ def _split(op: Op, dtype: DType) -> list[Inferred]:
         sizes = integers(op, "split")
     elif isinstance(whole, int):
         part = -(-whole // count)
-        sizes = [max(0, min(part, whole - i * part)) for i in range(count)]
+        sizes = [min(part, whole - i * part) for i in range(count)]
+        uneven = whole % count and "num_outputs" not in op.attrs
+        sizes = [None] * count if uneven or (count - 1) * part >= whole > 0 else sizes  # it cannot run
     else:
         sizes = [quotient(whole, count)] * count
     known = [size for size in sizes if size is not None]

@@ -14,12 +14,12 @@ from .lowering import catalogue, gathers
 from .lowering.opsets import LOWEST_DESTINATION, with_opset, without_unused_functions
 from .pipelines import Pipeline, Step
 from .retyping import booleans, dtypes, groups, half, quantization
-from .rewriting import Builder, Legality, RuleSet, Run, legalise, rewrite
+from .rewriting import Builder, Legality, Rule, RuleSet, Run, legalise, rewrite
 from .rewriting.rules import attempt
-from .simplify import BRIDGES, SIMPLIFY, composites, identities, reshapes
+from .simplify import BRIDGES, FUSE, SIMPLIFY, composites, identities, reshapes
 
 PASSES: dict[str, Step] = {}
-ALL_RULES = SIMPLIFY + catalogue.MENDING + catalogue.LEFTOVER_CASTS + RuleSet(booleans, quantization)
+ALL_RULES = SIMPLIFY + FUSE + catalogue.MENDING + catalogue.LEFTOVER_CASTS + RuleSet(booleans, quantization)
 _BEFORE_LAYOUT = frozenset(Cause) - {Cause.LAYOUT, Cause.DYNAMIC}
 # It has every op that the rules use, and onnxruntime has a kernel for all of its ops.
 _ROOMY_OPSET = 18
@@ -102,7 +102,7 @@ built_in("regroup-qdq")(quantization.regroup_quantized)
 
 _BOOLEANS = RuleSet(
     identities.cast_chain, booleans.decided_test, booleans.decided_choice, identities.decided_where,
-    booleans.not_as_subtraction, booleans.and_as_product, booleans.or_as_maximum, booleans.xor_as_distance,
+    booleans.not_as_subtraction, booleans.and_as_product, booleans.or_as_maximum, booleans.or_as_sum, booleans.xor_as_distance,
     booleans.comparison_as_arithmetic, booleans.weak_comparison, booleans.where_on_booleans,
     booleans.where_as_product, booleans.where_on_integers, booleans.where_as_extremes, booleans.carry_in_float,
 )  # fmt: skip
@@ -176,21 +176,30 @@ def move_opset(module: Module, run: Run, to: int = 0) -> Module:
 
 @built_in("fuse")
 def fuse(module: Module, run: Run) -> Module:
-    """Fuse spelled-out LayerNormalization and GELU where the target has them, moving the opset if need be."""
-    handler, b, opset = _target(run), Builder(run.dialect, run), module.opset
-    for code, since, each in (("Gelu", 20, composites.fuse_gelu), ("LayerNormalization", 17, composites.fuse_layer_norm)):
-        if opset < since <= handler.opsets[1] and handler.supported_dtypes(code, "X") and handler.fuses and not run.grants.exact:
-            for op in (op for op in module.graph.walk() if op.code in each.codes):
-                try:
-                    attempt(each, op, b, lowering=False)
-                except NeedsOpset:
-                    opset = since
-                    break
-                except Declined:
-                    continue
-    with suppress(Declined):
-        module = with_opset(module, run, opset)
-    return simplify(module, run)
+    """Fuse spelled-out LayerNormalization and GELU. If a target has them, the opset moves as needed."""
+    handler = run.handler
+    if handler is None:
+        return rewrite(module, run, FUSE)
+    if not handler.fuses or run.grants.exact:
+        return module
+    wanted = [(20, "Gelu", composites.fuse_gelu), (17, "LayerNormalization", composites.fuse_layer_norm)]
+    for since, code, each in wanted:
+        if module.opset < since <= handler.opsets[1] and handler.supported_dtypes(code, "X"):
+            with suppress(Declined):
+                module = with_opset(module, run, since) if _lacks_opset(each, module, run) else module
+    return rewrite(module, run, FUSE, guard=Legality(handler, run, _BEFORE_LAYOUT).takes_all)
+
+
+def _lacks_opset(each: Rule, module: Module, run: Run) -> bool:
+    """Whether the rule matches somewhere, and only the opset stands in its way."""
+    b = Builder(run.dialect, run)
+    for op in (op for op in module.graph.walk() if op.code in each.codes):
+        try:
+            attempt(each, op, b, lowering=False)
+        except Declined as declined:
+            if isinstance(declined, NeedsOpset):
+                return True
+    return False
 
 
 @built_in("retype-regions")
@@ -226,9 +235,9 @@ def legalise_ops(module: Module, run: Run) -> Module:
 def legalise_layout(module: Module, run: Run) -> Module:
     """Mend ranks, batches and dimensions, and then the Casts that are left between regions."""
     legality = Legality(_target(run), run)
-    module = legalise(module, legality, catalogue.MENDING, BRIDGES, bridges={"Cast", "Reshape"})
+    module = legalise(module, legality, catalogue.MENDING, BRIDGES, {"Cast", "Reshape"}, lambda op: op.code != "Reshape")
     rules = catalogue.LEFTOVER_CASTS + catalogue.MENDING
-    return legalise(module, legality, rules, BRIDGES, bridges={"Reshape"}, roots={"Cast"})
+    return legalise(module, legality, rules, BRIDGES, {"Reshape"}, lambda op: op.code == "Cast")
 
 
 @built_in("finish")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -12,18 +12,15 @@ from onnxlower.ir import (
     FINITE,
     FLOAT16,
     NO_SIGNED_ZEROS,
-    Attributes,
     Graph,
-    GraphBuilder,
     Module,
     Op,
     Port,
     Tensor,
     TensorType,
     Value,
-    axis_of,
-    element_dtype,
     families,
+    live,
 )
 
 from ..naming import UniqueNames
@@ -72,76 +69,58 @@ def outside_ranges(module: Module, feed: Feed) -> str | None:
     return None
 
 
-def broken_fact(module: Module, feed: Feed, executor: Executor, half: bool) -> str | None:
+def floats_of(module: Module, feed: Feed, executor: Executor) -> dict[Value, Any]:
+    """Every float tensor of the main graph, for one feed."""
+    graph = module.graph
+    seen = {v: feed[v.name] for v in graph.inputs if v.name in feed and _is_float(v)}
+    return seen | inner_values(module, filter(_is_float, (v for op in graph.ops for v in op.results)), feed, executor)
+
+
+def _is_float(value: Value) -> bool:
+    return isinstance(value.type, TensorType) and value.dtype.is_float
+
+
+def broken_fact(module: Module, seen: Mapping[Value, Any], half: bool) -> str | None:
     """How the original breaks what was granted on this feed, if it does."""
     graph, assumed = module.graph, module.grants.assumptions
-    if not (assumed or half):
-        return None
-    floats = [v for op in graph.ops for v in op.results if isinstance(v.type, TensorType) and v.dtype.is_float]
-    seen = inner_values(module, floats, feed, executor)
-    seen = {v: feed[v.name] for v in graph.inputs if v.name in feed and element_dtype(v.type)} | seen
-    infinite = [v for v in graph.captures if v.tensor and _has_infinity(v.tensor)]
+    infinite = [v for v in graph.captures if v.tensor and _has_infinity(v.tensor)] if FINITE in assumed else []
     for op in graph.ops:
         if op.code == "ConstantOfShape" and "value" in op.attrs and _has_infinity(op.attrs["value"]):
             infinite.append(op.output)
     may_be_infinite = downstream(graph, infinite)
-    for value, array in seen.items():
-        if not (isinstance(value.type, TensorType) and value.dtype.is_float):
-            continue
-        if FINITE in assumed and np.isnan(array).any():
+    for value, array in seen.items() if FINITE in assumed else ():
+        if np.isnan(array).any():
             return f"{value.name!r} has a NaN, against --assume {FINITE}"
-        if FINITE in assumed and value not in may_be_infinite and np.isinf(array).any():
+        if value not in may_be_infinite and np.isinf(array).any():
             return f"{value.name!r} is infinite, against --assume {FINITE}"
     for op in graph.ops:
-        divisor = op.inputs[-1] if op.code in ("Div", "Reciprocal") else op.input if op.code == "Pow" else None
-        if NO_SIGNED_ZEROS in assumed and divisor in seen and op.output in seen:
-            if (seen[divisor] == 0).any() and np.isinf(seen[op.output]).any():
+        if NO_SIGNED_ZEROS in assumed and op.code in ("Div", "Reciprocal", "Pow") and op.output in seen:
+            divisor = op.input if op.code == "Pow" else op.operands[-1]
+            zeros = seen.get(divisor, divisor.tensor and divisor.tensor.array()) == 0
+            if np.any(zeros) and np.isinf(seen[op.output]).any():
                 return f"{op.output.name!r} divides by zero, against --assume {NO_SIGNED_ZEROS}"
         if half and op.code in families.SOFTMAXES and op.input in seen and seen[op.input].size:
-            if (seen[op.input].max(axis_of(op)) < FLOAT16.bounds[0]).any():
+            if (seen[op.input].max(op.attr("axis")) < FLOAT16.bounds[0]).any():
                 return f"a row of {op.input.name!r} is wholly masked, which float16 cannot keep"
+    return None
+
+
+def undefined_result(graph: Graph, seen: Mapping[Value, Any], outputs: Collection[Value]) -> str | None:
+    """An op behind these outputs whose result the standard leaves open, for the values that it got."""
+    for op in live(graph.ops, outputs):
+        for value in (value for value in op.reads if value in seen):
+            array = seen[value].astype(np.float64)
+            if op.code == "Cast" and op.output.dtype.is_integer:
+                low, high = op.output.dtype.bounds
+                if not ((array > low - 1) & (array < high + 1)).all():
+                    return f"Cast {op.label!r} gets a value outside {op.output.dtype}, so its result is undefined"
+            elif (op.code in families.OPEN_ON_NAN or op.attrs.graphs) and np.isnan(array).any():
+                return f"{op.code} {op.label!r} gets a NaN, for which runtimes differ"
+            elif op.code in families.OPEN_ON_INFINITY and not (np.abs(array) < value.dtype.bounds[1] / 2**12).all():
+                if not (op.code in families.SOFTMAXES and (array.max(op.attr("axis")) < np.inf).all() and np.isfinite(seen[op.output]).any()):
+                    return f"{op.code} {op.label!r} gets a value at the end of its type, for which runtimes differ"
     return None
 
 
 def _has_infinity(tensor: Tensor) -> bool:
     return tensor.dtype.is_float and any(np.isinf(block).any() for block in tensor.blocks())
-
-
-def nudged(feed: Feed, seed: int, half: bool) -> Feed:
-    """The feed with each float moved by one step, up or down."""
-    rng = np.random.default_rng(seed)
-    moved = dict(feed)
-    for name, array in feed.items():
-        if isinstance(array, np.ndarray) and array.dtype in (np.float16, np.float32, np.float64):
-            # Double may have been narrowed to float32, and float32 to float16.
-            step = 2.0**-10 if half or array.dtype == np.float16 else 2.0**-23
-            with np.errstate(all="ignore"):
-                factor = 1 + step * rng.choice([-1.0, 1.0], array.shape)
-                moved[name] = np.array(array * factor, array.dtype)
-    return moved
-
-
-def rounding_each_op(module: Module) -> Module:
-    """The module with each half precision result rounded, as a device would round it.
-
-    onnxruntime computes most float16 ops in float32, and keeps float32 between them.
-    """
-    builder = GraphBuilder(module.dialect)
-
-    def rounded(op: Op) -> Iterator[Op]:
-        attrs: Attributes = op.attrs.with_graphs(convert)
-        halves = [v for v in op.results if isinstance(v.type, TensorType) and v.dtype is FLOAT16]
-        inner = {value: Value(value.name, value.type) for value in halves}
-        yield op.rewired(op.inputs, [v and inner.get(v, v) for v in op.outputs], attrs)
-        for value, unrounded in inner.items():
-            # The runtime drops Casts that meet, but not across a sequence.
-            builder.ops = []
-            held = builder.op("SequenceConstruct", unrounded)
-            builder.op("SequenceAt", held, np.int64(0))
-            yield from builder.ops[:-1]
-            yield builder.ops[-1].rewired(builder.ops[-1].inputs, [value])
-
-    def convert(graph: Graph) -> Graph:
-        return replace(graph, ops=tuple(each for op in graph.ops for each in rounded(op)))
-
-    return module.with_graph(convert(module.graph))

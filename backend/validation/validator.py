@@ -9,12 +9,14 @@ from enum import StrEnum
 from pathlib import Path
 from typing import Any
 
-from onnxlower.ir import BFLOAT16, FLOAT16, NO_SIGNED_ZEROS, Module, element_dtype, families
+import numpy as np
+
+from onnxlower.ir import BFLOAT16, FLOAT16, NO_SIGNED_ZEROS, Declined, Module, Value, element_dtype, families
 
 from ..adapters import adapt, io_recipe
-from . import probes
+from . import perturbing, probes
 from .compare import Difference, Tolerance, compare, worst
-from .executors import EXECUTORS, ExecutionError, Executor, Feed, Runner, get_executor, serialised
+from .executors import EXECUTORS, ExecutionError, Executor, Feed, Runner, get_executor, run, serialised
 from .feeds import conformed, draw_feeds
 
 
@@ -123,7 +125,7 @@ class _Trial:
             raise ExecutionError(f"the original does not load: {error}") from None
         models = [self.result]
         if self.narrowed and executor is None and self.result.opset >= 11:
-            models.append(probes.rounding_each_op(self.result))
+            models.append(perturbing.rounding_each_op(self.result))
         lenient = baseline is None and self.baseline.name == "reference"
         try:
             opened = [self._open(self.stack.enter_context(serialised(m)), executor, lenient) for m in models]
@@ -193,19 +195,27 @@ class _Trial:
         if not (left := [each for each in faults if by_name[each.name] not in random]):
             return f"the original is random, so {faults[0].name!r} cannot be compared"
         try:
-            if reason := probes.broken_fact(self.original, feed, self.baseline, self.narrowed):
+            seen = probes.floats_of(self.original, feed, self.baseline)
+            reason = probes.broken_fact(self.original, seen, self.narrowed)
+            if reason := reason or probes.undefined_result(graph, seen, [by_name[each.name] for each in left]):
                 return f"in the original, {reason}"
-            # Float16 is a choice of the user's, so its rounding excuses only a flipped decision.
-            half = self.narrowed and not families.DECIDING.isdisjoint(self.original.op_counts())
-            for seed in range(4):
-                swings = self._compare(expected, self.run_original(probes.nudged(feed, seed, half)))
-                swing = {each.name: each.absolute for each in swings if each.fault}
-                left = [each for each in left if 4 * swing.get(each.name, -1) < each.absolute]
-                if not left:
-                    return f"the original itself swings as much in {faults[0].name!r} when its inputs move by one ulp"
-        except ExecutionError:
+            for what, results in self._variants(feed, seen):
+                swing = {each.name: each.absolute for each in self._compare(expected, results) if each.fault}
+                if not (left := [each for each in left if 4 * swing.get(each.name, -1) < each.absolute]):
+                    return f"the original itself swings as much in {faults[0].name!r} when {what}"
+        except (ExecutionError, Declined):
             return None
         return None
+
+    def _variants(self, feed: Feed, seen: dict[Value, Any]) -> Iterator[tuple[str, list[Any]]]:
+        # Float16 is the user's choice, so its rounding excuses only a flipped decision.
+        half = self.narrowed and not families.DECIDING.isdisjoint(self.original.op_counts())
+        small = sum(np.size(array) for array in seen.values()) < 1 << 20
+        for seed in range(8 if small else 2):
+            yield "its inputs move by one ulp", self.run_original(perturbing.nudged(feed, seed, half))
+        for seed in range(12 if small else 1):
+            variant = perturbing.jittered(self.original, seen, seed)
+            yield "its ops round differently", run(variant, feed, self.baseline)
 
 
 def _interface_fault(original: Module, result: Module) -> str:

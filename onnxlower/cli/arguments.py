@@ -63,7 +63,7 @@ def _model_flags(command: ArgumentParser, *models: str) -> None:
     command.add_argument("--assume", metavar="FACT", help="grant `finite` or `no-signed-zeros`", **repeated)
 
 
-def _target_flag(command: Any, required: bool) -> None:
+def _target_flag(command: ArgumentParser, required: bool) -> None:
     command.add_argument("--target", required=required, metavar="NAME|FILE.toml", help="see `onnxlower targets`")
 
 
@@ -91,9 +91,9 @@ def _rewrite_flags(command: ArgumentParser) -> None:
 
 
 def _subject_flags(command: ArgumentParser) -> None:
-    subject = command.add_mutually_exclusive_group(required=True)
+    subject = command.add_mutually_exclusive_group()
     subject.add_argument("--passes", metavar="PIPELINE", help="test these passes")
-    _target_flag(subject, required=False)
+    _target_flag(command, required=False)
     subject.add_argument("--command", dest="tool", metavar="'TOOL {input} {output}'", help="test a program; no shell is used")
     command.add_argument("--timeout", type=_positive, default=60, metavar="SECONDS", help="for each case")
 

@@ -98,5 +98,5 @@ def _locate(module: Module, passes: Pipeline, handler: BackendHandler | None, fe
     culprit = bisect(module, passes, target=handler, inputs=feed)
     if culprit is not None:
         folder = Path(f"{arguments.output}.reproducer")
-        culprit.save(folder, ["--passes", culprit.pass_name] + ["--target", arguments.target] * bool(handler))
+        culprit.save(folder, ["--passes", str(passes)] + ["--target", arguments.target] * bool(handler))
         print(printable(f"{culprit}\nthe reproducer is in {folder}"))

@@ -1,0 +1,26 @@
+"""Differential testing: compare models, generate them, and trace a fault to its rule."""
+
+from .assertions import assert_preserves
+from .bisection import Culprit, bisect
+from .campaign import Campaign, fuzz
+from .cases import Case
+from .diffing import Diff, diff
+from .generator import generate, models
+from .reduction import reduce
+from .subjects import Fault, Subject
+
+__all__ = [
+    "Campaign",
+    "Case",
+    "Culprit",
+    "Diff",
+    "Fault",
+    "Subject",
+    "assert_preserves",
+    "bisect",
+    "diff",
+    "fuzz",
+    "generate",
+    "models",
+    "reduce",
+]

@@ -169,6 +169,8 @@ def pad_as_concat(op: Op, b: Builder) -> Value:
     for axis, (before, after) in enumerate(padding(op)):
         if min(before, after) < 0:
             (size,) = static([x.shape[axis]])
+            if size + min(before, 0) + min(after, 0) < 0:
+                raise Declined("it crops more than there is")
             x, before, after = b.slice(x, axis, max(-before, 0), size + min(after, 0)), max(before, 0), max(after, 0)
         if before == after == 0:
             continue

@@ -50,6 +50,13 @@ def or_as_maximum(op: Op, b: Builder) -> Value:
     return b.cast(b.op("Max", *(bit(b, each) for each in op.operands)), BOOL)
 
 
+@rule("Or")
+def or_as_sum(op: Op, b: Builder) -> Value:
+    """x or y = x + y - x y."""
+    x, y = (bit(b, each) for each in op.operands)
+    return b.carries(b.sub(b.add(x, y), b.mul(x, y)), op.output)
+
+
 @rule("Xor")
 def xor_as_distance(op: Op, b: Builder) -> Value:
     """x xor y = |x - y|."""

@@ -22,6 +22,7 @@ from onnxlower.ir import (
     DType,
     Function,
     GraphBuilder,
+    NeedsOpset,
     Op,
     OpKind,
     Origin,
@@ -43,6 +44,7 @@ from .run import Note, Run
 _NODE_BYTES = 48
 # A lowering may make constants of this size outside the folding budget.
 _FREE_BYTES = 1 << 20
+_MAX_READERS = 32
 
 
 class Builder(GraphBuilder):
@@ -85,6 +87,11 @@ class Builder(GraphBuilder):
     def is_shared(self, value: Value) -> bool:
         """Whether something else reads the value too. This may decide what pays, never what is right."""
         return self.run.uses.get(value, 0) > 1
+
+    def readers(self, value: Value) -> list[Op]:
+        """The ops that read the value when the sweep began. Like `is_shared`, it is only advice."""
+        graph = self.run.swept
+        return [use.op for use in graph.uses(value)[:_MAX_READERS] if use.op] if graph else []
 
     def unreshaped(self, value: Value) -> Value:
         """The earliest value with the same elements in the same order."""
@@ -178,6 +185,8 @@ class Builder(GraphBuilder):
         return self.run.canonical(super().constant(data, dtype))
 
     def emit(self, kind: OpKind, inputs: Sequence[Value | None], attrs: Attributes, count: int = 1) -> list[Value]:
+        if kind.version < 8 and kind.code in ("Max", "Min", "Sum", "Mean") and len({v and v.type for v in inputs}) > 1:
+            raise NeedsOpset(f"before opset 8, {kind.code} does not broadcast")
         op = self._typed(kind, tuple(inputs), attrs, count)
         if (constants := self.fold(op)) is not None:
             return constants

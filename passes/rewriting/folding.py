@@ -223,7 +223,6 @@ _ROUNDING: dict[str, Kernel] = {
     "Softmax": _softmax,
     "Sum": _chained(np.add),
 }  # fmt: skip
-_UNDEFINED_ON_NAN = frozenset("ArgMax ArgMin Clip Max Min QuantizeLinear ReduceMax ReduceMin Relu Sign".split())
 _VIEWS = families.RESHAPES | {"Identity", "Transpose", "Cast"}
 FOLDABLE = frozenset({*_VIEWS, *_MOVES, *_EXACT, *_ROUNDING})
 
@@ -259,7 +258,7 @@ def evaluate(op: Op) -> Sequence[Tensor] | None:
 def _compute(op: Op, tensors: Sequence[Tensor | None]) -> list[Any]:
     _require(op.code in _MOVES or all(value.dtype in PLAIN for value in (*op.operands, *op.results)))
     arrays = [tensor.array() if tensor else None for tensor in tensors]
-    if op.code in _UNDEFINED_ON_NAN:
+    if op.code in families.OPEN_ON_NAN:
         _require(not any(np.isnan(array).any() for array in arrays if array is not None))
     with np.errstate(all="ignore"):
         result = (_MOVES.get(op.code) or _EXACT.get(op.code) or _ROUNDING[op.code])(op, *arrays)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
 from onnxlower.backend import BackendHandler, Cause, Refusal, edge_adapters
@@ -42,7 +42,10 @@ class Legality:
 
     def allows(self, op: Op, replacements: list[Op]) -> bool:
         """Clean-up may not put an illegal op in the place of a legal one."""
-        return all(map(self.is_legal, replacements)) or bool(self.refusals(op))
+        return self.takes_all(op, replacements) or bool(self.refusals(op))
+
+    def takes_all(self, op: Op, replacements: list[Op]) -> bool:
+        return all(map(self.is_legal, replacements))
 
 
 def legalise(
@@ -51,9 +54,9 @@ def legalise(
     rules: RuleSet,
     cleanup: RuleSet,
     bridges: Collection[str] = (),
-    roots: Collection[str] = (),
+    wanted: Callable[[Op], bool] = bool,
 ) -> Module:
-    """Apply `rules` to the ops that are refused, or only to those of the types in `roots`.
+    """Apply `rules` to the ops that are refused and `wanted`.
 
     A rule may leave illegal ops of the types in `bridges`: `cleanup` cancels those that meet.
     """
@@ -65,11 +68,11 @@ def legalise(
 
         def mend(op: Op) -> Rewrite | None:
             adapts = op.outputs[0] in exempt and op.code in legality.handler.adapters
-            return None if adapts or (roots and op.code not in roots) else search.top(op)
+            return None if adapts or not wanted(op) else search.top(op)
 
         return mend
 
-    if all(legality.is_legal(op) for op in module.graph.walk() if not roots or op.code in roots):
+    if all(legality.is_legal(op) for op in module.graph.walk() if wanted(op)):
         return module
     return rewrite(module, run, cleanup, lowering=True, guard=legality.allows, fallback=fallback)
 
@@ -86,6 +89,8 @@ class _Search:
         causes = {each.cause for each in refusals}
         if Cause.DYNAMIC in causes or not (causes := causes & self.legality.causes):
             return None
+        if self.handler.static_shapes and any(value.content is not None for value in op.results):
+            return None  # it computes with a dynamic shape, so it belongs with the ops that have one
         self.failures = 0
         declines: list[Decline] = []
         found = self._best(op, causes, (), declines)

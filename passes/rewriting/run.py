@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from onnxlower.backend import BackendHandler
-from onnxlower.ir import Dialect, Module, Op, Symbolic, Value
+from onnxlower.ir import Dialect, Graph, Module, Op, Symbolic, Value
 
 from ..analysis.ranges import Ranges
 
@@ -81,6 +81,7 @@ class Run:
         self.producers: dict[Value, Op] = {v: op for op in module.graph.walk() for v in op.outputs if v}
         self.ranges = Ranges(module, self.producers)
         self.uses: dict[Value, int] = {}
+        self.swept: Graph | None = None
         self.dim_sources: dict[Symbolic, tuple[Value, int]] = {}
         self.folded: dict[Hashable, list[Value]] = {}
         self._constants: dict[Hashable, list[Value]] = {}

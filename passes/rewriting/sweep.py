@@ -79,7 +79,7 @@ class _Sweep:
         read += [value for each in graph.graphs() for value in each.outputs]
         uses: dict[Value, int] = Counter(filter(None, read))
         self.run.uses = self.uses = uses
-        self.run.dim_sources = {}
+        self.run.dim_sources, self.run.swept = {}, graph
         if self.tidy and not self.run.stopped:
             for value in [value for value in uses if value.tensor is not None]:
                 if (first := self.run.canonical(value)) is not value:
@@ -253,5 +253,8 @@ def _identity(op: Op) -> Hashable | None:
     kind = op.kind
     if not kind.standard or op.attrs.graphs or kind.type in families.RANDOM or None in op.outputs:
         return None
+    first = op.outputs[0]
+    if first is not None and first.content is not None and None not in first.content and len(op.outputs) == 1:
+        return first.type, first.content  # however a shape is computed
     operands = frozenset(op.inputs) if kind.code in families.COMMUTATIVE else op.inputs
     return kind, op.attrs.key, operands, len(op.outputs)

@@ -117,6 +117,19 @@ def matmul_add_as_gemm(matmul: Op, add: Op, b: Builder) -> Value | None:
     return b.op("Gemm", *matmul.operands, bias) if fits else None
 
 
+@rule("Reshape -> Gemm -> Reshape", rounds=True)
+def gemm_between_reshapes(before: Op, gemm: Op, after: Op, b: Builder) -> Value | None:
+    """MatMul takes the leading axes as they are."""
+    x, weights, bias = before.input, gemm.operands[1], gemm.optional(2)
+    plain = [gemm.attr(name) for name in ("alpha", "beta", "transA", "transB")] == [1, 1, 0, 0]
+    if not plain or b.is_shared(gemm.output) or b.is_shared(before.output) or x.rank < 3 or (bias and bias.rank > 1):
+        return None
+    if x.shape[-1] != before.output.shape[-1] or after.output.shape != (*x.shape[:-1], gemm.output.shape[-1]):
+        return None
+    product = b.op("MatMul", x, weights)
+    return b.add(product, bias) if bias else product
+
+
 @rule("Gemm")
 def transpose_into_gemm(op: Op, b: Builder) -> Value | None:
     """Gemm transposes its operands itself."""

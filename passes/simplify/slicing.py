@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from itertools import accumulate
+from itertools import accumulate, pairwise
 
 from onnxlower.ir import Declined, Op, Value, axis_of, normal_axis, picked, slices, static
 
@@ -50,6 +50,33 @@ def slice_chain(first: Op, second: Op, b: Builder) -> Value | None:
             later = _bounds(range(start, start + len(inner) * step, step))
         bounds[axis] = later
     return sliced(b, first.input, bounds)
+
+
+@rule("Slice")
+def slices_as_split(op: Op, b: Builder) -> Value | None:
+    """Slices that share an axis out between them become parts of equal Splits, which then merge."""
+    if not b.is_shared(op.input) or (own := _stretch(op)) is None:
+        return None
+    axis, taken = own
+    siblings = (_stretch(each) for each in b.readers(op.input) if each.code == "Slice")
+    parts = sorted({(r.start, r.stop) for a, r in filter(None, siblings) if a == axis})
+    ends = [0, *(stop for _, stop in parts)]
+    if len(parts) < 2 or parts != list(pairwise(ends)) or ends[-1] != op.input.shape[axis]:
+        return None
+    if (taken.start, taken.stop) not in parts:
+        return None
+    return b.split(op.input, axis, [stop - start for start, stop in parts])[parts.index((taken.start, taken.stop))]
+
+
+def _stretch(op: Op) -> tuple[int, range] | None:
+    """The one axis that a Slice cuts, and the positions that it keeps, if those are consecutive."""
+    try:
+        before, after = op.input.shape, op.output.shape
+        (axis, bounds), *others = ((a, each) for a, each in slices(op).items() if before[a] != after[a] or each[2] < 0)
+        taken = picked(static([before[axis]])[0], *bounds)
+    except (Declined, ValueError):
+        return None
+    return (axis, taken) if taken and taken.step == 1 and not others else None
 
 
 @rule("Concat -> Slice")

@@ -1,0 +1,58 @@
+"""Tests a pass in one line."""
+
+from __future__ import annotations
+
+import onnx
+
+from ..api import run
+from ..backend import to_proto
+from ..backend.validation import draw_feeds
+from ..frontend import ModelSource, load
+from ..ir import Module
+from ..passes import PassLike
+from .cases import Case
+from .generator import generate
+from .reduction import reduce
+from .subjects import Subject
+
+
+def assert_preserves(
+    passes: str | PassLike,
+    model: Module | ModelSource | None = None,
+    *,
+    changes: bool | None = None,
+    count: int = 100,
+    seed: int = 0,
+) -> None:
+    """Assert that passes give a valid model with the same results.
+
+    `model` is a Module, a ModelProto, a path or ONNX text; without one, `count` models are generated.
+    `changes` also asserts that the passes do, or do not, change some model.
+    """
+    __tracebackhide__ = True
+    subject = Subject(passes)
+    cases = (generate(f"{seed}.{i}") for i in range(count)) if model is None else [_case(model, seed)]
+    changed = compared = False
+    for case in cases:
+        before = to_proto(case.module).SerializeToString()
+        fault, fired = subject.judge(case)
+        if fault is not None:
+            start = Case(case.module, (fault.feed or case.feeds[0],))
+            small = reduce(start, lambda each: subject.judge(each, explain=False)[0] is not None, seconds=20)
+            raise AssertionError(f"{fault.kind}: {fault.message}\nit fails on\n{small.module}\nwith {small.feeds[0]}")
+        if to_proto(case.module).SerializeToString() != before:
+            raise AssertionError("the passes changed the module that they were given")
+        compared |= bool(fired.pop("(compared)", 0))
+        changed |= changes is not None and not run(case.module, passes).module.same_as(case.module)
+    if not compared:
+        raise AssertionError("no model could be run, so nothing was compared")
+    if changes is not None and changed != changes:
+        raise AssertionError(f"the passes {'changed a' if changed else 'changed no'} model")
+
+
+def _case(model: Module | ModelSource, seed: int) -> Case:
+    if isinstance(model, str) and "=>" in model:
+        header = "" if model.lstrip().startswith("<") else '<ir_version: 10, opset_import: ["" : 21]>\n'
+        model = onnx.parser.parse_model(header + model)
+    module = model if isinstance(model, Module) else load(model)
+    return Case(module, tuple(next(draw_feeds(module, style, seed)) for style in ("plain", "wide", "edges", "extremes")))

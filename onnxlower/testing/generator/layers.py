@@ -1,0 +1,168 @@
+"""Moves that make the layers of real models."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from ...ir import FLOAT, INT8, INT32, UINT8, Declined, Value, static
+from .draft import FLOATS, Draft, move
+
+
+def _image(g: Draft, ranks: tuple[int, ...] = (4, 4, 3, 5)) -> Value:
+    x = g.pick([FLOAT], ranks)
+    if 0 in x.shape:
+        raise Declined("runtimes disagree on empty images")
+    return x
+
+
+def _positive(g: Draft, size: int) -> Value:
+    return g.b.constant(g.numbers.uniform(0.5, 2, size), FLOAT)
+
+
+def _batch_norm(g: Draft, x: Value) -> Value:
+    (channels,) = static(x.shape[1:2])
+    return g.b.op("BatchNormalization", x, *(g.constant(FLOAT, [channels]) for _ in range(3)), _positive(g, channels))
+
+
+def _window(g: Draft, x: Value) -> dict[str, Any]:
+    kernel = [g.between(1, min(size, 3)) for size in static(x.shape[2:])]
+    strides = kernel if g.chance(0.15) else [g.one_of(1, 1, 2) for _ in kernel]
+    return {"kernel_shape": kernel, "strides": strides, "pads": [g.one_of(0, g.between(0, size - 1)) for size in kernel * 2]}
+
+
+@move(5)
+def convolution(g: Draft) -> Value:
+    x, code = _image(g), g.one_of("Conv", "Conv", "Conv", "ConvTranspose")
+    if g.chance(0.2):
+        x = g.b.op("Pad", x, pads=([0, 0] + [g.between(0, 1)] * (x.rank - 2)) * 2, value=g.one_of(None, 1))
+    (channels,), window = static(x.shape[1:2]), _window(g, x)
+    group, per_group = g.one_of(1, 1, channels), g.between(1, 3)
+    if g.chance(0.15):
+        window |= {"pads": None, "auto_pad": "SAME_UPPER"} if code == "Conv" else {"pads": None}
+    lead = [group * per_group, channels // group] if code == "Conv" else [channels, per_group]
+    bias = g.constant(FLOAT, [group * per_group]) if g.chance(0.5) else None
+    y = g.b.op(code, x, g.constant(FLOAT, lead + window["kernel_shape"]), bias, group=group, **window)
+    if min(static(y.shape[2:])) < 1:
+        raise Declined("nothing is left")
+    if g.chance(0.3):
+        return _batch_norm(g, y)
+    return g.b.op(g.one_of("Add", "Mul"), y, g.constant(FLOAT, [y.shape[1], *[1] * (y.rank - 2)])) if g.chance(0.4) else y
+
+
+@move(3)
+def pooling(g: Draft) -> Value:
+    x, code = _image(g), g.one_of("MaxPool", "AveragePool", "GlobalAveragePool", "GlobalMaxPool", "LpPool", "GlobalLpPool")
+    if code.startswith("Global"):
+        return g.b.op(code, x)
+    if g.chance(0.15):
+        x = g.b.op("Tile", x, repeats=[1] * (x.rank - 1) + [10])
+        return g.b.op(code, x, kernel_shape=[1] * (x.rank - 3) + [9], pads=[0] * (2 * x.rank - 5) + [g.between(0, 4)])
+    extra = {"count_include_pad": g.between(0, 1)} if code == "AveragePool" else {}
+    return g.b.op(code, x, **_window(g, x), **extra, ceil_mode=1 if g.chance(0.15) else None)
+
+
+@move()
+def resize(g: Draft) -> Value:
+    x, mode = _image(g, (4, 4, 3)), g.one_of("nearest", "linear")
+    scales = [1, 1] + [g.one_of(2, 1, 3, 1.5) for _ in x.shape[2:]]
+    if g.b.opset < 10:
+        return g.b.op("Upsample", x, g.b.constant(scales, FLOAT), mode=mode)
+    nothing = g.b.constant([], FLOAT) if g.b.opset < 13 else None
+    sizes = g.b.constant(np.ceil(np.multiply(static(x.shape), scales)).astype(np.int64)) if g.chance(0.4) else None
+    rounding = g.one_of({}, {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"})
+    return g.b.op("Resize", x, nothing, nothing if sizes else g.b.constant(scales, FLOAT), sizes, mode=mode, **rounding)
+
+
+@move(6)
+def product(g: Draft) -> Value:
+    x, b = g.pick(FLOATS if g.chance(0.8) else [INT32], range(1, 7)), g.b
+    (depth,), columns = static(x.shape[-1:]), g.between(1, 4)
+    if not depth:
+        raise Declined("runtimes disagree on an empty sum")
+    if x.rank == 2 and g.chance(0.4):
+        flipped = g.between(0, 1)
+        weights = g.constant(x.dtype, [depth, columns][:: -1 if flipped else 1])
+        left = b.op("Transpose", x, perm=[1, 0]) if (turned := g.chance(0.3)) else x
+        bias = g.constant(x.dtype, g.one_of([columns], [1], [x.shape[0], 1]))
+        return b.op("Gemm", left, weights, bias, transA=turned, transB=flipped, alpha=g.one_of(1, 1, 0.5), beta=g.one_of(1, 1, 2))
+    batch = [g.one_of(size, 1) for size in static(x.shape[g.between(0, x.rank) : -2])] if g.chance(0.4) else []
+    dims = [depth] if g.chance(0.1) else [*batch, depth, columns]
+    y = b.op("MatMul", x, g.constant(x.dtype, dims) if g.chance(0.65) else g.input(x.dtype, dims))
+    return b.add(y, g.partner(y)) if g.chance(0.6) else y
+
+
+@move()
+def einsum(g: Draft) -> Value:
+    equation = g.one_of("ij,jk->ik", "bhid,bhjd->bhij", "i,j->ij", "ii->i", "...ij,...jk", "abc,cd,de->bea", "abcde->eb", "ab,ab->")
+    sizes = {label: g.between(1, 3) for label in "abcdehijk."}
+    terms = equation.replace("...", ".").partition("->")[0].split(",")
+    return g.b.op("Einsum", *(g.input(FLOAT, [sizes[label] for label in term]) for term in terms), equation=equation)
+
+
+@move(3)
+def normalisation(g: Draft) -> Value:
+    code = g.one_of(*("Layer Layer RMS Instance Batch Group MeanVariance".split()), "") + "Normalization"
+    x, b = _image(g, (3, 4, 5, 2) if code[0] in "LRB" else (4, 3, 5)), g.b
+    (channels,), axis = static(x.shape[1:2]), g.between(1, x.rank - 1)
+    if code[0] in "LR":
+        return b.op(code, x, *(g.constant(FLOAT, static(x.shape[axis:])) for _ in range(1 + (code[0] == "L"))), axis=axis)
+    if code[0] in "IG":
+        groups = {"num_groups": g.one_of(1, channels)} if code[0] == "G" else {}
+        if groups and b.opset < 21:
+            raise Declined("that version is deprecated")
+        return b.op(code, x, g.constant(FLOAT, [channels]), g.constant(FLOAT, [channels]), **groups)
+    if code[0] == "M":
+        return b.op(code, b.add(x, g.numbers.normal(0, 2, static(x.shape))), axes=[0, x.rank - 1])
+    return _batch_norm(g, x) if code[0] == "B" else b.op("LRN", x, size=g.one_of(3, 1, 11), alpha=0.5)
+
+
+@move(2)
+def spelled_out(g: Draft) -> Value:
+    x, b = _image(g, (3, 2, 4, 5)), g.b
+    if g.chance(0.5):
+        axes = g.one_of([x.rank - 1], [x.rank - 2, x.rank - 1], [0])
+        centred = b.sub(x, b.op("ReduceMean", x, axes=axes))
+        variance = b.op("ReduceMean", b.op("Pow", centred, 2) if g.chance(0.5) else b.mul(centred, centred), axes=axes)
+        y = b.div(centred, b.op("Sqrt", b.add(variance, g.one_of(1e-5, 0.1))))
+        return b.add(b.mul(y, g.constant(FLOAT, x.shape[-1:])), g.constant(FLOAT, x.shape[-1:]))
+    if g.chance(0.5):
+        curve = b.op("Erf", b.div(x, g.one_of(math.sqrt(2), math.sqrt(2), 1.5)))
+    else:
+        curve = b.op("Tanh", b.mul(b.add(x, b.mul(b.op("Pow", x, 3), 0.044715)), math.sqrt(2 / math.pi)))
+    gate = b.add(curve, 1)
+    return b.mul(b.mul(x, gate), 0.5) if g.chance(0.5) else b.mul(b.mul(x, 0.5), gate)
+
+
+@move(2)
+def quantized(g: Draft) -> Value:
+    x, b, dtype = _image(g, (4, 2, 3, 5)), g.b, g.one_of(INT8, UINT8)
+    axis = g.between(0, x.rank - 1) if b.opset >= 13 and g.chance(0.4) else None
+    dims = () if axis is None else static([x.shape[axis]])
+    scaling = (b.constant(g.numbers.uniform(0.02, 0.1, dims), FLOAT), b.constant(g.numbers.integers(0, 9, dims), dtype))
+    y = b.op("DequantizeLinear", b.op("QuantizeLinear", x, *scaling, axis=axis), *scaling, axis=axis)
+    if g.chance(0.5):
+        return y
+    per_column = {"axis": 1} if b.opset >= 13 else {}
+    scale = _positive(g, 3) if per_column else b.constant(0.1, FLOAT)
+    weights = b.op("DequantizeLinear", g.constant(INT8, [*static(y.shape[-1:]), 3]), scale, **per_column)
+    return b.op("MatMul", y, weights)
+
+
+@move()
+def recurrent(g: Draft) -> list[Value]:
+    x, code, direction = _image(g, (3,)), g.one_of("LSTM", "GRU", "RNN"), g.one_of("forward", "reverse", "bidirectional")
+    (steps, batch, width), hidden, ways = static(x.shape), g.between(1, 3), 1 + (direction == "bidirectional")
+    gates = hidden * {"LSTM": 4, "GRU": 3, "RNN": 1}[code]
+    optional = [
+        g.constant(FLOAT, [ways, 2 * gates]),
+        g.input(INT32, [batch], (1, steps)),
+        *(g.input(FLOAT, [ways, batch, hidden], (-1, 1)) for _ in range(1 + (code == "LSTM"))),
+        *[g.constant(FLOAT, [ways, 3 * hidden])] * (code == "LSTM"),
+    ]
+    settings = {"LSTM": {"input_forget": g.chance(0.2)}, "GRU": {"linear_before_reset": g.between(0, 1)}}.get(code, {})
+    weights = (g.constant(FLOAT, [ways, gates, size]) for size in (width, hidden))
+    operands = [x, *weights, *(each if g.chance(0.5) else None for each in optional)]
+    return g.b.multi(code, 2 + (code == "LSTM"), *operands, hidden_size=hidden, direction=direction, clip=g.one_of(None, None, 0.7), **settings)

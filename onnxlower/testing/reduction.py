@@ -1,0 +1,97 @@
+"""Shrinks a failing case to a few ops."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from ..backend import exported_names, region
+from ..backend.validation import ExecutionError, get_executor, inner_values
+from ..ir import DType, InputError, Op, TensorType, Value
+from .cases import Case
+
+Fails = Callable[[Case], bool]
+
+
+def reduce(case: Case, fails: Fails, *, seconds: float = 300, near: Collection[Op] = ()) -> Case:
+    """The smallest case found for which `fails` still holds.
+
+    An op that is removed leaves an input in its place, fed with what it computed. The ops in
+    `near`, with those just before them, are tried first.
+    """
+    deadline = time.monotonic() + seconds
+    while time.monotonic() < deadline:
+        smaller = next((each for each in _candidates(case, near, deadline) if fails(each)), None)
+        if smaller is None:
+            break
+        case, near = smaller, ()
+    return case
+
+
+def _candidates(case: Case, near: Collection[Op], deadline: float) -> Iterator[Case]:
+    for each in _smaller(case, near):
+        if time.monotonic() > deadline:
+            return
+        if each is not None:
+            yield each
+
+
+def _recorded(case: Case) -> dict[Value, Any]:
+    graph, feed = case.module.graph, case.feeds[0]
+    tensors = [value for op in graph.ops for value in op.results if isinstance(value.type, TensorType)]
+    seen = {value: feed[value.name] for value in graph.inputs if value.name in feed}
+    for name in ("onnxruntime", "reference"):
+        try:
+            return seen | inner_values(case.module, tensors, feed, get_executor(name))
+        except ExecutionError:
+            continue
+    return seen
+
+
+def _smaller(case: Case, near: Collection[Op]) -> Iterator[Case | None]:
+    graph, seen = case.module.graph, _recorded(case)
+    ops, around = graph.ops, set(near)
+    for _ in range(4 if near else 0):
+        if len(around) < len(ops):
+            yield _carved(case, [op for op in ops if op in around], seen)
+        around |= {each for op in around for value in op.reads if (each := graph.producer(value))}
+    width = len(ops) // 2
+    while width:
+        for start in reversed(range(0, len(ops), width)):
+            yield _carved(case, [*ops[:start], *ops[start + width :]], seen)
+        width //= 2
+    for op in ops:  # take an op out of the middle of a chain
+        if len(op.results) == 1 and op.output not in graph.outputs:
+            for operand in (each for each in op.operands if each.type == op.output.type):
+                rest = replace(graph, ops=tuple(each for each in ops if each is not op)).substituted({op.output: operand})
+                yield Case(case.module.with_graph(rest), case.feeds)
+    for dropped in graph.outputs if len(set(graph.outputs)) > 1 else ():
+        yield _carved(case, list(ops), seen, [value for value in graph.outputs if value is not dropped])
+    if any(not graph.uses(value) for value in graph.inputs):
+        yield _carved(case, list(ops), seen, list(graph.outputs))
+
+
+def _carved(case: Case, ops: list[Op], seen: dict[Value, Any], outputs: list[Value] | None = None) -> Case | None:
+    graph, names = case.module.graph, exported_names(case.module.graph)
+    made, read = {value for op in ops for value in op.results}, {value for op in ops for value in op.reads}
+    if outputs is None:
+        ends = [value for op in ops for value in op.results if value not in read and graph.uses(value)]
+        outputs = [value for value in (*graph.outputs, *ends) if value in made]
+    needed = dict.fromkeys([*(value for op in ops for value in op.reads), *outputs])
+    cut = [value for value in needed if value.tensor is None and value not in made]
+    if not outputs or any(value not in seen and value not in graph.defaults for value in cut):
+        return None
+    try:
+        module = region(case.module, ops, {names[v]: v for v in cut}, {names[v]: v for v in outputs})
+    except InputError:
+        return None
+    feed = {names[value]: seen[value] for value in cut if value in seen}
+    # An input needs a rank, which a value in the middle of a model may lack.
+    unranked = [v for v in module.graph.inputs if v.known_shape is None and isinstance(feed.get(v.name), np.ndarray)]
+    ranked = {v: Value(v.name, TensorType(DType.of(feed[v.name].dtype), feed[v.name].shape)) for v in unranked}
+    inner = module.graph.substituted(ranked)
+    return Case(module.with_graph(replace(inner, inputs=tuple(ranked.get(v, v) for v in inner.inputs))), (feed,))

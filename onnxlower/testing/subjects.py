@@ -1,0 +1,168 @@
+"""What is being tested, and the verdict on one case."""
+
+from __future__ import annotations
+
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import tempfile
+import traceback
+from collections import Counter
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import onnx
+
+from ..api import passes_for, run
+from ..backend import BackendHandler, get_target, save, to_proto
+from ..backend.validation import Feed, Outcome, Validation, tolerance_for, validate
+from ..frontend import load
+from ..ir import InputError, Module, verify
+from ..passes import PassLike, pipeline
+from .bisection import bisect
+from .cases import Case
+from .diffing import located
+
+WRONG, CRASH, TIMEOUT, INVALID = "wrong", "crash", "timeout", "invalid"
+
+
+@dataclass(frozen=True)
+class Fault:
+    """`kind` is wrong, crash, timeout or invalid. Faults with one kind and `signature` are duplicates."""
+
+    kind: str
+    signature: str
+    message: str
+    feed: Feed | None = field(default=None, repr=False, compare=False)
+
+
+class _Failed(Exception):
+    def __init__(self, kind: str, message: str, signature: str | None = None) -> None:
+        # Names and numbers differ between cases that have one cause.
+        general = re.sub(r"'[^']*'|\"[^\"]*\"|\([^()]*\)|\S*\d\S*", "_", message)[:120]
+        self.fault = Fault(kind, signature or general, message[:600])
+
+
+@dataclass(frozen=True)
+class Subject:
+    """Passes, a target's lowering, or a program that turns `{input}` into `{output}`."""
+
+    passes: str | PassLike | None = None
+    target: str | BackendHandler | None = None
+    command: str | None = None
+    timeout: float = 60
+
+    def check(self) -> None:
+        """Raise InputError now for what would fail on every case."""
+        if self.command is None:
+            self._pipeline()
+            return
+        words = self._words()
+        if not all(any(mark in word for word in words) for mark in ("{input}", "{output}")):
+            raise InputError("the command needs both {input} and {output}")
+        if shutil.which(words[0]) is None:
+            raise InputError(f"there is no program {words[0]!r}")
+
+    @property
+    def flags(self) -> list[str]:
+        if self.command is not None:
+            return ["--command", self.command]
+        target = [] if self.target is None else ["--target", getattr(self.target, "name", str(self.target))]
+        return target if self.passes is None else ["--passes", str(pipeline(self.passes)), *target]
+
+    def _words(self) -> list[str]:
+        try:
+            return [word.strip('"') for word in shlex.split(self.command or "", posix=os.name != "nt")]
+        except ValueError as error:
+            raise InputError(f"the command cannot be read: {error}") from None
+
+    def _pipeline(self) -> PassLike:
+        if self.passes is None and self.target is None:
+            raise InputError("give --passes, --target or --command")
+        handler = None if self.target is None else get_target(self.target)
+        return passes_for(handler) if handler and self.passes is None else pipeline(self.passes or "")
+
+    def judge(self, case: Case, explain: bool = True) -> tuple[Fault | None, Counter[str]]:
+        """The fault, if any, and the rules that fired. `explain` also finds what a wrong result is due to."""
+        fired: Counter[str] = Counter()
+        try:
+            result = self._through_command(case.module) if self.command else self._through_passes(case.module, fired)
+        except _Failed as failure:
+            return failure.fault, fired
+        found = validate(case.module, result, inputs=case.feeds)
+        if found.outcome is not Outcome.MISMATCH:
+            fired["(compared)"] += bool(found)
+            return None, fired
+        if found.feed is None:
+            return _Failed(INVALID, found.cause).fault, fired
+        if _runtime_is_at_fault(case.module, result, found.feed):
+            return None, fired
+        signature, message = self._explained(case.module, result, found) if explain else ("", "")
+        return Fault(WRONG, signature, f"{message}{found.cause}", found.feed), fired
+
+    def _explained(self, module: Module, result: Module, found: Validation) -> tuple[str, str]:
+        if self.command is None and (culprit := bisect(module, self._pipeline(), target=self.target, inputs=found.feed)):
+            return culprit.rule, f"{culprit}; "
+        op = located(module, result, found, tolerance_for(module, result)).op
+        return (op.code, f"the first difference is at {op.code} {op.label!r}; ") if op else ("unlocated", "")
+
+    def _through_passes(self, module: Module, fired: Counter[str]) -> Module:
+        try:
+            result = run(module, self._pipeline(), target=self.target)
+        except Exception as error:  # whatever a pass raises is the finding
+            frame = traceback.extract_tb(error.__traceback__)[-1]
+            where = f"{type(error).__name__} in {Path(frame.filename).name}:{frame.name}"
+            raise _Failed(CRASH, f"{where}: {error}", where) from None
+        for record in result._run.journal.passes:
+            fired.update(record.fired)
+        try:
+            verify(result.module)
+        except InputError as error:
+            raise _Failed(INVALID, str(error)) from None
+        _require_valid(module, to_proto(result.module))
+        return result.module
+
+    def _through_command(self, module: Module) -> Module:
+        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+            source, output = Path(folder, "input.onnx"), Path(folder, "output.onnx")
+            save(module, source)
+            words = [word.replace("{input}", str(source)).replace("{output}", str(output)) for word in self._words()]
+            try:
+                with Path(folder, "log").open("w+", errors="replace") as log:
+                    status = subprocess.run(words, stdin=subprocess.DEVNULL, stdout=log, stderr=log, timeout=self.timeout).returncode
+                    log.seek(0)
+                    last_words = (log.read().strip().splitlines() or [""])[-1]
+            except subprocess.TimeoutExpired:
+                raise _Failed(TIMEOUT, f"no result in {self.timeout:g} s") from None
+            if status:
+                raise _Failed(CRASH, f"exit status {status}: {last_words}")
+            try:
+                result = load(output, mapped=False)
+            except InputError as error:
+                raise _Failed(INVALID, str(error).replace(str(output), "its output")) from None
+            _require_valid(module, output)
+            return result
+
+
+def _require_valid(original: Module, result: onnx.ModelProto | Path) -> None:
+    if (message := _checker_message(result)) and not _checker_message(to_proto(original)):
+        raise _Failed(INVALID, message)
+
+
+def _checker_message(model: onnx.ModelProto | Path) -> str:
+    try:
+        onnx.checker.check_model(model, full_check=True)
+    except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError, ValueError) as error:
+        return " ".join(str(error).split())
+    return ""
+
+
+def _runtime_is_at_fault(original: Module, result: Module, feed: Feed) -> bool:
+    """onnxruntime has faults of its own. It is not believed where `onnx.reference` clears the result."""
+    tolerance = tolerance_for(original, result)
+    return any(
+        validate(original, result, inputs=feed, baseline="reference", executor=executor, tolerance=tolerance)
+        for executor in ("onnxruntime", "reference")
+    )
