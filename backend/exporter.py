@@ -201,9 +201,7 @@ class Exporter:
                 protos.write_attribute(name, item, proto)
         return self._attributes[attrs.key]
 
-    def _initializer(
-        self, into: onnx.GraphProto, name: str, tensor: Tensor, notes: bytes, top: bool
-    ) -> None:
+    def _initializer(self, into: onnx.GraphProto, name: str, tensor: Tensor, notes: bytes, top: bool) -> None:
         if isinstance(tensor.payload, Sparse):
             sparse = into.sparse_initializer.add()
             sparse.MergeFromString(tensor.payload.proto)

@@ -35,18 +35,35 @@ def extract(module: Module, inputs: Iterable[str], outputs: Iterable[str]) -> Mo
     return region(module, graph.ops, find(list(inputs)), find(list(outputs)))
 
 
-def region(module: Module, ops: Sequence[Op], inputs: Mapping[str, Value], outputs: Mapping[str, Value]) -> Module:
+def region(
+    module: Module, ops: Sequence[Op], inputs: Mapping[str, Value], outputs: Mapping[str, Value]
+) -> Module:
     """Those of `ops` that compute `outputs` from `inputs`, as a module."""
     graph, cut = module.graph, set(inputs.values())
-    formals = {v: v if v.name == name and v in graph.inputs else Value(name, v.type) for name, v in inputs.items()}
+    formals = {
+        v: v if v.name == name and v in graph.inputs else Value(name, v.type) for name, v in inputs.items()
+    }
     # An op may have one result outside the cut and one in it.
-    body = [op.rewired(op.inputs, [v and replace(v) if v in cut else v for v in op.outputs]) if cut & set(op.outputs) else op for op in ops]
-    inner = Graph((), tuple(live(body, outputs.values())), tuple(outputs.values()), tuple(map(Port, outputs)), graph.name)
+    body = [
+        op.rewired(op.inputs, [v and replace(v) if v in cut else v for v in op.outputs])
+        if cut & set(op.outputs)
+        else op
+        for op in ops
+    ]
+    inner = Graph(
+        (),
+        tuple(live(body, outputs.values())),
+        tuple(outputs.values()),
+        tuple(map(Port, outputs)),
+        graph.name,
+    )
     defaults = FrozenMap({formals[v]: tensor for v, tensor in graph.defaults.items() if v in formals})
     result = replace(inner.substituted(formals), inputs=tuple(formals.values()), defaults=defaults)
     if missing := [value.name for value in result.captures if value.tensor is None]:
         raise InputError(f"the region also needs {', '.join(map(repr, missing[:8]))} among its inputs")
-    ranges = {name: bounds for name, bounds in module.grants.ranges.items() if inputs.get(name) in graph.inputs}
+    ranges = {
+        name: bounds for name, bounds in module.grants.ranges.items() if inputs.get(name) in graph.inputs
+    }
     return replace(module, graph=result, grants=replace(module.grants, ranges=FrozenMap(ranges)), source=None)
 
 
@@ -56,7 +73,11 @@ def stages(graph: Graph, handler: BackendHandler, refused: Collection[Op]) -> li
     Each op goes to the earliest stage of its side that follows its operands, so no stage can reach
     itself through another.
     """
-    on_host = {op for op in graph.ops if op in refused or any(o in refused for g in op.attrs.graphs for o in g.walk())}
+    on_host = {
+        op
+        for op in graph.ops
+        if op in refused or any(o in refused for g in op.attrs.graphs for o in g.walk())
+    }
     entering, leaving = edge_adapters(graph, handler.adapters)
     # Adapters and the ops that prepare weights go wherever they are first needed.
     floating, prepared = set(entering), {value for value in graph.captures if value.tensor}
@@ -68,7 +89,9 @@ def stages(graph: Graph, handler: BackendHandler, refused: Collection[Op]) -> li
     def schedule(host_parity: int) -> list[tuple[bool, list[Op]]]:
         stage: dict[Op, int] = {}
         for op in (op for op in graph.ops if op not in floating):
-            after = max((stage[each] for v in op.reads if (each := graph.producer(v)) in stage and each), default=0)
+            after = max(
+                (stage[each] for v in op.reads if (each := graph.producer(v)) in stage and each), default=0
+            )
             stage[op] = after + (op not in leaving and (after % 2 == host_parity) != (op in on_host))
         first = min(stage.values(), default=1 - host_parity)
         for op in (op for op in reversed(graph.ops) if op in floating):
@@ -90,10 +113,14 @@ def make_pieces(module: Module, handler: BackendHandler, refused: Collection[Op]
         inside, made = set(ops), dict.fromkeys(value for op in ops for value in op.results)
         outputs = {names[v]: v for v in made if any(use.op and use.op not in inside for use in graph.uses(v))}
         # The last piece also hands on the outputs that no op makes.
-        outputs |= {n: v for n, v in public.items() if v in made or (number == len(runs) and not graph.producer(v))}
+        outputs |= {
+            n: v for n, v in public.items() if v in made or (number == len(runs) and not graph.producer(v))
+        }
         read = [*(value for op in ops for value in op.reads), *outputs.values()]
         inputs = {names[value]: value for value in read if value.tensor is None and value not in made}
         if outputs:
-            cut_by = tuple(o for op in ops for o in (*(i for g in op.attrs.graphs for i in g.walk()), op) if o in refused)
+            cut_by = tuple(
+                o for op in ops for o in (*(i for g in op.attrs.graphs for i in g.walk()), op) if o in refused
+            )
             pieces.append(Piece(on_target, region(module, ops, inputs, outputs), cut_by))
     return tuple(pieces)

@@ -142,7 +142,13 @@ class _Planner:
                 return Result("")
             position = positions.get(value)
             leaves = position is not None and graph is self.graph
-            return Result(self.names[value], **_tensor_type(value), external=leaves, position=position, last_use=last_uses.get(value))
+            return Result(
+                self.names[value],
+                **_tensor_type(value),
+                external=leaves,
+                position=position,
+                last_use=last_uses.get(value),
+            )
 
         nodes = []
         for op, released in zip(graph.ops, releases, strict=True):
@@ -169,7 +175,9 @@ class _Planner:
         for name, item in sorted(op.attrs.items()):
             for graph in (each for each in _items(item) if isinstance(each, Graph)):
                 inside = visible | set(graph.inputs) | {value for each in graph.ops for value in each.results}
-                inputs, outputs = (tuple(self.operand(v, inside) for v in side) for side in (graph.inputs, graph.outputs))
+                inputs, outputs = (
+                    tuple(self.operand(v, inside) for v in side) for side in (graph.inputs, graph.outputs)
+                )
                 yield Subgraph(name, inputs, outputs, self.nodes(graph, visible))
 
 

@@ -51,7 +51,11 @@ def shape_operands(op: Op) -> list[Value]:
 def shape_deciding_inputs(graph: Graph) -> list[Value]:
     ops = list(graph.walk())
     deciding = {value for op in ops for value in shape_operands(op)}
-    sources = {value: op.reads + [v for g in op.attrs.graphs for v in g.outputs] for op in ops for value in op.results}
+    sources = {
+        value: op.reads + [v for g in op.attrs.graphs for v in g.outputs]
+        for op in ops
+        for value in op.results
+    }
     sources |= {v: op.operands + list(g.outputs) for op in ops for g in op.attrs.graphs for v in g.inputs}
     sources |= {op.output: [] for op in ops if op.code in ("Shape", "Size")}
     pending = list(deciding)

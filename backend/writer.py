@@ -86,9 +86,7 @@ def _write_model(
         file.writelines(tensor.pieces())
 
 
-def _write_external(
-    file: BinaryIO, location: str, weights: list[tuple[onnx.TensorProto, Tensor]]
-) -> bytes:
+def _write_external(file: BinaryIO, location: str, weights: list[tuple[onnx.TensorProto, Tensor]]) -> bytes:
     """Write the payloads, and return the part of the graph message that points to them."""
     for header, tensor in weights:
         file.write(bytes(-file.tell() % (_PAGE if tensor.nbytes >= 16 * _PAGE else 64)))

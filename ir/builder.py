@@ -95,9 +95,7 @@ class GraphBuilder:
             attrs = Attributes(kept | _attributes(op.kind, changes))
         return self.emit(op.kind, inputs, attrs, len(op.outputs))
 
-    def _typed(
-        self, kind: OpKind, inputs: tuple[Value | None, ...], attrs: Attributes, count: int
-    ) -> Op:
+    def _typed(self, kind: OpKind, inputs: tuple[Value | None, ...], attrs: Attributes, count: int) -> Op:
         try:
             inferred = infer(kind, inputs, attrs, count, self.dialect)
         except InputError as error:

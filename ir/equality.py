@@ -45,7 +45,11 @@ class _Numbering:
         ops: Counter[int] = Counter()
         for op in graph.ops:
             bodies = tuple(self.graph(nested, depth + 1) for nested in op.attrs.graphs)
-            plain = Attributes({n: a for n, a in op.attrs.items() if not Attributes({n: a}).graphs}) if bodies else op.attrs
+            plain = (
+                Attributes({n: a for n, a in op.attrs.items() if not Attributes({n: a}).graphs})
+                if bodies
+                else op.attrs
+            )
             made = self.number((op.code, op.kind.overload, plain.key, bodies, *map(self.value, op.inputs)))
             ops[made] += 1
             self.values.update((v, self.number((made, slot))) for slot, v in enumerate(op.outputs) if v)

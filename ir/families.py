@@ -40,9 +40,7 @@ REARRANGING = (
 )
 RECURRENT = _ops("LSTM GRU RNN")
 CONTROL_FLOW = _ops("If Loop Scan SequenceMap")
-RANDOM = _ops(
-    "Bernoulli Dropout Multinomial RandomNormal RandomNormalLike RandomUniform RandomUniformLike"
-)
+RANDOM = _ops("Bernoulli Dropout Multinomial RandomNormal RandomNormalLike RandomUniform RandomUniformLike")
 # The result jumps when an operand crosses a threshold, however slightly.
 DECIDING = COMPARISONS | _ops("ArgMax ArgMin TopK Hardmax Floor Ceil Round Sign NonMaxSuppression")
 # Ops that rules name but that an older onnx package does not have.

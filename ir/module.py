@@ -88,7 +88,9 @@ class Module:
         """Structural equality: the same interface and computation, whatever the inner names and order."""
         mine, theirs = self.dialect, other.dialect
         bodies = [{key: each.serialised for key, each in d.functions.items()} for d in (mine, theirs)]
-        return mine.opsets == theirs.opsets and bodies[0] == bodies[1] and same_graphs(self.graph, other.graph)
+        return (
+            mine.opsets == theirs.opsets and bodies[0] == bodies[1] and same_graphs(self.graph, other.graph)
+        )
 
     def to_networkx(self) -> nx.MultiDiGraph[Op | Value]:
         """Ops and inputs of the main graph as nodes. Each edge has the `value` that flows along it."""

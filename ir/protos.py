@@ -59,9 +59,7 @@ def public_name(dim: Symbolic) -> str | None:
     return None if dim.anonymous else str(dim)
 
 
-def write_type(
-    type_: Type | None, name: Callable[[Symbolic], str | None] = public_name
-) -> TypeProto:
+def write_type(type_: Type | None, name: Callable[[Symbolic], str | None] = public_name) -> TypeProto:
     if isinstance(type_, TensorType):
         dims = type_.shape and [dim if isinstance(dim, int) else name(dim) for dim in type_.shape]
         return onnx.helper.make_tensor_type_proto(type_.dtype, dims)
@@ -91,8 +89,7 @@ def check_length(proto: TensorProto, dtype: DType, count: int, length: int) -> N
     needed = (count * dtype.bits + 7) // 8
     if length != needed or dtype is STRING:
         raise InputError(
-            f"tensor {proto.name!r} holds {length} bytes, "
-            f"but {dtype}{list(proto.dims)} needs {needed}"
+            f"tensor {proto.name!r} holds {length} bytes, but {dtype}{list(proto.dims)} needs {needed}"
         )
 
 

@@ -52,9 +52,7 @@ class Reader:
         self.depth = 0
         self._attributes: dict[bytes, Attributes] = {}
 
-    def graph(
-        self, proto: GraphProto, types: Mapping[str, Type | None], outer: Scope | None = None
-    ) -> Graph:
+    def graph(self, proto: GraphProto, types: Mapping[str, Type | None], outer: Scope | None = None) -> Graph:
         """`types` has the graph's inputs. An initializer among them is a default."""
         local: dict[str, Value | None] = {}
         for weight in proto.initializer:

@@ -9,4 +9,32 @@ from .pipelines import Pass, PassLike, Pipeline, Step, module_pass
 from .rewriting import Application, Builder, Decline, Journal, Note, Rule, RuleSet, Run, rule
 from .rewriting.builder import real_dtype
 
-__all__ = ["ALL_RULES", "Application", "Builder", "Decline", "Illegal", "Journal", "Note", "PASSES", "Pass", "PassLike", "Pipeline", "Range", "Ranges", "Rule", "RuleSet", "Run", "Step", "dynamic_sources", "illegal_ops", "lowering_pipeline", "module_pass", "outside_pass_names", "pipeline", "real_dtype", "repeat", "rule", "when"]
+__all__ = [
+    "ALL_RULES",
+    "PASSES",
+    "Application",
+    "Builder",
+    "Decline",
+    "Illegal",
+    "Journal",
+    "Note",
+    "Pass",
+    "PassLike",
+    "Pipeline",
+    "Range",
+    "Ranges",
+    "Rule",
+    "RuleSet",
+    "Run",
+    "Step",
+    "dynamic_sources",
+    "illegal_ops",
+    "lowering_pipeline",
+    "module_pass",
+    "outside_pass_names",
+    "pipeline",
+    "real_dtype",
+    "repeat",
+    "rule",
+    "when",
+]

@@ -6,7 +6,16 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import replace
 
-from onnxlower.backend import BackendHandler, Cause, Layout, Refusal, Surroundings, is_parameter, roles, without_adapters
+from onnxlower.backend import (
+    BackendHandler,
+    Cause,
+    Layout,
+    Refusal,
+    Surroundings,
+    is_parameter,
+    roles,
+    without_adapters,
+)
 from onnxlower.ir import Declined, DType, InputError, Module, NeedsOpset, Op, ordered
 
 from .layout import regions
@@ -88,7 +97,9 @@ def lower_rank(module: Module, run: Run, max: int = 4, max_dim: int = 0) -> Modu
         module = rewrite(module, run, BRIDGES + RuleSet(reshapes), lowering=True, guard=legality.allows)
         for op in module.graph.walk():
             if op.code != "Reshape" and op.results and (refusals := legality.refusals(op)):
-                reasons = "".join(f"; {d.rule} declined: {d.reason}" for d in run.journal.declines.get(op.results[0], ()))
+                reasons = "".join(
+                    f"; {d.rule} declined: {d.reason}" for d in run.journal.declines.get(op.results[0], ())
+                )
                 run.note("stayed", f"{op.code} {op.label!r}: {refusals[0].message}{reasons}")
         return module
     finally:
@@ -127,7 +138,9 @@ def lower_gather(module: Module, run: Run) -> Module:
 def _note_declines(module: Module, run: Run, *codes: str) -> None:
     for op in module.graph.walk():
         for each in run.journal.declines.get(op.output, ()) if op.code in codes else ():
-            run.note("stayed", f"{op.code} {op.label!r}: {each.reason}" + (f"; {each.hint}" if each.hint else ""))
+            run.note(
+                "stayed", f"{op.code} {op.label!r}: {each.reason}" + (f"; {each.hint}" if each.hint else "")
+            )
 
 
 @built_in("strip-qdq16")
@@ -154,17 +167,24 @@ def move_opset(module: Module, run: Run, to: int = 0) -> Module:
     low, high = handler.opsets
 
     def objections(candidate: Module, scratch: Run) -> int:
-        return sum(bool(Legality(handler, scratch, frozenset({Cause.OPSET})).refusals(op)) for op in candidate.graph.walk())
+        return sum(
+            bool(Legality(handler, scratch, frozenset({Cause.OPSET})).refusals(op))
+            for op in candidate.graph.walk()
+        )
 
     if "" not in module.dialect.opsets or (low <= opset <= high and not objections(module, run)):
         return module
     nearest = min(high, opset) if opset >= low else low
     ranked, failure = [(objections(module, run) + (not low <= opset <= high), 0, opset)], ""
-    candidates = sorted(range(max(low, min(nearest, LOWEST_DESTINATION)), high + 1), key=lambda each: abs(each - nearest))
+    candidates = sorted(
+        range(max(low, min(nearest, LOWEST_DESTINATION)), high + 1), key=lambda each: abs(each - nearest)
+    )
     for candidate in (each for each in candidates if each != opset):
         scratch = Run(module, handler)
         try:
-            ranked.append((objections(with_opset(module, scratch, candidate), scratch), len(ranked), candidate))
+            ranked.append(
+                (objections(with_opset(module, scratch, candidate), scratch), len(ranked), candidate)
+            )
         except Declined as declined:
             failure = failure or declined.reason
         if ranked[-1][0] == 0:
@@ -216,7 +236,9 @@ def legalise_ops(module: Module, run: Run) -> Module:
     legality = Legality(handler, run, _BEFORE_LAYOUT)
 
     def mended(start: Module) -> Module:
-        return legalise(start, legality, catalogue.MENDING, BRIDGES + RuleSet(identities.decided_where), {"Cast"})
+        return legalise(
+            start, legality, catalogue.MENDING, BRIDGES + RuleSet(identities.decided_where), {"Cast"}
+        )
 
     def left(result: Module) -> int:
         return sum(op.code != "Cast" and bool(legality.refusals(op)) for op in result.graph.walk())
@@ -235,7 +257,9 @@ def legalise_ops(module: Module, run: Run) -> Module:
 def legalise_layout(module: Module, run: Run) -> Module:
     """Mend ranks, batches and dimensions, and then the Casts that are left between regions."""
     legality = Legality(_target(run), run)
-    module = legalise(module, legality, catalogue.MENDING, BRIDGES, {"Cast", "Reshape"}, lambda op: op.code != "Reshape")
+    module = legalise(
+        module, legality, catalogue.MENDING, BRIDGES, {"Cast", "Reshape"}, lambda op: op.code != "Reshape"
+    )
     rules = catalogue.LEFTOVER_CASTS + catalogue.MENDING
     return legalise(module, legality, rules, BRIDGES, {"Reshape"}, lambda op: op.code == "Cast")
 
@@ -249,7 +273,11 @@ def finish(module: Module, run: Run) -> Module:
     for port, value in zip(graph.ports, graph.outputs, strict=True):
         aliased = value in outputs or inputs.get(value, port.name) != port.name
         # Otherwise the exporter would add an Identity, which the target may lack.
-        if aliased and value.known_shape is not None and not handler.is_dtype_supported("Identity", "input", value.dtype):
+        if (
+            aliased
+            and value.known_shape is not None
+            and not handler.is_dtype_supported("Identity", "input", value.dtype)
+        ):
             value = replace(value) if value.tensor else b.op("Reshape", value, shape=[0] * value.rank)
         outputs.append(value)
     graph = replace(graph, ops=(*graph.ops, *b.ops), outputs=tuple(outputs))
@@ -269,6 +297,22 @@ def adapt_io(module: Module, run: Run) -> Module:
 def lowering_pipeline(fp16: bool = False, half_first: bool = False) -> Pipeline:
     """The passes that `lower` runs. `half_first` is for a target that computes only in float16."""
     narrow = ["to-fp16"] * fp16
-    names = ["simplify", "move-opset", "fuse", *narrow * half_first, "retype-regions", "legalise-ops", "simplify"]
-    names += ["choose-layouts", "simplify", *narrow * (not half_first), "legalise-layout", "clean-up", "regroup-qdq", "finish"]
+    names = [
+        "simplify",
+        "move-opset",
+        "fuse",
+        *narrow * half_first,
+        "retype-regions",
+        "legalise-ops",
+        "simplify",
+    ]
+    names += [
+        "choose-layouts",
+        "simplify",
+        *narrow * (not half_first),
+        "legalise-layout",
+        "clean-up",
+        "regroup-qdq",
+        "finish",
+    ]
     return Pipeline(tuple(PASSES[name] for name in names))

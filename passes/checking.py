@@ -27,7 +27,9 @@ def illegal_ops(module: Module, handler: BackendHandler, run: Run | None = None)
         if op not in entering and op not in leaving and (refusals := tuple(handler.refusals(op, run))):
             declines = run.journal.declines.get(op.results[0], ()) if op.results else ()
             # A dynamic shape is reported first, since nothing is tried while it stands.
-            ranked = sorted(refusals, key=lambda each: (each.cause is not Cause.DYNAMIC, each.cause is Cause.LAYOUT))
+            ranked = sorted(
+                refusals, key=lambda each: (each.cause is not Cause.DYNAMIC, each.cause is Cause.LAYOUT)
+            )
             found.append(Illegal(op, tuple(ranked), tuple(declines)))
     return found
 

@@ -92,7 +92,9 @@ class _Parser:
             return Repeat(body, int(options.get("max", MAX_ROUNDS)))
         if name == "when" and options.keys() in ({"has"}, {"test"}):
             return When(options["has"] if "has" in options else _imported(options["test"]), body)
-        raise InputError("write repeat(...), repeat{max=N}(...), when{has=Op}(...) or when{test=module:function}(...)")
+        raise InputError(
+            "write repeat(...), repeat{max=N}(...), when{has=Op}(...) or when{test=module:function}(...)"
+        )
 
 
 def _named(name: str, options: dict[str, str]) -> Pass:
@@ -128,5 +130,7 @@ def _imported(spec: str) -> Any:
     finally:
         sys.path.pop(0)
     if not hasattr(loaded, name):
-        raise unknown_name(f"name in {where}", name, (each for each in vars(loaded) if not each.startswith("_")))
+        raise unknown_name(
+            f"name in {where}", name, (each for each in vars(loaded) if not each.startswith("_"))
+        )
     return getattr(loaded, name)

@@ -68,7 +68,9 @@ class Step(Pass):
         defaults, chosen = self.defaults, dict(self.options)
         for spelt, given in options.items():
             if (name := spelt.replace("-", "_")) not in defaults:
-                raise unknown_name(f"option of {self.name}", spelt, (each.replace("_", "-") for each in defaults))
+                raise unknown_name(
+                    f"option of {self.name}", spelt, (each.replace("_", "-") for each in defaults)
+                )
             try:
                 chosen[name] = _converted(given, defaults[name]) if isinstance(given, str) else given
             except (ValueError, KeyError):
@@ -82,7 +84,9 @@ class Step(Pass):
         start, fired = time.perf_counter(), run.journal.fired.copy()
         result = self.function(module, run, **self.options)
         seconds = time.perf_counter() - start
-        record = PassRecord(str(self), seconds, _count(module), _count(result), dict(run.journal.fired - fired))
+        record = PassRecord(
+            str(self), seconds, _count(module), _count(result), dict(run.journal.fired - fired)
+        )
         run.journal.passes.append(record)
         for observer in run.observers:
             observer(record.name, module, result)
@@ -180,7 +184,9 @@ class _Outside:
             return module
         result = self.function(module, **options)
         if not isinstance(result, Module):
-            raise InputError(f"pass {reference(self.function)} returned {type(result).__name__}, not a Module")
+            raise InputError(
+                f"pass {reference(self.function)} returned {type(result).__name__}, not a Module"
+            )
         if result is not module:
             run.record(self.function.__name__, None)
             run.adopt(result)

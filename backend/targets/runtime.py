@@ -77,7 +77,9 @@ class RuntimeHandler(BackendHandler):
     def refusals(self, op: Op, around: Surroundings) -> Iterable[Refusal]:
         opset = around.dialect.opset
         if opset > self.opsets[1]:
-            yield Refusal(Cause.OPSET, f"the model has opset {opset}; the runtime loads up to {self.opsets[1]}")
+            yield Refusal(
+                Cause.OPSET, f"the model has opset {opset}; the runtime loads up to {self.opsets[1]}"
+            )
         kind = op.kind
         if not kind.standard and kind.function is None:
             if (kind.domain, kind.type) not in self.known:
@@ -100,7 +102,11 @@ class RuntimeHandler(BackendHandler):
         # The runtime computes float16 in float32 by itself where it has no float16 kernel.
         widened = [(formal, spelt.replace("tensor(float16)", "tensor(float)")) for formal, spelt in given]
         misses = [
-            [(formal, spelt) for formal, spelt in each if not kernel.takes(formal.variable, formal.role, spelt)]
+            [
+                (formal, spelt)
+                for formal, spelt in each
+                if not kernel.takes(formal.variable, formal.role, spelt)
+            ]
             for each in (given, widened)
             for kernel in kernels
         ]

@@ -250,7 +250,9 @@ class _Document:
         roles = {role for code in codes for role in formals_by_role(code)}
 
         def by_role(read: Callable[[Any], T]) -> Callable[[Any], dict[str, T]]:
-            return lambda item: _each(item, read) if foreign else _table(item, dict.fromkeys(roles, read), "role")
+            return lambda item: (
+                _each(item, read) if foreign else _table(item, dict.fromkeys(roles, read), "role")
+            )
 
         def role_list(item: Any) -> frozenset[str]:
             return frozenset(_names(item)) if foreign else _among("role", roles)(item)

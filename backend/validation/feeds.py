@@ -149,5 +149,7 @@ def conformed(module: Module, feed: Feed) -> dict[str, Any]:
                 result[name] = array.astype(value.dtype.numpy)
                 fits = value.dtype.is_float or text or np.array_equal(result[name], array)
             if not fits or text != (value.dtype is STRING):
-                raise InputError(f"input {name!r} is {value.type}, but was given {array.dtype}{list(array.shape)}")
+                raise InputError(
+                    f"input {name!r} is {value.type}, but was given {array.dtype}{list(array.shape)}"
+                )
     return result

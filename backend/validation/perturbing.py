@@ -17,7 +17,9 @@ _EXACT = families.REARRANGING | frozenset(
     "Abs Add Cast Ceil Concat Div Floor If Loop Mul Neg Pad Round Scan Sub Trilu Where".split()
 )
 # These are exact but for the sign of a zero.
-_EXACT_BUT_FOR_ZERO = frozenset("Clip GlobalMaxPool Max MaxPool Min Mod ReduceMax ReduceMin Relu Sign TopK".split())
+_EXACT_BUT_FOR_ZERO = frozenset(
+    "Clip GlobalMaxPool Max MaxPool Min Mod ReduceMax ReduceMin Relu Sign TopK".split()
+)
 
 
 def nudged(feed: Feed, seed: int, half: bool) -> Feed:
@@ -80,7 +82,11 @@ def jittered(module: Module, seen: Mapping[Value, Any], seed: int) -> Module:
         if op.code in _EXACT_BUT_FOR_ZERO and not half:
             return b.add(value, signs * np.finfo(value.dtype.numpy).smallest_subnormal)
         step = FLOAT16.epsilon if half else 4 * FLOAT.epsilon
-        scale = 0 if op.code in _EXACT else max(peak(op.results[0]), *(min(peak(each), 1) for each in op.operands[:1]), 0)
+        scale = (
+            0
+            if op.code in _EXACT
+            else max(peak(op.results[0]), *(min(peak(each), 1) for each in op.operands[:1]), 0)
+        )
         return b.add(b.mul(value, 1 + step * signs), step * scale * signs)
 
     return _after_each(module, jitter)

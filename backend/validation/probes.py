@@ -64,7 +64,11 @@ def random_values(graph: Graph) -> set[Value]:
 def outside_ranges(module: Module, feed: Feed) -> str | None:
     for name, (low, high) in module.grants.ranges.items():
         array = feed.get(name)
-        if isinstance(array, np.ndarray) and array.size and not low <= array.min().item() <= array.max().item() <= high:
+        if (
+            isinstance(array, np.ndarray)
+            and array.size
+            and not low <= array.min().item() <= array.max().item() <= high
+        ):
             return f"input {name!r} is outside its range {low}:{high}"
     return None
 
@@ -73,7 +77,9 @@ def floats_of(module: Module, feed: Feed, executor: Executor) -> dict[Value, Any
     """Every float tensor of the main graph, for one feed."""
     graph = module.graph
     seen = {v: feed[v.name] for v in graph.inputs if v.name in feed and _is_float(v)}
-    return seen | inner_values(module, filter(_is_float, (v for op in graph.ops for v in op.results)), feed, executor)
+    return seen | inner_values(
+        module, filter(_is_float, (v for op in graph.ops for v in op.results)), feed, executor
+    )
 
 
 def _is_float(value: Value) -> bool:
@@ -83,7 +89,9 @@ def _is_float(value: Value) -> bool:
 def broken_fact(module: Module, seen: Mapping[Value, Any], half: bool) -> str | None:
     """How the original breaks what was granted on this feed, if it does."""
     graph, assumed = module.graph, module.grants.assumptions
-    infinite = [v for v in graph.captures if v.tensor and _has_infinity(v.tensor)] if FINITE in assumed else []
+    infinite = (
+        [v for v in graph.captures if v.tensor and _has_infinity(v.tensor)] if FINITE in assumed else []
+    )
     for op in graph.ops:
         if op.code == "ConstantOfShape" and "value" in op.attrs and _has_infinity(op.attrs["value"]):
             infinite.append(op.output)
@@ -116,8 +124,15 @@ def undefined_result(graph: Graph, seen: Mapping[Value, Any], outputs: Collectio
                     return f"Cast {op.label!r} gets a value outside {op.output.dtype}, so its result is undefined"
             elif (op.code in families.OPEN_ON_NAN or op.attrs.graphs) and np.isnan(array).any():
                 return f"{op.code} {op.label!r} gets a NaN, for which runtimes differ"
-            elif op.code in families.OPEN_ON_INFINITY and not (np.abs(array) < value.dtype.bounds[1] / 2**12).all():
-                if not (op.code in families.SOFTMAXES and (array.max(op.attr("axis")) < np.inf).all() and np.isfinite(seen[op.output]).any()):
+            elif (
+                op.code in families.OPEN_ON_INFINITY
+                and not (np.abs(array) < value.dtype.bounds[1] / 2**12).all()
+            ):
+                if not (
+                    op.code in families.SOFTMAXES
+                    and (array.max(op.attr("axis")) < np.inf).all()
+                    and np.isfinite(seen[op.output]).any()
+                ):
                     return f"{op.code} {op.label!r} gets a value at the end of its type, for which runtimes differ"
     return None
 

@@ -19,6 +19,8 @@ from .compare import Difference, Tolerance, compare, worst
 from .executors import EXECUTORS, ExecutionError, Executor, Feed, Runner, get_executor, run, serialised
 from .feeds import conformed, draw_feeds
 
+COARSE = Tolerance(3e-2, coarse=True)
+
 
 class Outcome(StrEnum):
     MATCH = "match"
@@ -57,7 +59,7 @@ def _halves(module: Module) -> int:
 def tolerance_for(original: Module, result: Module) -> Tolerance:
     """1e-3, or 3e-2 of the peak where a model is quantized or computes in half precision."""
     quantized = any("Quantize" in code for code in original.op_counts())
-    return Tolerance(3e-2, coarse=True) if quantized or _halves(original) or _halves(result) else Tolerance()
+    return COARSE if quantized or _halves(original) or _halves(result) else Tolerance()
 
 
 def validate(
@@ -82,6 +84,8 @@ def validate(
     original = original.granting(ranges, result.grants.assumptions)
     given = [inputs] if inputs is not None and not isinstance(inputs, Sequence) else inputs
     feeds = [[conformed(original, feed)] for feed in given or ()]
+    if executor is not None and getattr(get_executor(executor), "half_precision", False):
+        tolerance = tolerance or COARSE
     with ExitStack() as stack:
         trial = _Trial(original, result, stack, tolerance or tolerance_for(original, result))
         try:
@@ -102,7 +106,9 @@ class _Trial:
         if NO_SIGNED_ZEROS in original.grants.assumptions:
             self.tolerance = replace(tolerance, signed_zeros=False)
 
-    def _open(self, model: Path | bytes, chosen: str | Executor | None, lenient: bool) -> tuple[Executor, Runner]:
+    def _open(
+        self, model: Path | bytes, chosen: str | Executor | None, lenient: bool
+    ) -> tuple[Executor, Runner]:
         first = get_executor(chosen or "onnxruntime")
         try:
             return first, first.open(model)
@@ -114,7 +120,9 @@ class _Trial:
             except ExecutionError:
                 raise error from None
 
-    def open(self, file: Path | None, baseline: str | Executor | None, executor: str | Executor | None) -> str:
+    def open(
+        self, file: Path | None, baseline: str | Executor | None, executor: str | Executor | None
+    ) -> str:
         """Load both models. Returns the fault, if the result alone is at fault."""
         if self.recipe is None and (fault := _interface_fault(self.original, self.result)):
             return fault
@@ -178,7 +186,9 @@ class _Trial:
             except ExecutionError as error:
                 if error.unsupported:
                     raise ExecutionError(f"the result cannot be run: {error}") from None
-                return [Difference(self.names[0], float("inf"), float("inf"), (), f"the result fails: {error}")]
+                return [
+                    Difference(self.names[0], float("inf"), float("inf"), (), f"the result fails: {error}")
+                ]
             named = dict(zip((port.name for port in self.result.graph.ports), results, strict=True))
             named = adapt(self.recipe["outputs"], named) if self.recipe else named
             found.append(self._compare(expected, [named[name] for name in self.names]))
@@ -197,7 +207,9 @@ class _Trial:
         try:
             seen = probes.floats_of(self.original, feed, self.baseline)
             reason = probes.broken_fact(self.original, seen, self.narrowed)
-            if reason := reason or probes.undefined_result(graph, seen, [by_name[each.name] for each in left]):
+            if reason := reason or probes.undefined_result(
+                graph, seen, [by_name[each.name] for each in left]
+            ):
                 return f"in the original, {reason}"
             for what, results in self._variants(feed, seen):
                 swing = {each.name: each.absolute for each in self._compare(expected, results) if each.fault}

@@ -19,7 +19,11 @@ def _named(text: str, form: str) -> tuple[str, str]:
 
 def _shape(text: str) -> tuple[str, tuple[int, ...]]:
     name, item = _named(text, "NAME=1,3,224,224")
-    sizes = [each for each in re.split(r"\s*[,xX\N{MULTIPLICATION SIGN}]\s*|\s+", item.strip("[]() ,")) if item.strip("[]() ")]
+    sizes = [
+        each
+        for each in re.split(r"\s*[,xX\N{MULTIPLICATION SIGN}]\s*|\s+", item.strip("[]() ,"))
+        if item.strip("[]() ")
+    ]
     if not all(each.isdecimal() for each in sizes):
         raise ArgumentTypeError(f"{item!r} is not a list of sizes, such as 1,3,224,224 or 1x3x224x224")
     return name, tuple(map(int, sizes))
@@ -35,7 +39,9 @@ def _dim(text: str) -> tuple[str, int]:
 def _range(text: str) -> tuple[str, tuple[float, float]]:
     name, item = _named(text, "NAME=LO:HI")
     try:
-        low, high = (int(end) if re.fullmatch(r"\s*[-+]?\d+\s*", end) else float(end) for end in item.split(":"))
+        low, high = (
+            int(end) if re.fullmatch(r"\s*[-+]?\d+\s*", end) else float(end) for end in item.split(":")
+        )
     except ValueError:
         raise ArgumentTypeError(f"{item!r} is not LO:HI, such as 0:30521 or -1.5:1.5") from None
     return name, (low, high)
@@ -57,18 +63,26 @@ def _model_flags(command: ArgumentParser, *models: str) -> None:
     for name in models:
         command.add_argument(name, type=Path, metavar=name.upper(), help="a .onnx or .onnxtxt file")
     repeated: dict[str, Any] = {"action": "append", "default": []}
-    command.add_argument("--shape", type=_shape, metavar="NAME=1,3,224,224", help="pin an input's shape", **repeated)
+    command.add_argument(
+        "--shape", type=_shape, metavar="NAME=1,3,224,224", help="pin an input's shape", **repeated
+    )
     command.add_argument("--dim", type=_dim, metavar="NAME=SIZE", help="pin a named dimension", **repeated)
-    command.add_argument("--range", type=_range, metavar="NAME=LO:HI", help="bounds of an input's values", **repeated)
+    command.add_argument(
+        "--range", type=_range, metavar="NAME=LO:HI", help="bounds of an input's values", **repeated
+    )
     command.add_argument("--assume", metavar="FACT", help="grant `finite` or `no-signed-zeros`", **repeated)
 
 
 def _target_flag(command: ArgumentParser, required: bool) -> None:
-    command.add_argument("--target", required=required, metavar="NAME|FILE.toml", help="see `onnxlower targets`")
+    command.add_argument(
+        "--target", required=required, metavar="NAME|FILE.toml", help="see `onnxlower targets`"
+    )
 
 
 def _run_flags(command: ArgumentParser) -> None:
-    command.add_argument("--inputs", type=Path, metavar="FEED.npz", help="run on these inputs, not on drawn ones")
+    command.add_argument(
+        "--inputs", type=Path, metavar="FEED.npz", help="run on these inputs, not on drawn ones"
+    )
     command.add_argument("--seed", type=_count, default=0, help="for the drawn inputs")
     command.add_argument(
         "--executor",
@@ -79,27 +93,41 @@ def _run_flags(command: ArgumentParser) -> None:
 
 def _rewrite_flags(command: ArgumentParser) -> None:
     _model_flags(command, "model")
-    command.add_argument("-o", "--output", type=Path, required=True, metavar="OUT", help="written only on success")
+    command.add_argument(
+        "-o", "--output", type=Path, required=True, metavar="OUT", help="written only on success"
+    )
     command.add_argument("--exact", action="store_true", help="refuse rewrites that may change rounding")
     _run_flags(command)
-    command.add_argument("--no-validate", action="store_true", help="do not run the result against the original")
+    command.add_argument(
+        "--no-validate", action="store_true", help="do not run the result against the original"
+    )
     command.add_argument("--report", type=Path, metavar="FILE", help="write FILE.json or FILE.html")
     command.add_argument("--external-data", action="store_true", help="write the weights to OUT.data")
-    command.add_argument("--timings", action="store_true", help="print time, op counts and rules for each pass")
-    command.add_argument("--print-after", choices=["ir", "diff"], help="print the IR, or its change, after each pass")
-    command.add_argument("--check-each", choices=["verify", "validate"], help="check the module after each pass")
+    command.add_argument(
+        "--timings", action="store_true", help="print time, op counts and rules for each pass"
+    )
+    command.add_argument(
+        "--print-after", choices=["ir", "diff"], help="print the IR, or its change, after each pass"
+    )
+    command.add_argument(
+        "--check-each", choices=["verify", "validate"], help="check the module after each pass"
+    )
 
 
 def _subject_flags(command: ArgumentParser) -> None:
     subject = command.add_mutually_exclusive_group()
     subject.add_argument("--passes", metavar="PIPELINE", help="test these passes")
     _target_flag(command, required=False)
-    subject.add_argument("--command", dest="tool", metavar="'TOOL {input} {output}'", help="test a program; no shell is used")
+    subject.add_argument(
+        "--command", dest="tool", metavar="'TOOL {input} {output}'", help="test a program; no shell is used"
+    )
     command.add_argument("--timeout", type=_positive, default=60, metavar="SECONDS", help="for each case")
 
 
 def parser() -> ArgumentParser:
-    root = ArgumentParser(prog="onnxlower", description="Lowers ONNX models until a restricted backend accepts them.")
+    root = ArgumentParser(
+        prog="onnxlower", description="Lowers ONNX models until a restricted backend accepts them."
+    )
     root.add_argument("--version", action="version", version=__version__)
     commands = root.add_subparsers(required=True, metavar="COMMAND")
 
@@ -112,22 +140,33 @@ def parser() -> ArgumentParser:
     _target_flag(command, required=True)
     _rewrite_flags(command)
     command.add_argument("--fp16", action="store_true", help="compute in float16")
-    command.add_argument("--adapt-io", action="store_true", help="leave the edge Casts and Reshapes to the caller")
-    command.add_argument("--allow-illegal", action="store_true", help="write the result even if nodes are left")
+    command.add_argument(
+        "--adapt-io", action="store_true", help="leave the edge Casts and Reshapes to the caller"
+    )
+    command.add_argument(
+        "--allow-illegal", action="store_true", help="write the result even if nodes are left"
+    )
 
     command = add("opt", "rewriting:optimise", "run passes on a model, and validate the result")
-    command.add_argument("--passes", required=True, metavar="PIPELINE", help='see `onnxlower passes`; "" only converts')
+    command.add_argument(
+        "--passes", required=True, metavar="PIPELINE", help='see `onnxlower passes`; "" only converts'
+    )
     _target_flag(command, required=False)
     _rewrite_flags(command)
 
-    for name, summary in (("check", "list the nodes that a target refuses"), ("plan", "print the execution plan")):
+    for name, summary in (
+        ("check", "list the nodes that a target refuses"),
+        ("plan", "print the execution plan"),
+    ):
         command = add(name, f"inspecting:{name}", summary)
         _target_flag(command, required=True)
         _model_flags(command, "model")
         command.add_argument("--json", action="store_true", help="print JSON")
         if name == "check":
             command.add_argument("--report", type=Path, metavar="FILE", help="write FILE.json or FILE.html")
-            command.add_argument("--ask-backend", action="store_true", help="also ask the target's real compiler")
+            command.add_argument(
+                "--ask-backend", action="store_true", help="also ask the target's real compiler"
+            )
 
     command = add("show", "inspecting:show", "print a model as typed IR")
     _model_flags(command, "model")
@@ -141,7 +180,9 @@ def parser() -> ArgumentParser:
 
     command = add("fuzz", "hunting:fuzz", "look for faults with generated models")
     _subject_flags(command)
-    command.add_argument("-o", "--output", type=Path, required=True, metavar="DIR", help="where findings are saved")
+    command.add_argument(
+        "-o", "--output", type=Path, required=True, metavar="DIR", help="where findings are saved"
+    )
     command.add_argument("--count", type=_positive, default=200, help="cases to run")
     command.add_argument("--seed", type=_count, default=0, help="the same seed gives the same cases")
     command.add_argument("--jobs", type=_positive, default=1, help="cases at a time")
@@ -150,7 +191,9 @@ def parser() -> ArgumentParser:
     command = add("reduce", "hunting:reduce", "shrink a model on which passes or a program fail")
     _subject_flags(command)
     _model_flags(command, "model")
-    command.add_argument("-o", "--output", type=Path, required=True, metavar="OUT", help="its inputs go beside it")
+    command.add_argument(
+        "-o", "--output", type=Path, required=True, metavar="OUT", help="its inputs go beside it"
+    )
     command.add_argument("--inputs", type=Path, metavar="FEED.npz", help="the inputs on which it fails")
 
     command = add("replay", "hunting:replay", "run a saved finding again")

@@ -12,7 +12,7 @@ from tqdm import tqdm
 
 from .. import testing
 from ..backend import save
-from ..backend.validation import ExecutionError, Outcome, draw_feeds, read_feed, conformed
+from ..backend.validation import ExecutionError, Outcome, conformed, draw_feeds, read_feed
 from ..frontend import load
 from ..ir import InputError, printable
 from ..testing.campaign import judged, shrunk
@@ -67,7 +67,13 @@ def fuzz(arguments: Namespace) -> int:
         executor = _cluster(arguments.scheduler, stack) if arguments.scheduler else None
         bar = stack.enter_context(tqdm(total=arguments.count, disable=None, leave=False, unit="case"))
         campaign = testing.fuzz(
-            subject, count=arguments.count, seed=arguments.seed, folder=folder, executor=executor, jobs=arguments.jobs, progress=bar.update
+            subject,
+            count=arguments.count,
+            seed=arguments.seed,
+            folder=folder,
+            executor=executor,
+            jobs=arguments.jobs,
+            progress=bar.update,
         )
     print(printable(str(campaign)))
     return 0 if campaign else 1
@@ -79,7 +85,9 @@ def reduce(arguments: Namespace) -> int:
     module = open_model(arguments, arguments.model)
     try:
         drawn = (next(draw_feeds(module, style, 0)) for style in ("plain", "wide", "edges", "extremes"))
-        case = Case(module, (conformed(module, read_feed(arguments.inputs)),) if arguments.inputs else tuple(drawn))
+        case = Case(
+            module, (conformed(module, read_feed(arguments.inputs)),) if arguments.inputs else tuple(drawn)
+        )
     except ExecutionError as error:
         raise InputError(f"{error}; give --inputs") from None
     fault, _ = judged(subject, case)

@@ -25,7 +25,9 @@ def check(arguments: Namespace) -> int:
         if objections is None:
             raise InputError(f"the target {handler.name} has no real backend to ask")
         answers = objections or ["it takes the whole model"]
-        report = replace(report, notes=[*report.notes, *({"topic": "The backend itself says", "text": t} for t in answers)])
+        report = replace(
+            report, notes=[*report.notes, *({"topic": "The backend itself says", "text": t} for t in answers)]
+        )
         accepted = not objections
     if arguments.report:
         report.save(arguments.report)
@@ -38,7 +40,10 @@ def plan(arguments: Namespace) -> int:
     if arguments.json:
         print(made.to_json())
         return 0
-    lines = [*_plan_lines(made.nodes, ""), f"peak memory: {'unknown' if made.peak_bytes is None else f'{made.peak_bytes} bytes'}"]
+    lines = [
+        *_plan_lines(made.nodes, ""),
+        f"peak memory: {'unknown' if made.peak_bytes is None else f'{made.peak_bytes} bytes'}",
+    ]
     lines += [f"route {name}: {'open' if is_open else 'closed'}" for name, is_open in made.routes.items()]
     print(printable("\n".join(lines + ["needs the CPU stream"] * made.requires_cpu_stream)))
     return 0
@@ -57,7 +62,11 @@ def _plan_lines(nodes: Sequence[Node], indent: str) -> Iterator[str]:
 def show(arguments: Namespace) -> int:
     module = open_model(arguments, arguments.model)
     ranges = Ranges(module)
-    print(format_graph(module.graph, lambda value: str(ranges[value])) if arguments.ranges else printable(str(module)))
+    print(
+        format_graph(module.graph, lambda value: str(ranges[value]))
+        if arguments.ranges
+        else printable(str(module))
+    )
     return 0
 
 
@@ -65,13 +74,24 @@ def targets(arguments: Namespace) -> int:
     basis = {True: "checked against the real backend", False: "derived from documents"}
     if arguments.name is None:
         handlers = {name: get_target(name) for name in target_names()}
-        print(*table([(name, basis[each.checked], each.description) for name, each in handlers.items()]), sep="\n")
+        print(
+            *table([(name, basis[each.checked], each.description) for name, each in handlers.items()]),
+            sep="\n",
+        )
         return 0
     handler = get_target(arguments.name)
-    limits = [f"{f.name} {v}" for f in fields(Layout) if (v := getattr(handler.layout, f.name)) != f.default and f.name != "vector_dtypes"]
+    limits = [
+        f"{f.name} {v}"
+        for f in fields(Layout)
+        if (v := getattr(handler.layout, f.name)) != f.default and f.name != "vector_dtypes"
+    ]
     limits += ["static shapes"] * handler.static_shapes + ["host fallback"] * handler.has_fallback
     lines = [f"{handler.name}: {handler.description}", f"{basis[handler.checked]}: {handler.provenance}"]
-    lines += [", ".join([f"opsets {handler.opsets[0]} to {handler.opsets[1]}", *limits]), "", *handler.describe()]
+    lines += [
+        ", ".join([f"opsets {handler.opsets[0]} to {handler.opsets[1]}", *limits]),
+        "",
+        *handler.describe(),
+    ]
     print(printable("\n".join(lines)))
     return 0
 

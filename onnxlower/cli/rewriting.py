@@ -33,7 +33,9 @@ def optimise(arguments: Namespace) -> int:
     return _rewrite(arguments, pipeline(arguments.passes), handler, allow_illegal=True)
 
 
-def _rewrite(arguments: Namespace, passes: Pipeline, handler: BackendHandler | None, allow_illegal: bool) -> int:
+def _rewrite(
+    arguments: Namespace, passes: Pipeline, handler: BackendHandler | None, allow_illegal: bool
+) -> int:
     require_writable(arguments.output)
     require_writable(arguments.report, arguments.model, arguments.output)
     module = open_model(arguments, arguments.model)
@@ -43,7 +45,9 @@ def _rewrite(arguments: Namespace, passes: Pipeline, handler: BackendHandler | N
     def compared(result: Module) -> Validation:
         # The file itself is the original, so that the importer is held to account too.
         file = arguments.model if arguments.model.suffix.lower() == ".onnx" else None
-        return validate(module, result, inputs=feed, seed=arguments.seed, executor=executor, original_file=file)
+        return validate(
+            module, result, inputs=feed, seed=arguments.seed, executor=executor, original_file=file
+        )
 
     validation = None
     with tqdm(total=len(passes) + 1, disable=None, leave=False, delay=0.5, unit="pass") as progress:
@@ -60,7 +64,9 @@ def _rewrite(arguments: Namespace, passes: Pipeline, handler: BackendHandler | N
                     raise _Broken(f"after {name}: {error}") from None
 
         try:
-            result = run(module, passes, target=handler, after_each=after_each, before_each=progress.set_description)
+            result = run(
+                module, passes, target=handler, after_each=after_each, before_each=progress.set_description
+            )
         except _Broken as broken:
             print(printable(str(broken)), file=sys.stderr)
             return 1
@@ -69,14 +75,18 @@ def _rewrite(arguments: Namespace, passes: Pipeline, handler: BackendHandler | N
             progress.set_description("validate")
             validation = compared(result.module)
             report = report.with_validation(validation)
-    succeeded = (report.legal or allow_illegal) and (validation is None or validation.outcome is not Outcome.MISMATCH)
+    succeeded = (report.legal or allow_illegal) and (
+        validation is None or validation.outcome is not Outcome.MISMATCH
+    )
     if arguments.report:
         report.save(arguments.report)
     if succeeded:
         save(result.module, arguments.output, external_data=arguments.external_data)
     print(f"{timings(report)}\n{report}" if arguments.timings else report)
     if validation is not None and validation.outcome is Outcome.COULD_NOT_RUN:
-        print(printable(f"onnxlower: warning: the result is not validated: {validation.cause}"), file=sys.stderr)
+        print(
+            printable(f"onnxlower: warning: the result is not validated: {validation.cause}"), file=sys.stderr
+        )
     if validation is not None and validation.feed is not None and not executor:
         _locate(module, passes, handler, validation.feed, arguments)
     advice = "" if report.legal or allow_illegal else " (--allow-illegal writes it anyway)"
@@ -92,7 +102,9 @@ def _print_after(mode: str | None, name: str, before: Module, after: Module) -> 
         print(f"# after {name}", *list(difflib.unified_diff(*lines, lineterm="", n=1))[2:], sep="\n")
 
 
-def _locate(module: Module, passes: Pipeline, handler: BackendHandler | None, feed: Feed, arguments: Namespace) -> None:
+def _locate(
+    module: Module, passes: Pipeline, handler: BackendHandler | None, feed: Feed, arguments: Namespace
+) -> None:
     from ..testing.bisection import bisect
 
     culprit = bisect(module, passes, target=handler, inputs=feed)

@@ -21,7 +21,13 @@ def summarise(module: Module) -> Summary:
     dtypes = Counter(str(element_dtype(value.type) or "?") for value in results)
     tensors = [*(value.tensor for value in graph.captures if value.tensor), *graph.defaults.values()]
     weights = sum(tensor.nbytes for tensor in tensors)
-    return Summary(dict(module.op_counts().most_common()), dict(sorted(ranks.items())), dict(dtypes.most_common()), weights, module.opset)
+    return Summary(
+        dict(module.op_counts().most_common()),
+        dict(sorted(ranks.items())),
+        dict(dtypes.most_common()),
+        weights,
+        module.opset,
+    )
 
 
 def make_report(original: Module, module: Module, run: Run, passes: str) -> Report:
@@ -34,7 +40,9 @@ def make_report(original: Module, module: Module, run: Run, passes: str) -> Repo
     dynamic = []
     if any(each.refusals[0].cause is Cause.DYNAMIC for each in illegal):
         inputs, ops = dynamic_sources(graph)
-        dynamic = [f"input {v.name!r} is {v.type}" for v in inputs] + [f"{op.code} {surroundings.label(op)!r}" for op in ops]
+        dynamic = [f"input {v.name!r} is {v.type}" for v in inputs] + [
+            f"{op.code} {surroundings.label(op)!r}" for op in ops
+        ]
     return Report(
         before=summarise(original),
         after=summarise(module),
@@ -43,7 +51,11 @@ def make_report(original: Module, module: Module, run: Run, passes: str) -> Repo
         target_checked=bool(handler and handler.checked),
         illegal=[surroundings.leftover(each, _next_step(each, module, bool(passes))) for each in illegal],
         pieces=[
-            {"on_target": side, "nodes": len(ops), "cut_by": [surroundings.label(op) for op in ops if op in refused]}
+            {
+                "on_target": side,
+                "nodes": len(ops),
+                "cut_by": [surroundings.label(op) for op in ops if op in refused],
+            }
             for side, ops in runs
         ],
         dynamic=dynamic,
@@ -52,7 +64,12 @@ def make_report(original: Module, module: Module, run: Run, passes: str) -> Repo
         notes=[note._asdict() for note in journal.notes],
         passes=[record._asdict() for record in journal.passes],
         provenance=[
-            {"node": surroundings.label(op), "op": op.code, "source": op.origin.node, "rules": list(op.origin.rules)}
+            {
+                "node": surroundings.label(op),
+                "op": op.code,
+                "source": op.origin.node,
+                "rules": list(op.origin.rules),
+            }
             for op in graph.walk()
             if op.origin
         ],
@@ -100,6 +117,10 @@ class _Surroundings:
             reasons=[each.message for each in illegal.refusals],
             declines=[each._asdict() for each in illegal.declines],
             next_step=next_step,
-            operands=[self._value(v, [graph.producer(v)], "constant" if v.tensor else "input") for v in op.operands],
-            results=[self._value(v, [use.op for use in graph.uses(v)[:_NEIGHBOURS]], "output") for v in op.results],
+            operands=[
+                self._value(v, [graph.producer(v)], "constant" if v.tensor else "input") for v in op.operands
+            ],
+            results=[
+                self._value(v, [use.op for use in graph.uses(v)[:_NEIGHBOURS]], "output") for v in op.results
+            ],
         )

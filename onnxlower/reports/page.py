@@ -15,7 +15,9 @@ _BOX_WIDTH, _BOX_HEIGHT, _ROW, _GAP = 220, 26, 76, 14
 
 
 def _add(parent: Element, tag: str, content: str = "", **attributes: object) -> Element:
-    child = SubElement(parent, tag, {name.rstrip("_").replace("_", "-"): str(item) for name, item in attributes.items()})
+    child = SubElement(
+        parent, tag, {name.rstrip("_").replace("_", "-"): str(item) for name, item in attributes.items()}
+    )
     child.text = printable(content)
     return child
 
@@ -85,7 +87,12 @@ def as_page(report: Report) -> str:
     root = Element("html", lang="en")
     head, body = _add(root, "head"), _add(root, "body")
     _add(head, "meta", charset="utf-8")
-    _add(head, "meta", http_equiv="Content-Security-Policy", content="default-src 'none'; style-src 'unsafe-inline'")
+    _add(
+        head,
+        "meta",
+        http_equiv="Content-Security-Policy",
+        content="default-src 'none'; style-src 'unsafe-inline'",
+    )
     _add(head, "meta", name="viewport", content="width=device-width")
     _add(head, "title", "onnxlower report")
     _add(head, "style", Path(__file__).with_name("page.css").read_text(encoding="utf-8"))
@@ -93,20 +100,40 @@ def as_page(report: Report) -> str:
     if report.target:
         _add(body, "p", text.verdict(report), class_="good" if report.legal else "bad")
     if validation := report.validation:
-        _add(body, "p", f"Validation: {validation['summary']}", class_="good" if validation["outcome"] == "match" else "bad")
+        _add(
+            body,
+            "p",
+            f"Validation: {validation['summary']}",
+            class_="good" if validation["outcome"] == "match" else "bad",
+        )
         _list(body, "Feeds set aside", validation["set_aside"])
-        _list(body, "Largest errors", [f"{o['name']}: {float(o['absolute']):.2g}" for o in validation["outputs"]])
+        _list(
+            body,
+            "Largest errors",
+            [f"{o['name']}: {float(o['absolute']):.2g}" for o in validation["outputs"]],
+        )
     _table(body, text.summary_rows(report))
-    _list(body, "Relies on", [f"{ground}, in {', '.join(rules)}" for ground, rules in report.assumptions.items()])
+    _list(
+        body,
+        "Relies on",
+        [f"{ground}, in {', '.join(rules)}" for ground, rules in report.assumptions.items()],
+    )
     _list(body, "Rules that may change rounding", report.rounding)
     for topic in dict.fromkeys(note["topic"] for note in report.notes):
-        _list(body, text.NOTE_TITLES.get(topic, topic), [note["text"] for note in report.notes if note["topic"] == topic])
+        _list(
+            body,
+            text.NOTE_TITLES.get(topic, topic),
+            [note["text"] for note in report.notes if note["topic"] == topic],
+        )
     _list(body, "Edge adapters to apply", list(text.io_lines(report.io)) if report.io else [])
     _list(body, "Shapes stop being static at", report.dynamic)
     if report.illegal:
         _leftovers(body, report)
     if report.pieces and report.illegal:
-        rows = [("target" if p["on_target"] else "host", p["nodes"], ", ".join(p["cut_by"])) for p in report.pieces]
+        rows = [
+            ("target" if p["on_target"] else "host", p["nodes"], ", ".join(p["cut_by"]))
+            for p in report.pieces
+        ]
         _table(_folded(body, text.pieces_line(report)), [("runs on", "nodes", "cut by"), *rows])
     _add(body, "h2", "Details")
     codes = sorted({*report.before.ops, *report.after.ops})
@@ -114,6 +141,11 @@ def as_page(report: Report) -> str:
     _table(_folded(body, "Ops by type"), [("op", "before", "after"), *counts])
     if report.passes:
         _add(_folded(body, "Passes"), "pre", text.timings(report))
-    traced = [(each["node"], each["op"], each["source"], " → ".join(each["rules"])) for each in report.provenance]
-    _table(_folded(body, f"Where each new node comes from ({len(traced)})"), [("node", "op", "source node", "rules"), *traced])
+    traced = [
+        (each["node"], each["op"], each["source"], " → ".join(each["rules"])) for each in report.provenance
+    ]
+    _table(
+        _folded(body, f"Where each new node comes from ({len(traced)})"),
+        [("node", "op", "source node", "rules"), *traced],
+    )
     return "<!doctype html>\n" + tostring(root, encoding="unicode", method="html")

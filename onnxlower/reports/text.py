@@ -34,9 +34,20 @@ def _counts(counts: Mapping[str, int]) -> str:
 def summary_rows(report: Report) -> list[tuple[str, ...]]:
     def column(title: str, summary: Summary) -> list[str]:
         ops = str(sum(summary.ops.values()))
-        return [title, ops, _counts(summary.ranks), _counts(summary.dtypes), _size(summary.weight_bytes), str(summary.opset)]
+        return [
+            title,
+            ops,
+            _counts(summary.ranks),
+            _counts(summary.dtypes),
+            _size(summary.weight_bytes),
+            str(summary.opset),
+        ]
 
-    sides = [column("before", report.before), column("after", report.after)] if report.pipeline else [column("model", report.after)]
+    sides = (
+        [column("before", report.before), column("after", report.after)]
+        if report.pipeline
+        else [column("model", report.after)]
+    )
     return list(zip(["", "ops", "ranks", "dtypes", "weights", "opset"], *sides, strict=True))
 
 
@@ -63,7 +74,9 @@ def headline(group: Sequence[Leftover], target: str | None) -> str:
 def verdict(report: Report) -> str:
     basis = "checked against the real backend" if report.target_checked else "derived from documents"
     count = len(report.illegal)
-    state = "every node is legal" if report.legal else f"{count} node{'s are' if count > 1 else ' is'} not legal"
+    state = (
+        "every node is legal" if report.legal else f"{count} node{'s are' if count > 1 else ' is'} not legal"
+    )
     return f"{report.target} ({basis}): {state}"
 
 
@@ -95,7 +108,9 @@ def _lines(report: Report) -> Iterator[str]:
     if report.rounding:
         yield f"rounding may differ through: {', '.join(report.rounding)}"
     for topic in dict.fromkeys(note["topic"] for note in report.notes):
-        yield from _some(NOTE_TITLES.get(topic, topic), [note["text"] for note in report.notes if note["topic"] == topic])
+        yield from _some(
+            NOTE_TITLES.get(topic, topic), [note["text"] for note in report.notes if note["topic"] == topic]
+        )
     if report.io:
         yield from _some("The edge adapters are yours to apply", list(io_lines(report.io)))
     groups = by_cause(report.illegal)
@@ -113,10 +128,15 @@ def _lines(report: Report) -> Iterator[str]:
     yield from _some("Shapes stop being static at", report.dynamic)
     if report.pieces and not report.legal:
         yield pieces_line(report)
-        yield from _some("cut by", [", ".join(piece["cut_by"][:4]) for piece in report.pieces if piece["cut_by"]])
+        yield from _some(
+            "cut by", [", ".join(piece["cut_by"][:4]) for piece in report.pieces if piece["cut_by"]]
+        )
     if report.validation:
         yield from _some("Feeds set aside", report.validation["set_aside"])
-        yield from _some("Largest errors", [f"{o['name']!r}: {float(o['absolute']):.2g}" for o in report.validation["outputs"]])
+        yield from _some(
+            "Largest errors",
+            [f"{o['name']!r}: {float(o['absolute']):.2g}" for o in report.validation["outputs"]],
+        )
         yield f"validation: {report.validation['summary']}"
     if report.target:
         yield verdict(report)
@@ -130,5 +150,12 @@ def timings(report: Report) -> str:
     rows = [("pass", "seconds", "ops", "rules fired")]
     for each in report.passes:
         fired = dict(sorted(each["fired"].items(), key=lambda pair: -pair[1]))
-        rows.append((each["name"], f"{each['seconds']:.3f}", f"{each['ops_before']} -> {each['ops_after']}", _counts(fired)))
+        rows.append(
+            (
+                each["name"],
+                f"{each['seconds']:.3f}",
+                f"{each['ops_before']} -> {each['ops_after']}",
+                _counts(fired),
+            )
+        )
     return "\n".join(table(rows))

@@ -39,7 +39,9 @@ def assert_preserves(
         if fault is not None:
             start = Case(case.module, (fault.feed or case.feeds[0],))
             small = reduce(start, lambda each: subject.judge(each, explain=False)[0] is not None, seconds=20)
-            raise AssertionError(f"{fault.kind}: {fault.message}\nit fails on\n{small.module}\nwith {small.feeds[0]}")
+            raise AssertionError(
+                f"{fault.kind}: {fault.message}\nit fails on\n{small.module}\nwith {small.feeds[0]}"
+            )
         if to_proto(case.module).SerializeToString() != before:
             raise AssertionError("the passes changed the module that they were given")
         compared |= bool(fired.pop("(compared)", 0))
@@ -55,4 +57,7 @@ def _case(model: Module | ModelSource, seed: int) -> Case:
         header = "" if model.lstrip().startswith("<") else '<ir_version: 10, opset_import: ["" : 21]>\n'
         model = onnx.parser.parse_model(header + model)
     module = model if isinstance(model, Module) else load(model)
-    return Case(module, tuple(next(draw_feeds(module, style, seed)) for style in ("plain", "wide", "edges", "extremes")))
+    return Case(
+        module,
+        tuple(next(draw_feeds(module, style, seed)) for style in ("plain", "wide", "edges", "extremes")),
+    )

@@ -45,7 +45,9 @@ class Culprit:
         self.reproducer().save(folder, subject, kind="wrong", message=str(self))
 
 
-def _limited(module: Module, passes: Pass, target: BackendHandler | None, fuel: float = float("inf")) -> tuple[Module, Run]:
+def _limited(
+    module: Module, passes: Pass, target: BackendHandler | None, fuel: float = float("inf")
+) -> tuple[Module, Run]:
     with collector_paused():
         run = Run(module, target)
         run.fuel = fuel
@@ -75,6 +77,8 @@ def bisect(
             good, before = middle, partial
     if run.last is None:
         return None
-    same_inputs = [value.name for value in before.graph.inputs] == [value.name for value in module.graph.inputs]
+    same_inputs = [value.name for value in before.graph.inputs] == [
+        value.name for value in module.graph.inputs
+    ]
     start = Case(before if same_inputs and before.metadata == module.metadata else module, (feed,))
     return Culprit(*run.last, start, case, steps, handler)

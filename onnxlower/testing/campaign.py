@@ -14,10 +14,10 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from ..backend.sandbox import Died, isolated
 from .cases import Case
 from .generator import generate
 from .reduction import reduce
-from .sandbox import Died, isolated
 from .subjects import CRASH, TIMEOUT, Fault, Subject
 
 _Row = tuple[str, Case | None, Fault | None, Counter[str]]
@@ -54,7 +54,9 @@ class Campaign:
         ]
         kinds = Counter(each.fault.kind for each in self.findings)
         found = ", ".join(f"{count} {kind}" for kind, count in kinds.items()) or "none"
-        return "\n".join([*lines, f"{self.cases} cases, {self.compared} compared and equal; distinct faults: {found}"])
+        return "\n".join(
+            [*lines, f"{self.cases} cases, {self.compared} compared and equal; distinct faults: {found}"]
+        )
 
 
 def judged(subject: Subject, case: Case, explain: bool = True) -> tuple[Fault | None, Counter[str]]:
@@ -67,7 +69,9 @@ def judged(subject: Subject, case: Case, explain: bool = True) -> tuple[Fault | 
         return Fault(TIMEOUT if died.timed_out else CRASH, str(died), str(died)), Counter()
     if explain and verdict[0] and verdict[0].feed is not None:
         try:
-            return isolated(subject.judge, replace(case, feeds=(verdict[0].feed,)), seconds=30 * seconds)[0] or verdict[0], verdict[1]
+            return isolated(subject.judge, replace(case, feeds=(verdict[0].feed,)), seconds=30 * seconds)[
+                0
+            ] or verdict[0], verdict[1]
         except Died:
             pass
     return verdict
@@ -107,7 +111,9 @@ def fuzz(
     """Run `count` cases on `executor`, or on `jobs` local processes. Each finding is saved at once."""
     subject.check()
     campaign, known = Campaign(), dict[tuple[str, str], Finding]()
-    batches: Iterator[list[str]] = ([f"{seed}.{i}" for i in range(start, min(start + _BATCH, count))] for start in range(0, count, _BATCH))
+    batches: Iterator[list[str]] = (
+        [f"{seed}.{i}" for i in range(start, min(start + _BATCH, count))] for start in range(0, count, _BATCH)
+    )
     running: set[Future[Any]] = set()
     shrinking: dict[Future[Case], Finding] = {}
 
@@ -115,14 +121,21 @@ def fuzz(
         fault = finding.fault
         if folder is not None:
             digest = hashlib.sha256(fault.signature.encode()).hexdigest()[:6]
-            finding.folder = Path(folder, f"{fault.kind}-{re.sub(r'[^A-Za-z0-9]+', '_', fault.signature)[:40].strip('_')}-{digest}")
-            finding.case.save(finding.folder, subject.flags, kind=fault.kind, message=fault.message, seed=finding.seeds[0])
+            finding.folder = Path(
+                folder,
+                f"{fault.kind}-{re.sub(r'[^A-Za-z0-9]+', '_', fault.signature)[:40].strip('_')}-{digest}",
+            )
+            finding.case.save(
+                finding.folder, subject.flags, kind=fault.kind, message=fault.message, seed=finding.seeds[0]
+            )
 
     with ExitStack() as stack:
         pool = executor or stack.enter_context(ThreadPoolExecutor(jobs))
         stack.callback(lambda: [each.cancel() for each in running])
         room = _IN_FLIGHT if executor else jobs + 1
-        while running := running | {pool.submit(_run_batch, subject, each) for each in islice(batches, max(0, room - len(running)))}:
+        while running := running | {
+            pool.submit(_run_batch, subject, each) for each in islice(batches, max(0, room - len(running)))
+        }:
             done, running = wait(running, return_when=FIRST_COMPLETED)
             for future in done:
                 if finding := shrinking.pop(future, None):

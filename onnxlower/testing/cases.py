@@ -69,7 +69,9 @@ class Case:
             record = json.loads((path / "finding.json").read_text(encoding="utf-8-sig"))
             version = record["format"]
             if version == FORMAT_VERSION:
-                ranges = {name: (_number(low), _number(high)) for name, (low, high) in record["ranges"].items()}
+                ranges = {
+                    name: (_number(low), _number(high)) for name, (low, high) in record["ranges"].items()
+                }
                 grants = (ranges, record["assume"], record["exact"])
         except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
             raise InputError(f"{path} is not a saved finding: {error}") from None

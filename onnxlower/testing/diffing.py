@@ -42,8 +42,15 @@ class Diff:
     def __str__(self) -> str:
         lines = []
         if self.first and self.op:
-            other = f" ({self.other_op.code} in the second model)" if self.other_op and self.other_op.code != self.op.code else ""
-            lines += [f"first difference: {self.first.name!r}, made by {self.op.code} {self.op.label!r}{other}", _errors(self.first)]
+            other = (
+                f" ({self.other_op.code} in the second model)"
+                if self.other_op and self.other_op.code != self.op.code
+                else ""
+            )
+            lines += [
+                f"first difference: {self.first.name!r}, made by {self.op.code} {self.op.label!r}{other}",
+                _errors(self.first),
+            ]
         for each in self.validation.outputs:
             lines += [f"output {each.name!r} {'differs' if each.fault else 'agrees'}", _errors(each)]
         lines += [f"set aside {each}" for each in self.validation.set_aside]
@@ -52,7 +59,10 @@ class Diff:
 
 def _errors(found: Difference) -> str:
     where = f" at {list(found.index)}" * bool(found.absolute and not found.fault)
-    return f"  largest error {found.absolute:.3g}, {found.relative:.3g} of the peak{where}" + f"; {found.fault}" * bool(found.fault)
+    return (
+        f"  largest error {found.absolute:.3g}, {found.relative:.3g} of the peak{where}"
+        + f"; {found.fault}" * bool(found.fault)
+    )
 
 
 def diff(
@@ -66,16 +76,33 @@ def diff(
     tolerance: float | None = None,
 ) -> Diff:
     """Run both models on the same inputs, edge values among them. `baseline` runs the first."""
-    allowed = tolerance_for(first, second) if tolerance is None else Tolerance(tolerance, signed_zeros=not tolerance)
+    allowed = (
+        tolerance_for(first, second)
+        if tolerance is None
+        else Tolerance(tolerance, signed_zeros=not tolerance)
+    )
     styles = ("plain", "wide", "edges", "extremes")
-    found = validate(first, second, inputs=inputs, seed=seed, baseline=baseline, executor=executor, tolerance=allowed, styles=styles)
+    found = validate(
+        first,
+        second,
+        inputs=inputs,
+        seed=seed,
+        baseline=baseline,
+        executor=executor,
+        tolerance=allowed,
+        styles=styles,
+    )
     if found.outcome is not Outcome.MISMATCH or found.feed is None:
         return Diff(found)
     return located(first, second, found, allowed, [baseline, executor])
 
 
 def located(
-    first: Module, second: Module, found: Validation, tolerance: Tolerance, executors: Sequence[str | Executor | None] = (None, None)
+    first: Module,
+    second: Module,
+    found: Validation,
+    tolerance: Tolerance,
+    executors: Sequence[str | Executor | None] = (None, None),
 ) -> Diff:
     assert found.feed is not None
     exact, likely = _pairs(first, second)
@@ -83,7 +110,9 @@ def located(
     try:
         mine = _probe(first, [*exact, *likely], found.feed, executors[0])
         others = [*exact.values(), *(value for values in likely.values() for value in values)]
-        theirs = _probe(second, others, adapt(recipe["inputs"], found.feed) if recipe else found.feed, executors[1])
+        theirs = _probe(
+            second, others, adapt(recipe["inputs"], found.feed) if recipe else found.feed, executors[1]
+        )
     except ExecutionError:
         return Diff(found)
     names, graph = exported_names(first.graph), first.graph
@@ -94,7 +123,10 @@ def located(
     for op in reversed(graph.ops):
         for value in (value for value in op.results if value in suspects):
             partners = [exact[value]] if value in exact else likely.get(value, [])
-            verdicts = [(_compare(names[value], mine[value], theirs[p], tolerance, value in exact), p) for p in partners]
+            verdicts = [
+                (_compare(names[value], mine[value], theirs[p], tolerance, value in exact), p)
+                for p in partners
+            ]
             verdicts = [(each, partner) for each, partner in verdicts if each is not None]
             if all(each and each.fault for each, _ in verdicts):
                 suspects.update(op.reads)
@@ -103,7 +135,9 @@ def located(
     return result
 
 
-def _probe(module: Module, values: list[Value], feed: Feed, executor: str | Executor | None) -> dict[Value, Any]:
+def _probe(
+    module: Module, values: list[Value], feed: Feed, executor: str | Executor | None
+) -> dict[Value, Any]:
     try:
         return inner_values(module, values, feed, get_executor(executor or "onnxruntime"))
     except ExecutionError:
@@ -116,11 +150,15 @@ def _pairs(first: Module, second: Module) -> tuple[dict[Value, Value], dict[Valu
     """Values with the same name, and for the rest the values that their nodes were lowered to."""
     mine, theirs = exported_names(first.graph), exported_names(second.graph)
     by_name = {theirs[value]: value for op in second.graph.ops for value in op.results if value.type}
-    by_name |= {port.name: value for port, value in zip(second.graph.ports, second.graph.outputs, strict=True)}
+    by_name |= {
+        port.name: value for port, value in zip(second.graph.ports, second.graph.outputs, strict=True)
+    }
     by_source: dict[str, list[Value]] = {}
     for op in second.graph.ops:  # in a file, a new node's name starts with that of its source
         for value in (value for value in op.results if value.type):
-            by_source.setdefault(op.origin.node if op.origin else value.name.rpartition("/")[0], []).append(value)
+            by_source.setdefault(op.origin.node if op.origin else value.name.rpartition("/")[0], []).append(
+                value
+            )
     exact, likely = {}, {}
     for op in first.graph.ops:
         for value in (value for value in op.results if value.type):
@@ -133,13 +171,20 @@ def _pairs(first: Module, second: Module) -> tuple[dict[Value, Value], dict[Valu
 
 def _compare(name: str, want: Any, got: Any, tolerance: Tolerance, same_name: bool) -> Difference | None:
     """Through changes of rank and dtype. None if the two cannot be the same value."""
-    if not (isinstance(want, np.ndarray) and isinstance(got, np.ndarray)) or object in (want.dtype, got.dtype):
+    if not (isinstance(want, np.ndarray) and isinstance(got, np.ndarray)) or object in (
+        want.dtype,
+        got.dtype,
+    ):
         return compare(name, want, got, tolerance) if same_name else None
     if want.size != got.size:
         return compare(name, want, got, tolerance) if same_name else None
     if want.dtype != got.dtype:
         want, got = want.astype(np.float64), got.astype(np.float64)
     found = compare(name, want, got.reshape(want.shape), tolerance)
-    if found.fault and not same_name and not compare(name, np.sort(want, None), np.sort(got, None), tolerance).fault:
+    if (
+        found.fault
+        and not same_name
+        and not compare(name, np.sort(want, None), np.sort(got, None), tolerance).fault
+    ):
         return replace(found, fault="")  # the same elements in another layout
     return found

@@ -67,7 +67,9 @@ def _smaller(case: Case, near: Collection[Op]) -> Iterator[Case | None]:
     for op in ops:  # take an op out of the middle of a chain
         if len(op.results) == 1 and op.output not in graph.outputs:
             for operand in (each for each in op.operands if each.type == op.output.type):
-                rest = replace(graph, ops=tuple(each for each in ops if each is not op)).substituted({op.output: operand})
+                rest = replace(graph, ops=tuple(each for each in ops if each is not op)).substituted(
+                    {op.output: operand}
+                )
                 yield Case(case.module.with_graph(rest), case.feeds)
     for dropped in graph.outputs if len(set(graph.outputs)) > 1 else ():
         yield _carved(case, list(ops), seen, [value for value in graph.outputs if value is not dropped])
@@ -75,7 +77,9 @@ def _smaller(case: Case, near: Collection[Op]) -> Iterator[Case | None]:
         yield _carved(case, list(ops), seen, list(graph.outputs))
 
 
-def _carved(case: Case, ops: list[Op], seen: dict[Value, Any], outputs: list[Value] | None = None) -> Case | None:
+def _carved(
+    case: Case, ops: list[Op], seen: dict[Value, Any], outputs: list[Value] | None = None
+) -> Case | None:
     graph, names = case.module.graph, exported_names(case.module.graph)
     made, read = {value for op in ops for value in op.results}, {value for op in ops for value in op.reads}
     if outputs is None:
@@ -91,7 +95,13 @@ def _carved(case: Case, ops: list[Op], seen: dict[Value, Any], outputs: list[Val
         return None
     feed = {names[value]: seen[value] for value in cut if value in seen}
     # An input needs a rank, which a value in the middle of a model may lack.
-    unranked = [v for v in module.graph.inputs if v.known_shape is None and isinstance(feed.get(v.name), np.ndarray)]
-    ranked = {v: Value(v.name, TensorType(DType.of(feed[v.name].dtype), feed[v.name].shape)) for v in unranked}
+    unranked = [
+        v for v in module.graph.inputs if v.known_shape is None and isinstance(feed.get(v.name), np.ndarray)
+    ]
+    ranked = {
+        v: Value(v.name, TensorType(DType.of(feed[v.name].dtype), feed[v.name].shape)) for v in unranked
+    }
     inner = module.graph.substituted(ranked)
-    return Case(module.with_graph(replace(inner, inputs=tuple(ranked.get(v, v) for v in inner.inputs))), (feed,))
+    return Case(
+        module.with_graph(replace(inner, inputs=tuple(ranked.get(v, v) for v in inner.inputs))), (feed,)
+    )

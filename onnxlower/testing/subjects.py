@@ -13,13 +13,15 @@ from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import numpy as np
 import onnx
 
 from ..api import passes_for, run
 from ..backend import BackendHandler, get_target, save, to_proto
-from ..backend.validation import Feed, Outcome, Validation, tolerance_for, validate
+from ..backend.validation import Feed, Outcome, Validation, get_executor, tolerance_for, validate
+from ..backend.validation.probes import floats_of
 from ..frontend import load
-from ..ir import InputError, Module, verify
+from ..ir import DOUBLE, InputError, Module, verify
 from ..passes import PassLike, pipeline
 from .bisection import bisect
 from .cases import Case
@@ -88,7 +90,11 @@ class Subject:
         """The fault, if any, and the rules that fired. `explain` also finds what a wrong result is due to."""
         fired: Counter[str] = Counter()
         try:
-            result = self._through_command(case.module) if self.command else self._through_passes(case.module, fired)
+            result = (
+                self._through_command(case.module)
+                if self.command
+                else self._through_passes(case.module, fired)
+            )
         except _Failed as failure:
             return failure.fault, fired
         found = validate(case.module, result, inputs=case.feeds)
@@ -99,11 +105,15 @@ class Subject:
             return _Failed(INVALID, found.cause).fault, fired
         if _runtime_is_at_fault(case.module, result, found.feed):
             return None, fired
+        if fired["narrow_double"] and _is_beyond_float32(case.module, found.feed):
+            return None, fired
         signature, message = self._explained(case.module, result, found) if explain else ("", "")
         return Fault(WRONG, signature, f"{message}{found.cause}", found.feed), fired
 
     def _explained(self, module: Module, result: Module, found: Validation) -> tuple[str, str]:
-        if self.command is None and (culprit := bisect(module, self._pipeline(), target=self.target, inputs=found.feed)):
+        if self.command is None and (
+            culprit := bisect(module, self._pipeline(), target=self.target, inputs=found.feed)
+        ):
             return culprit.rule, f"{culprit}; "
         op = located(module, result, found, tolerance_for(module, result)).op
         return (op.code, f"the first difference is at {op.code} {op.label!r}; ") if op else ("unlocated", "")
@@ -128,10 +138,15 @@ class Subject:
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
             source, output = Path(folder, "input.onnx"), Path(folder, "output.onnx")
             save(module, source)
-            words = [word.replace("{input}", str(source)).replace("{output}", str(output)) for word in self._words()]
+            words = [
+                word.replace("{input}", str(source)).replace("{output}", str(output))
+                for word in self._words()
+            ]
             try:
                 with Path(folder, "log").open("w+", errors="replace") as log:
-                    status = subprocess.run(words, stdin=subprocess.DEVNULL, stdout=log, stderr=log, timeout=self.timeout).returncode
+                    status = subprocess.run(
+                        words, stdin=subprocess.DEVNULL, stdout=log, stderr=log, timeout=self.timeout
+                    ).returncode
                     log.seek(0)
                     last_words = (log.read().strip().splitlines() or [""])[-1]
             except subprocess.TimeoutExpired:
@@ -166,3 +181,14 @@ def _runtime_is_at_fault(original: Module, result: Module, feed: Feed) -> bool:
         validate(original, result, inputs=feed, baseline="reference", executor=executor, tolerance=tolerance)
         for executor in ("onnxruntime", "reference")
     )
+
+
+def _is_beyond_float32(module: Module, feed: Feed) -> bool:
+    """Whether float64 values, or their squares, leave the range that narrowing is reported to keep."""
+    seen = floats_of(module, feed, get_executor("onnxruntime"))
+    sizes = (
+        np.abs(array[np.isfinite(array) & (array != 0)])
+        for value, array in seen.items()
+        if value.dtype is DOUBLE
+    )
+    return any(((size > 1e18) | (size < 1e-18)).any() for size in sizes)

@@ -82,7 +82,9 @@ def of_tensor(tensor: Tensor) -> Range:
             integral = integral and bool((np.floor(block) == block).all())
             # Weights are not worth a further pass to learn the sign of their zeros.
             if least <= 0 <= most and not negative_zero:
-                negative_zero = (not integral and block.size > 64) or bool(np.signbit(block[block == 0]).any())
+                negative_zero = (not integral and block.size > 64) or bool(
+                    np.signbit(block[block == 0]).any()
+                )
     if low > high:
         low = high = 0
     return Range(low + 0, high + 0, integral, nan, negative_zero)
@@ -106,7 +108,9 @@ def negate(a: Range) -> Range:
 
 
 def absolute(a: Range) -> Range:
-    return Range(0 if a.has_zero else min(abs(a.low), abs(a.high)), a.magnitude, a.integral, a.may_be_nan, False)
+    return Range(
+        0 if a.has_zero else min(abs(a.low), abs(a.high)), a.magnitude, a.integral, a.may_be_nan, False
+    )
 
 
 def _has_sign_bit(*ranges: Range) -> bool:
@@ -115,7 +119,12 @@ def _has_sign_bit(*ranges: Range) -> bool:
 
 def multiply(a: Range, b: Range) -> Range:
     corners = [x * y if x and y else 0 for x in (a.low, a.high) for y in (b.low, b.high)]
-    nan = a.may_be_nan or b.may_be_nan or (a.has_zero and b.may_be_infinite) or (b.has_zero and a.may_be_infinite)
+    nan = (
+        a.may_be_nan
+        or b.may_be_nan
+        or (a.has_zero and b.may_be_infinite)
+        or (b.has_zero and a.may_be_infinite)
+    )
     integral = a.integral and b.integral
     negative_zero = _has_sign_bit(a, b)
     if integral:  # no underflow, so a zero comes only from a zero
@@ -129,7 +138,12 @@ def square(a: Range) -> Range:
 
 
 def divide(a: Range, b: Range) -> Range:
-    nan = a.may_be_nan or b.may_be_nan or (a.has_zero and b.has_zero) or (a.may_be_infinite and b.may_be_infinite)
+    nan = (
+        a.may_be_nan
+        or b.may_be_nan
+        or (a.has_zero and b.has_zero)
+        or (a.may_be_infinite and b.may_be_infinite)
+    )
     if b.has_zero or (a.may_be_infinite and b.may_be_infinite):
         signed = _has_sign_bit(a, b)
         return Range(-INF if signed else 0, INF, False, nan, signed)

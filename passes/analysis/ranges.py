@@ -106,7 +106,9 @@ class Ranges:
         if infinity_flows_in:
             least, most = -INF, INF
         low, high = (min(max(end, least), most) for end in (found.low, found.high))
-        return found._replace(low=low, high=high, may_be_nan=False, grounds=found.grounds | {f"--assume {FINITE}"})
+        return found._replace(
+            low=low, high=high, may_be_nan=False, grounds=found.grounds | {f"--assume {FINITE}"}
+        )
 
     def remember(self, op: Op) -> None:
         """Keep judging these results by `op`: what a lowering replaces it with is harder to bound."""
@@ -121,7 +123,9 @@ class Ranges:
             if low <= high and not math.isnan(low):
                 integral, nan = own.integral or other.integral, own.may_be_nan and other.may_be_nan
                 negative_zero = own.may_be_negative_zero and low <= 0 <= high
-                self._known[carrier] = Range(low, high, integral, nan, negative_zero, own.grounds | other.grounds)
+                self._known[carrier] = Range(
+                    low, high, integral, nan, negative_zero, own.grounds | other.grounds
+                )
 
 
 def _sources(op: Op) -> list[Value]:

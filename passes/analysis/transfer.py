@@ -138,7 +138,11 @@ def _add(op: Op, of: Lookup) -> Range:
     for each in rest[:-1]:
         first = interval.in_dtype(add(first, each), op.output.dtype)
     # The order of a longer sum is open, so its rounding is too.
-    return add(first, rest[-1]) if len(rest) == 1 or (rest and add(first, rest[-1]).fits(op.output.dtype)) else ANYTHING
+    return (
+        add(first, rest[-1])
+        if len(rest) == 1 or (rest and add(first, rest[-1]).fits(op.output.dtype))
+        else ANYTHING
+    )
 
 
 @transfer("Sub")
@@ -278,9 +282,13 @@ def _approximate(a: Range, op: Op) -> Range:
 @transfer(*_INCREASING)
 def _increasing(op: Op, of: Lookup) -> Range:
     a, (function, start) = of(op.input), _INCREASING[op.code]
-    image = Range(function(max(a.low, start)), function(max(a.high, start)), False, a.may_be_nan or a.low < start)
+    image = Range(
+        function(max(a.low, start)), function(max(a.high, start)), False, a.may_be_nan or a.low < start
+    )
     if op.code == "Sqrt":
-        return loosened(image, 4 * op.output.dtype.epsilon)._replace(may_be_negative_zero=a.may_be_negative_zero)
+        return loosened(image, 4 * op.output.dtype.epsilon)._replace(
+            may_be_negative_zero=a.may_be_negative_zero
+        )
     if op.code == "Log" and image.low < -87:  # some runtimes flush a subnormal operand to zero
         image = image._replace(low=-INF)
     if a.may_be_infinite or a.may_be_nan or op.code == "Exp":
@@ -293,7 +301,9 @@ def _increasing(op: Op, of: Lookup) -> Range:
 @transfer("Sin", "Cos")
 def _wave(op: Op, of: Lookup) -> Range:
     a = of(op.input)
-    return _approximate(Range(-1, 1, False, not a.finite), op) if a.magnitude < 1e6 or not a.finite else ANYTHING
+    return (
+        _approximate(Range(-1, 1, False, not a.finite), op) if a.magnitude < 1e6 or not a.finite else ANYTHING
+    )
 
 
 @transfer("Softmax")
@@ -417,7 +427,9 @@ def _products(op: Op, of: Lookup) -> Range:
     total = summed(term, _count(depth), dtype, partial=True)
     if (bias := op.optional(2)) is None:
         return total
-    return loosened(add(total, of(bias)), 0, (total.magnitude + of(bias).magnitude) * (_count(depth) or 1) * dtype.epsilon)
+    return loosened(
+        add(total, of(bias)), 0, (total.magnitude + of(bias).magnitude) * (_count(depth) or 1) * dtype.epsilon
+    )
 
 
 @transfer("DequantizeLinear")

@@ -62,7 +62,9 @@ def why_fixed(op: Op, variable: str) -> str | None:
     if kind.code in _COUPLED:
         return "couples the type to another"
     formals = [each for each in kind.operands if each.variable == variable]
-    if not formals or not any(op.optional(s) for s in variable_slots(kind, len(op.inputs), 0).get(variable, ((),))[0]):
+    if not formals or not any(
+        op.optional(s) for s in variable_slots(kind, len(op.inputs), 0).get(variable, ((),))[0]
+    ):
         return "gives a result whose type is inferred independently"
     role = formals[0].role
     if len(formals[0].allowed) == 1 or role in _CONTROL_ROLES or is_parameter(op, role):

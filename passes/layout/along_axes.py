@@ -58,7 +58,9 @@ def merge_reduced_axes(op: Op, b: Builder) -> Value:
         x, second = b.reshape(op.input, segments), _SECOND_STEP.get(op.code, op.code)
         if op.code not in ("ReduceMax", "ReduceMin") and x.dtype.is_float:
             b.rounds()
-        if second is not None and (x.dtype.is_float or op.code in ("ReduceMax", "ReduceMin", "ReduceSum", "ReduceProd")):
+        if second is not None and (
+            x.dtype.is_float or op.code in ("ReduceMax", "ReduceMin", "ReduceSum", "ReduceProd")
+        ):
             made = b.reduce(second, b.reduce(op.code, x, chosen[-1:]), chosen[:-1])
         else:
             kept = [segment for segment in range(len(segments)) if segment not in chosen]
@@ -66,7 +68,17 @@ def merge_reduced_axes(op: Op, b: Builder) -> Value:
     return b.reshape(made, op.output.shape)
 
 
-@rule(*families.SOFTMAXES, "ArgMax", "ArgMin", "TopK", "LpNormalization", "CumSum", "Split", "Concat", mends=Cause.LAYOUT)
+@rule(
+    *families.SOFTMAXES,
+    "ArgMax",
+    "ArgMin",
+    "TopK",
+    "LpNormalization",
+    "CumSum",
+    "Split",
+    "Concat",
+    mends=Cause.LAYOUT,
+)
 def merge_around_axis(op: Op, b: Builder) -> list[Value | None]:
     """All axes before the op's own merge, and so do all after it."""
     axes = softmax_axes(op) if op.code in families.SOFTMAXES else [axis_of(op)]
@@ -76,7 +88,9 @@ def merge_around_axis(op: Op, b: Builder) -> list[Value | None]:
 
     def build(place: Placement) -> list[Value]:
         sizes = [product(each.shape[axis] for axis in axes) for each in data]
-        inputs: list[Value | None] = [b.reshape(v, place.resized({1: n})) for v, n in zip(data, sizes, strict=True)]
+        inputs: list[Value | None] = [
+            b.reshape(v, place.resized({1: n})) for v, n in zip(data, sizes, strict=True)
+        ]
         if op.code == "CumSum":
             return b.like(op, inputs[0], b.constant(place.axis(1), op.operands[1].dtype))
         changes = {"axis": place.axis(1)} | ({"keepdims": 1} if op.code.startswith("Arg") else {})
@@ -105,7 +119,9 @@ def merge_normalised_axes(op: Op, b: Builder) -> list[Value | None]:
     return _restored(b, op, placed(b, op.input, segments, [1], build))
 
 
-def _per_axis(b: Builder, op: Op, settings: dict[int, Any], make: Callable[[Value, dict[int, Any]], Value]) -> Value:
+def _per_axis(
+    b: Builder, op: Op, settings: dict[int, Any], make: Callable[[Value, dict[int, Any]], Value]
+) -> Value:
     """An op with a setting for some axes: all at once if there is room, else one axis first."""
     shape = op.input.shape
     if not settings:
@@ -135,10 +151,19 @@ def merge_unsliced_axes(op: Op, b: Builder) -> Value:
 
     def make(value: Value, bounds: dict[int, tuple[int, int, int]]) -> Value:
         starts, ends, steps = zip(*bounds.values(), strict=True)
-        return b.op("Slice", value, starts=starts, ends=ends, axes=list(bounds), steps=steps if set(steps) != {1} else None)
+        return b.op(
+            "Slice",
+            value,
+            starts=starts,
+            ends=ends,
+            axes=list(bounds),
+            steps=steps if set(steps) != {1} else None,
+        )
 
     before, after = op.input.shape, op.output.shape
-    cutting = {a: each for a, each in slices(op).items() if before[a] != after[a] or (each[2] < 0 and before[a] != 1)}
+    cutting = {
+        a: each for a, each in slices(op).items() if before[a] != after[a] or (each[2] < 0 and before[a] != 1)
+    }
     return _per_axis(b, op, cutting, make)
 
 
@@ -220,7 +245,9 @@ def _parallel_axes(op: Op) -> dict[int, int]:
     return {axis: axis if rank == op.input.rank else place for place, axis in enumerate(kept)}
 
 
-@rule("Transpose", *POINTWISE, *families.REDUCTIONS, *families.SOFTMAXES, mends=Cause.LAYOUT, last_resort=True)
+@rule(
+    "Transpose", *POINTWISE, *families.REDUCTIONS, *families.SOFTMAXES, mends=Cause.LAYOUT, last_resort=True
+)
 def branch_along_axis(op: Op, b: Builder) -> Value:
     """Where the merged form is forbidden, do the op on each slice of a short axis and join the results."""
     result: Shape = op.output.shape
@@ -240,5 +267,7 @@ def branch_along_axis(op: Op, b: Builder) -> Value:
         own = axis - len(shape) + value.rank
         return b.slice(value, own, index, index + 1) if own >= 0 and value.shape[own] != 1 else value
 
-    branches = [b.like(op, *(part(each, i) for each in data), *op.inputs[len(data) :])[0] for i in range(size)]
+    branches = [
+        b.like(op, *(part(each, i) for each in data), *op.inputs[len(data) :])[0] for i in range(size)
+    ]
     return b.concat(branches, place)

@@ -85,7 +85,10 @@ def with_fewer_patterns(
             joined = axes[start : end + 1]
             options.append(
                 [
-                    tuple(full[a] if a in joined and (left[i] or right[i]) else size for a, size in enumerate(shape))
+                    tuple(
+                        full[a] if a in joined and (left[i] or right[i]) else size
+                        for a, size in enumerate(shape)
+                    )
                     for i, shape in enumerate(shapes)
                 ]
             )
@@ -118,7 +121,9 @@ def merge_expanded_axes(op: Op, b: Builder) -> Value:
     if len(small) == 1:
         raise no_room()
     source = b.reshape(op.input, [small.get(i, size) for i, size in enumerate(segments)])
-    partly = b.expand(source, [size if i == max(small) else small.get(i, size) for i, size in enumerate(segments)])
+    partly = b.expand(
+        source, [size if i == max(small) else small.get(i, size) for i, size in enumerate(segments)]
+    )
     return b.reshape(b.expand(partly, segments), full)
 
 
@@ -126,7 +131,9 @@ def merge_expanded_axes(op: Op, b: Builder) -> Value:
 def fill_in_allowed_shape(op: Op, b: Builder) -> Value:
     """A filled tensor can be made in any shape."""
     full = op.output.shape
-    made = placed(b, op.output, [product(full)], (), lambda place: b.like(op, b.shape_operand(place.shape))[0])
+    made = placed(
+        b, op.output, [product(full)], (), lambda place: b.like(op, b.shape_operand(place.shape))[0]
+    )
     if made is None:
         raise no_room()
     return b.reshape(made, full)

@@ -32,7 +32,10 @@ def merge_matmul_batch(op: Op, b: Builder) -> Value:
         return b.reshape(b.op("MatMul", *wider), op.output.shape)
     rank = max(layout.min_rank, len(sizes) + 2 + (layout.leading != "free"))
     operands = [
-        b.reshape(value, padded([*(size if p[side] else 1 for size, p in zip(sizes, patterns, strict=True)), *tail], rank))
+        b.reshape(
+            value,
+            padded([*(size if p[side] else 1 for size, p in zip(sizes, patterns, strict=True)), *tail], rank),
+        )
         for side, (value, tail) in enumerate(((left, (rows, a[-1])), (right, c[-2:])))
     ]
     return b.reshape(b.op("MatMul", *operands), op.output.shape)

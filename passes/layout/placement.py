@@ -50,7 +50,11 @@ def _fitted(segments: Sequence[Dim], whole: Collection[int], shape: Shape) -> Pl
         if segments[segment] == 1:  # it needs an axis of its own between its neighbours
             before = max((axis for each in axes[:segment] for axis in each), default=-1)
             after = min((axis for each in axes[segment + 1 :] for axis in each), default=len(shape))
-            rest = sum(segments[later] == 1 and not any(axes[segment + 1 : later]) for later in whole if later > segment)
+            rest = sum(
+                segments[later] == 1 and not any(axes[segment + 1 : later])
+                for later in whole
+                if later > segment
+            )
             axes[segment] = tuple(range(before + 1, after - rest))[-1:]
         if len(axes[segment]) != 1:
             return None

@@ -76,7 +76,11 @@ def _best_view(graph: Graph, region: list[Op], b: Builder) -> View | None:
     for value in made:
         for use in graph.uses(value):
             if use.op not in inside:
-                view = View.of(value.shape, permutation(use.op)) if use.op and use.op.code == "Transpose" else IN_ORDER
+                view = (
+                    View.of(value.shape, permutation(use.op))
+                    if use.op and use.op.code == "Transpose"
+                    else IN_ORDER
+                )
                 leaving.add((b.unreshaped(value), view if view.moves else IN_ORDER))
     votes.update(view for _, view in leaving)
     for view in sorted(votes, key=lambda view: (-votes[view], view)):

@@ -21,7 +21,12 @@ _NEUTRAL = {"kernel_shape": 1, "strides": 1, "dilations": 1, "output_padding": 0
 
 
 def _needs_batch_of_one(op: Op, b: Builder) -> bool:
-    return layout_of(b).leading == "one" and op.input.rank == 4 and op.input.shape[0] != 1 and len(op.results) == 1
+    return (
+        layout_of(b).leading == "one"
+        and op.input.rank == 4
+        and op.input.shape[0] != 1
+        and len(op.results) == 1
+    )
 
 
 @rule(*_CONVOLUTIONS, *_POOLS, mends=Cause.LAYOUT)
@@ -33,7 +38,9 @@ def one_dimension_as_two(op: Op, b: Builder) -> Value | None:
     def lifted(value: Value) -> Value:
         return b.reshape(value, (*value.shape[:2], 1, value.shape[2]))
 
-    changes: dict[str, Any] = {name: (fill, op.attr(name)[-1]) for name, fill in _NEUTRAL.items() if op.attrs.get(name)}
+    changes: dict[str, Any] = {
+        name: (fill, op.attr(name)[-1]) for name, fill in _NEUTRAL.items() if op.attrs.get(name)
+    }
     if pads := op.attr("pads"):
         changes["pads"] = (0, pads[0], 0, pads[1])
     made = b.like(op, *(value and lifted(value) for value in op.inputs[:2]), *op.inputs[2:], **changes)[0]
@@ -48,7 +55,11 @@ def three_dimensions_as_two(op: Op, b: Builder) -> Value | None:
         return None
     batch, channels, _, height, width = x.shape
     filters, per_group, taps, *kernel = static(weights.shape)
-    pads, strides, dilations = op.attr("pads") or (0,) * 6, op.attr("strides") or (1,) * 3, op.attr("dilations") or (1,) * 3
+    pads, strides, dilations = (
+        op.attr("pads") or (0,) * 6,
+        op.attr("strides") or (1,) * 3,
+        op.attr("dilations") or (1,) * 3,
+    )
     (depth,) = static(op.output.shape[2:3])
     if pads[0] or pads[3]:
         x = b.op("Pad", x, pads=[0, 0, pads[0], 0, 0, 0, 0, pads[3], 0, 0])
@@ -75,9 +86,13 @@ def pool_depth_separately(op: Op, b: Builder) -> Value | None:
     lists = {name: op.attr(name) for name in ("kernel_shape", "strides", "dilations") if op.attrs.get(name)}
     pads = op.attrs.get("pads") and op.attr("pads")
     planes = b.reshape(op.input, (batch, channels * depth, height, width))
-    pooled = b.like(op, planes, pads=pads and (*pads[1:3], *pads[4:]), **{n: v[1:] for n, v in lists.items()})[0]
+    pooled = b.like(
+        op, planes, pads=pads and (*pads[1:3], *pads[4:]), **{n: v[1:] for n, v in lists.items()}
+    )[0]
     columns = b.reshape(pooled, (batch, channels, depth, product(pooled.shape[2:])))
-    made = b.like(op, columns, pads=pads and (pads[0], 0, pads[3], 0), **{n: (v[0], 1) for n, v in lists.items()})[0]
+    made = b.like(
+        op, columns, pads=pads and (pads[0], 0, pads[3], 0), **{n: (v[0], 1) for n, v in lists.items()}
+    )[0]
     return b.reshape(made, op.output.shape)
 
 
@@ -124,7 +139,9 @@ def batch_as_groups(op: Op, b: Builder) -> Value | None:
     if weights is None or weights.nbytes * batch > MAX_TILED_WEIGHT_BYTES:
         return None
     tiled = [b.concat([each] * batch, 0) for each in op.operands[1:]]
-    made = b.like(op, b.reshape(op.input, (1, batch * channels, *space)), *tiled, group=op.attr("group") * batch)[0]
+    made = b.like(
+        op, b.reshape(op.input, (1, batch * channels, *space)), *tiled, group=op.attr("group") * batch
+    )[0]
     return b.reshape(made, op.output.shape)
 
 

@@ -75,7 +75,9 @@ class View(NamedTuple):
             else:
                 blocks.append([axis])
         order = sorted(blocks)
-        return View(tuple(product(shape[a] for a in block) for block in order), tuple(map(order.index, blocks)))
+        return View(
+            tuple(product(shape[a] for a in block) for block in order), tuple(map(order.index, blocks))
+        )
 
     @property
     def moves(self) -> bool:

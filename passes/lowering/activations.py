@@ -283,6 +283,8 @@ def ceil_from_floor(op: Op, b: Builder) -> Value:
 def floor_through_integers(op: Op, b: Builder) -> Value:
     """Truncate by a Cast, and step down where that went up."""
     x = op.input
+    if b.handler and not b.handler.is_dtype_supported("Add", "A", INT32):
+        raise Declined("the target has no integers")
     if b.range(x).may_be_nan or not b.range(x).within(*INT32.bounds):
         raise Declined(f"{x.name!r} may not fit int32", b.range_hint(x))
     whole = b.op("Cast", b.op("Cast", x, to=INT32), to=x.dtype)
@@ -320,7 +322,9 @@ def integer_modulo_in_float(op: Op, b: Builder) -> Value | None:
     limit = dtype.exact_bounds[1] // 2
     for each in op.operands:
         if not (b.range(each).fits(dtype) and b.range(each).magnitude <= limit):
-            raise Declined(f"{each.name!r} is not proved to be a whole number up to {limit}", b.range_hint(each))
+            raise Declined(
+                f"{each.name!r} is not proved to be a whole number up to {limit}", b.range_hint(each)
+            )
     x, y = (carrier_of(b, each, dtype) for each in op.operands)
     quotient = b.div(x, y)
     whole = truncated(b, quotient) if op.attr("fmod") else b.op("Floor", quotient)

@@ -19,7 +19,9 @@ MAX_ITERATIONS = 1024
 def expand_function(op: Op, b: Builder) -> Sequence[Value | None] | None:
     """Replace an op by the function body that the standard, or the model, gives it."""
     schema = op.kind.schema
-    if op.kind.function is None and not (schema and (schema.has_function or schema.has_context_dependent_function)):  # type: ignore[attr-defined]
+    if op.kind.function is None and not (
+        schema and (schema.has_function or schema.has_context_dependent_function)
+    ):  # type: ignore[attr-defined]
         return None
     if op.kind.function is None:
         b.rounds()  # a runtime's own kernel need not round as the body does
@@ -45,7 +47,10 @@ def unroll_loop(op: Op, b: Builder) -> list[Value]:
     scans: list[list[Value]] = []
     while going and limit is not None and len(scans) < min(limit, MAX_ITERATIONS + 1):
         counter, flag = b.constant(len(scans), INT64), b.constant(True, BOOL)
-        header = [b.reshape(value, formal.shape) for value, formal in zip((counter, flag), body.inputs, strict=False)]
+        header = [
+            b.reshape(value, formal.shape)
+            for value, formal in zip((counter, flag), body.inputs, strict=False)
+        ]
         again, *results = replayed(body, [*header, *state], b)
         going, state = again.scalar, results[: len(state)]
         scans.append(results[len(state) :])
@@ -74,12 +79,16 @@ def unroll_scan(op: Op, b: Builder) -> list[Value] | None:
         results = replayed(op.attrs["body"], [*state, *row], b)
         state = results[: len(state)]
         scans.append(results[len(state) :])
-    axes, backwards = (op.attr(name) or [0] * len(scans[0]) for name in ("scan_output_axes", "scan_output_directions"))
+    axes, backwards = (
+        op.attr(name) or [0] * len(scans[0]) for name in ("scan_output_axes", "scan_output_directions")
+    )
     rows = zip(zip(*scans, strict=True), axes, backwards, strict=True)
     return [*state, *(_stacked(b, each[:: -1 if back else 1], axis) for each, axis, back in rows)]
 
 
-_CAN_FAIL = frozenset({"Gather", "GatherElements", "GatherND", "ScatterND", "ScatterElements", "Div", "Mod", "TopK"})
+_CAN_FAIL = frozenset(
+    {"Gather", "GatherElements", "GatherND", "ScatterND", "ScatterElements", "Div", "Mod", "TopK"}
+)
 
 
 @rule("If")
@@ -89,7 +98,9 @@ def if_as_where(op: Op, b: Builder) -> list[Value]:
     for each in (inner for branch in branches for inner in branch.walk()):
         for value in each.results:
             static(value.shape)
-        risky = each.code in _CAN_FAIL and each.operands[1].tensor is None and not each.operands[1].dtype.is_float
+        risky = (
+            each.code in _CAN_FAIL and each.operands[1].tensor is None and not each.operands[1].dtype.is_float
+        )
         if risky or not each.kind.standard or each.code == "Loop":
             raise Declined(f"{each.code} {each.label!r} could fail in the branch that is not taken")
     pairs = list(zip(*(replayed(branch, [], b) for branch in branches), strict=True))
@@ -120,14 +131,23 @@ def flatten_across_boundary(op: Op, b: Builder) -> list[Value] | None:
     def convert(graph: Graph) -> Graph:
         outer, b.ops = b.ops, []
         inputs = [
-            Value(v.name, TensorType(v.dtype, (product(v.shape),))) if slot - 2 in high else Value(v.name, v.type)
+            Value(v.name, TensorType(v.dtype, (product(v.shape),)))
+            if slot - 2 in high
+            else Value(v.name, v.type)
             for slot, v in enumerate(graph.inputs)
         ]
-        arguments = [new if new.type == old.type else b.reshape(new, old.shape) for old, new in zip(graph.inputs, inputs, strict=True)]
-        outputs = [flat(v) if slot - skipped in high else v for slot, v in enumerate(replayed(graph, arguments, b))]
+        arguments = [
+            new if new.type == old.type else b.reshape(new, old.shape)
+            for old, new in zip(graph.inputs, inputs, strict=True)
+        ]
+        outputs = [
+            flat(v) if slot - skipped in high else v for slot, v in enumerate(replayed(graph, arguments, b))
+        ]
         ops, b.ops = b.ops, outer
         return replace(graph, inputs=tuple(inputs), ops=tuple(ops), outputs=tuple(outputs))
 
     operands = [flat(v) if v and skipped and slot - 2 in high else v for slot, v in enumerate(op.inputs)]
     made = b.emit(op.kind, operands, op.attrs.with_graphs(convert), len(op.outputs))
-    return [b.reshape(new, old.shape) if is_high(old) else new for old, new in zip(op.results, made, strict=True)]
+    return [
+        b.reshape(new, old.shape) if is_high(old) else new for old, new in zip(op.results, made, strict=True)
+    ]

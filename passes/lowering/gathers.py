@@ -9,7 +9,19 @@ from functools import reduce
 import numpy as np
 
 from onnxlower.backend import FLAT_GATHER, Cause, flat_gather_function
-from onnxlower.ir import INT16, INT32, INT64, Declined, DType, Op, TensorType, Value, axis_of, families, static
+from onnxlower.ir import (
+    INT16,
+    INT32,
+    INT64,
+    Declined,
+    DType,
+    Op,
+    TensorType,
+    Value,
+    axis_of,
+    families,
+    static,
+)
 
 from ..rewriting import Builder, rule
 
@@ -64,7 +76,9 @@ def _nd_positions(b: Builder, op: Op, dtype: DType, strides: Sequence[int]) -> V
     shape, batch, (*outer, length) = static(data.shape), op.attr("batch_dims", 0), static(indices.shape)
     whole, negative = b.cast(indices, dtype), b.range(indices).low < 0
     parts = [
-        _scaled(b, b.reshape(b.slice(whole, -1, i, i + 1), outer), shape[batch + i], strides[batch + i], negative)
+        _scaled(
+            b, b.reshape(b.slice(whole, -1, i, i + 1), outer), shape[batch + i], strides[batch + i], negative
+        )
         for i in range(length)
     ]
     if not parts or shape[:batch] != tuple(outer[:batch]):
@@ -108,7 +122,11 @@ def flat_gather(op: Op, b: Builder) -> Value | None:
     index = _index_dtype(b, data, largest)
     positions = b.cast(_flat_positions(b, op, _arithmetic_dtype(b, index, largest)), index)
     flat = b.reshape(data, (count,))
-    return b.call(flat_gather_function(b.opset), flat, positions) if index is INT16 else b.op("Gather", flat, positions)
+    return (
+        b.call(flat_gather_function(b.opset), flat, positions)
+        if index is INT16
+        else b.op("Gather", flat, positions)
+    )
 
 
 @rule("GatherND", mends=(Cause.OP, Cause.LAYOUT, Cause.DTYPE, Cause.OPSET))

@@ -59,7 +59,10 @@ def space_to_depth_as_transpose(op: Op, b: Builder) -> Value:
     """Split rows and columns into blocks, and move those beside the channels."""
     (batch, channels), (height, width), block = op.input.shape[:2], op.output.shape[2:], op.attr("blocksize")
     perm = (0, 3, 5, 1, 2, 4) if op.attr("mode", "DCR") == "DCR" else (0, 1, 3, 5, 2, 4)
-    return b.reshape(b.transpose(b.reshape(op.input, (batch, channels, height, block, width, block)), perm), op.output.shape)
+    return b.reshape(
+        b.transpose(b.reshape(op.input, (batch, channels, height, block, width, block)), perm),
+        op.output.shape,
+    )
 
 
 @rule("Trilu")
@@ -108,7 +111,9 @@ def fill_as_expand(op: Op, b: Builder) -> Value:
 def expand_as_product(op: Op, b: Builder) -> Value | None:
     """Multiply by ones, which broadcasts."""
     x, full = op.input, static(op.output.shape)
-    ones = [whole if size != whole else 1 for size, whole in zip(padded(x.shape, len(full)), full, strict=True)]
+    ones = [
+        whole if size != whole else 1 for size, whole in zip(padded(x.shape, len(full)), full, strict=True)
+    ]
     if x.dtype not in PLAIN or math.prod(ones) > MAX_TABLE:
         return None
     return b.op("And" if x.dtype is BOOL else "Mul", x, np.ones(ones))
@@ -118,7 +123,9 @@ def expand_as_product(op: Op, b: Builder) -> Value | None:
 def tile_as_expand(op: Op, b: Builder) -> Value:
     """Each axis gets a new one before it, which is expanded."""
     pairs = list(zip(integers(op, "repeats"), op.input.shape, strict=True))
-    spaced = b.reshape(op.input, [each for count, size in pairs for each in ((1, size) if count != 1 else (size,))])
+    spaced = b.reshape(
+        op.input, [each for count, size in pairs for each in ((1, size) if count != 1 else (size,))]
+    )
     wanted = [each for count, size in pairs for each in ((count, size) if count != 1 else (size,))]
     return b.reshape(b.expand(spaced, wanted), op.output.shape)
 
@@ -147,8 +154,12 @@ def strided_slice_as_reshape(op: Op, b: Builder) -> Value | None:
         if step < 0 or not taken or column > taken.start:
             return None
         first = taken.start - column
-        rows = b.reshape(b.slice(x, axis, first, first + len(taken) * step), (before * len(taken), step, after))
-        x = b.reshape(b.slice(rows, 1, column, column + 1), (*x.shape[:axis], len(taken), *x.shape[axis + 1 :]))
+        rows = b.reshape(
+            b.slice(x, axis, first, first + len(taken) * step), (before * len(taken), step, after)
+        )
+        x = b.reshape(
+            b.slice(rows, 1, column, column + 1), (*x.shape[:axis], len(taken), *x.shape[axis + 1 :])
+        )
     return x
 
 
@@ -157,7 +168,9 @@ def slice_as_gather(op: Op, b: Builder) -> Value:
     """List the positions."""
     x = op.input
     for axis, bounds in slices(op).items():
-        x = b.op("Gather", x, index_table(b, np.array(picked(static([x.shape[axis]])[0], *bounds), int)), axis=axis)
+        x = b.op(
+            "Gather", x, index_table(b, np.array(picked(static([x.shape[axis]])[0], *bounds), int)), axis=axis
+        )
     return x
 
 
@@ -171,11 +184,18 @@ def pad_as_concat(op: Op, b: Builder) -> Value:
             (size,) = static([x.shape[axis]])
             if size + min(before, 0) + min(after, 0) < 0:
                 raise Declined("it crops more than there is")
-            x, before, after = b.slice(x, axis, max(-before, 0), size + min(after, 0)), max(before, 0), max(after, 0)
+            x, before, after = (
+                b.slice(x, axis, max(-before, 0), size + min(after, 0)),
+                max(before, 0),
+                max(after, 0),
+            )
         if before == after == 0:
             continue
         if mode == "constant":
-            ends = [b.expand(b.reshape(fill, ()), (*x.shape[:axis], n, *x.shape[axis + 1 :])) if n else None for n in (before, after)]
+            ends = [
+                b.expand(b.reshape(fill, ()), (*x.shape[:axis], n, *x.shape[axis + 1 :])) if n else None
+                for n in (before, after)
+            ]
             x = b.concat([part for part in (ends[0], x, ends[1]) if part], axis)
         else:
             positions = np.pad(np.arange(static([x.shape[axis]])[0]), (before, after), mode)
@@ -209,7 +229,11 @@ def constant_scatter_as_gather(op: Op, b: Builder) -> Value | None:
     else:
         index = [*np.indices(where.shape, sparse=True)]
         index[axis_of(op)] = where
-    count, written, row = math.prod(shape), np.broadcast(*index).shape if index else (), product(data.shape[len(shape) :])
+    count, written, row = (
+        math.prod(shape),
+        np.broadcast(*index).shape if index else (),
+        product(data.shape[len(shape) :]),
+    )
     if count > MAX_TABLE or not index:
         raise Declined(f"it needs a table of more than {MAX_TABLE:,} positions")
     sources = np.arange(count).reshape(shape)

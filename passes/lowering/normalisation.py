@@ -44,7 +44,10 @@ def layer_norm_spelled_out(op: Op, b: Builder) -> list[Value | None]:
     y, *statistics = _standardised(b, op.input, range(axis_of(op), op.input.rank), op.attr("epsilon"))
     y = b.mul(y, op.operands[1])
     y = b.add(y, bias) if (bias := op.optional(2)) else y
-    return [y, *(old and b.cast(new, old.dtype) for old, new in zip(op.outputs[1:], statistics, strict=False))]
+    return [
+        y,
+        *(old and b.cast(new, old.dtype) for old, new in zip(op.outputs[1:], statistics, strict=False)),
+    ]
 
 
 @rule("RMSNormalization", "ai.onnx.SimplifiedLayerNormalization", rounds=True, mends=Cause)
@@ -72,7 +75,9 @@ def group_norm_as_instance_norm(op: Op, b: Builder) -> Value:
     (channels,) = static(x.shape[1:2])
     grouped = b.reshape(x, (x.shape[0], groups, channels // groups, product(x.shape[2:])))
     if op.kind.version < 21 and scale.shape == (groups,):
-        return b.reshape(b.op("InstanceNormalization", grouped, scale, bias, epsilon=op.attr("epsilon")), x.shape)
+        return b.reshape(
+            b.op("InstanceNormalization", grouped, scale, bias, epsilon=op.attr("epsilon")), x.shape
+        )
     y = b.op("InstanceNormalization", grouped, np.ones(groups), np.zeros(groups), epsilon=op.attr("epsilon"))
     return b.add(b.mul(b.reshape(y, x.shape), _per_channel(b, scale, x)), _per_channel(b, bias, x))
 

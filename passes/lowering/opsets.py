@@ -19,7 +19,6 @@ from onnxlower.ir import (
     Declined,
     Dialect,
     FrozenMap,
-    nested_graphs,
     Graph,
     InputError,
     Module,
@@ -30,6 +29,7 @@ from onnxlower.ir import (
     element_dtype,
     expand,
     families,
+    nested_graphs,
     operand_slots,
     product,
     softmax_axes,
@@ -51,7 +51,9 @@ _CHANGES: dict[str, tuple[tuple[int, ...], Change]] = {}
 
 def changed_at(versions: int | tuple[int, ...], *codes: str) -> Callable[[Change], Change]:
     def register(change: Change) -> Change:
-        _CHANGES.update(dict.fromkeys(codes, ((versions,) if isinstance(versions, int) else versions, change)))
+        _CHANGES.update(
+            dict.fromkeys(codes, ((versions,) if isinstance(versions, int) else versions, change))
+        )
         return change
 
     return register
@@ -107,7 +109,9 @@ def _resize(op: Op, b: Builder) -> Results:
     if op.kind.version > 10:
         if op.attr("coordinate_transformation_mode") == "tf_half_pixel_for_nn":
             raise Declined("later opsets have no tf_half_pixel_for_nn")
-        return restated(op, b, [None if value and value.known_shape == (0,) else value for value in op.inputs])
+        return restated(
+            op, b, [None if value and value.known_shape == (0,) else value for value in op.inputs]
+        )
     return _upsample(op, b)
 
 
@@ -170,7 +174,9 @@ def _pad(op: Op, b: Builder) -> Results:
 @changed_at(22, "MaxPool", "AveragePool", "LpPool")
 def _pool(op: Op, b: Builder) -> Results:
     results = restated(op, b)
-    if op.attr("ceil_mode") and any(new and old and new.shape[2:] != old.shape[2:] for old, new in zip(op.outputs, results, strict=True)):
+    if op.attr("ceil_mode") and any(
+        new and old and new.shape[2:] != old.shape[2:] for old, new in zip(op.outputs, results, strict=True)
+    ):
         raise Declined("with ceil_mode, the opsets count its last window differently")
     return results
 
@@ -263,7 +269,9 @@ def _replay(ops: Sequence[Op], values: dict[Value, Value], b: Builder) -> None:
             inputs = tuple(replace(value) for value in graph.inputs)
             values.update(zip(graph.inputs, inputs, strict=True))
             _replay(graph.ops, values, b)
-            return replace(graph, inputs=inputs, ops=tuple(b.ops), outputs=tuple(values.get(v, v) for v in graph.outputs))
+            return replace(
+                graph, inputs=inputs, ops=tuple(b.ops), outputs=tuple(values.get(v, v) for v in graph.outputs)
+            )
         finally:
             b.ops = outer
 
@@ -304,7 +312,9 @@ def change_opset(op: Op, b: Builder) -> Results | None:
 
 def _is_stale(op: Op, run: Run) -> bool:
     kind = op.kind
-    return kind.function is not None or (kind.standard and run.dialect.kind(kind.type, kind.domain) is not kind)
+    return kind.function is not None or (
+        kind.standard and run.dialect.kind(kind.type, kind.domain) is not kind
+    )
 
 
 def with_opset(module: Module, run: Run, opset: int) -> Module:
@@ -314,7 +324,14 @@ def with_opset(module: Module, run: Run, opset: int) -> Module:
     dialect, fuel = run.dialect, run.fuel
     run.dialect, run.fuel = dialect.with_opsets({"": opset}), float("inf")  # a half-moved model is invalid
     try:
-        moved = rewrite(replace(module, dialect=run.dialect), run, RuleSet(change_opset), tidy=False, lowering=True, sweeps=1)
+        moved = rewrite(
+            replace(module, dialect=run.dialect),
+            run,
+            RuleSet(change_opset),
+            tidy=False,
+            lowering=True,
+            sweeps=1,
+        )
     finally:
         run.fuel = fuel
     stale = next((op for op in moved.graph.walk() if _is_stale(op, run)), None)
@@ -322,7 +339,9 @@ def with_opset(module: Module, run: Run, opset: int) -> Module:
         reasons = run.journal.declines.get(stale.results[0], []) if stale else []
         run.adopt(module)
         where = f"{stale.code} {stale.label!r}" if stale else "the model"
-        raise Declined(f"{where} cannot move to opset {opset}" + "".join(f": {each.reason}" for each in reasons))
+        raise Declined(
+            f"{where} cannot move to opset {opset}" + "".join(f": {each.reason}" for each in reasons)
+        )
     moved = without_unused_functions(moved, run)
     # 0 lets the exporter pick the IR version that the new opset needs.
     return replace(moved, ir_version=0 if module.ir_version >= 4 or opset > 8 else module.ir_version)

@@ -50,21 +50,33 @@ def constant_product_as_conv(op: Op, b: Builder) -> Value | None:
         return None
     if not x.dtype.is_float or op.attr("alpha", 1) != 1 or 0 in x.shape:
         return None
-    x, depth = _swapped(b, x, op.attr("transA")), weights.shape[-1 if op.attr("transB") or weights.rank == 1 else -2]
+    x, depth = (
+        _swapped(b, x, op.attr("transA")),
+        weights.shape[-1 if op.attr("transB") or weights.rank == 1 else -2],
+    )
     columns = static([product(weights.shape)])[0] // static([depth])[0]
-    if bias and (op.attr("beta") != 1 or product(bias.shape) != columns or bias.shape[-1:] != (columns,) or not handler.is_constant(bias, b.run)):
+    if bias and (
+        op.attr("beta") != 1
+        or product(bias.shape) != columns
+        or bias.shape[-1:] != (columns,)
+        or not handler.is_constant(bias, b.run)
+    ):
         return None
     if not op.attr("transB"):
         weights = _untransposed(b, b.reshape(weights, (depth, columns)))
     plane = _plane(product(x.shape[:-1]), layout_of(b).max_dim)
     image = b.reshape(b.transpose(b.reshape(x, (product(plane), depth)), (1, 0)), (1, depth, *plane))
-    made = b.op("Conv", image, b.reshape(weights, (columns, depth, 1, 1)), bias and b.reshape(bias, (columns,)))
+    made = b.op(
+        "Conv", image, b.reshape(weights, (columns, depth, 1, 1)), bias and b.reshape(bias, (columns,))
+    )
     return b.reshape(b.transpose(b.reshape(made, (columns, product(plane))), (1, 0)), op.output.shape)
 
 
 def _untransposed(b: Builder, matrix: Value) -> Value:
     earlier = b.producer(matrix, "Transpose")
-    return earlier.input if earlier and earlier.attr("perm", (1, 0)) == (1, 0) else b.transpose(matrix, (1, 0))
+    return (
+        earlier.input if earlier and earlier.attr("perm", (1, 0)) == (1, 0) else b.transpose(matrix, (1, 0))
+    )
 
 
 @rule("MatMul", mends=Cause.FORM)
@@ -96,7 +108,9 @@ def matmul_as_sum_of_products(op: Op, b: Builder) -> Value | None:
         raise Declined("its products would take too much memory")
     if left.dtype.is_float:
         b.rounds()
-    terms = b.mul(b.reshape(left, (*left.shape, 1)), b.reshape(right, (*right.shape[:-2], 1, *right.shape[-2:])))
+    terms = b.mul(
+        b.reshape(left, (*left.shape, 1)), b.reshape(right, (*right.shape[:-2], 1, *right.shape[-2:]))
+    )
     return b.reduce("ReduceSum", terms, [-2], keep=False)
 
 
@@ -129,8 +143,12 @@ def _labels(equation: str, operands: Sequence[Value]) -> tuple[list[str], str]:
     widths = [x.rank - len(term.replace("...", "")) for term, x in zip(terms, operands, strict=True)]
     dots = spare[: max(widths)]
     if not arrow:
-        result = "..." + "".join(sorted(label for label, n in Counter(given).items() if n == 1 and label.isalpha()))
-    spelt = [term.replace("...", dots[len(dots) - width :]) for term, width in zip(terms, widths, strict=True)]
+        result = "..." + "".join(
+            sorted(label for label, n in Counter(given).items() if n == 1 and label.isalpha())
+        )
+    spelt = [
+        term.replace("...", dots[len(dots) - width :]) for term, width in zip(terms, widths, strict=True)
+    ]
     return spelt, result.replace("...", dots)
 
 
@@ -140,7 +158,9 @@ def _diagonals(b: Builder, x: Value, labels: str) -> tuple[Value, str]:
         second = labels.index(repeated, first + 1)
         others = [axis for axis in range(x.rank) if axis not in (first, second)]
         (size,) = static([x.shape[first]])
-        flat = b.reshape(b.transpose(x, [*others, first, second]), (*(x.shape[a] for a in others), size * size))
+        flat = b.reshape(
+            b.transpose(x, [*others, first, second]), (*(x.shape[a] for a in others), size * size)
+        )
         x, labels = b.slice(flat, -1, 0, size * size, size + 1), "".join(labels[a] for a in others) + repeated
     return x, labels
 
@@ -154,14 +174,23 @@ def _contracted(b: Builder, left: Value, p: str, right: Value, q: str, needed: s
     batch = [label for label in p if label in q and label in needed]
     inner = [label for label in p if label in q and label not in needed]
     rows, columns = [label for label in p if label not in q], [label for label in q if label not in p]
-    sizes = {label: broadcast(*([x.shape[s.index(label)]] for x, s in ((left, p), (right, q)) if label in s))[0] for label in p + q}
+    sizes = {
+        label: broadcast(*([x.shape[s.index(label)]] for x, s in ((left, p), (right, q)) if label in s))[0]
+        for label in p + q
+    }
 
     def matrices(x: Value, labels: str, first: list[str], second: list[str]) -> Value:
-        x = b.expand(x, [sizes[label] if label in inner else size for label, size in zip(labels, x.shape, strict=True)])
+        x = b.expand(
+            x, [sizes[label] if label in inner else size for label, size in zip(labels, x.shape, strict=True)]
+        )
         x = b.transpose(x, [labels.index(label) for label in (*batch, *first, *second)])
-        return b.reshape(x, (*x.shape[: len(batch)], *(product(sizes[each] for each in side) for side in (first, second))))
+        return b.reshape(
+            x, (*x.shape[: len(batch)], *(product(sizes[each] for each in side) for side in (first, second)))
+        )
 
-    made = b.op("MatMul" if inner else "Mul", matrices(left, p, rows, inner), matrices(right, q, inner, columns))
+    made = b.op(
+        "MatMul" if inner else "Mul", matrices(left, p, rows, inner), matrices(right, q, inner, columns)
+    )
     labels = "".join((*batch, *rows, *columns))
     return b.reshape(made, [sizes[label] for label in labels]), labels
 

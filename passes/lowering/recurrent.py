@@ -64,7 +64,9 @@ class _Cell:
         peepholes = op.optional(7)
         self.peepholes = b.split(self.own(peepholes), 0, [self.hidden] * 3) if peepholes else None
         if op.code == "GRU":
-            self.gate_recurrence, self.new_recurrence = b.split(self.recurrence, 1, [2 * self.hidden, self.hidden])
+            self.gate_recurrence, self.new_recurrence = b.split(
+                self.recurrence, 1, [2 * self.hidden, self.hidden]
+            )
 
     def own(self, value: Value) -> Value:
         return self.b.reshape(self.b.slice(value, 0, self.direction, self.direction + 1), value.shape[1:])
@@ -83,7 +85,9 @@ class _Cell:
     def _gated(self, projected: Value, h: Value) -> Value:
         b, size = self.b, self.hidden
         gates, new = b.split(projected, 1, [2 * size, size])
-        update, reset = b.split(self.activated(0, b.add(gates, b.op("MatMul", h, self.gate_recurrence))), 1, [size] * 2)
+        update, reset = b.split(
+            self.activated(0, b.add(gates, b.op("MatMul", h, self.gate_recurrence))), 1, [size] * 2
+        )
         if self.op.attr("linear_before_reset"):
             recalled = b.op("MatMul", h, self.new_recurrence)
             recalled = b.mul(reset, b.add(recalled, self.late_bias) if self.late_bias else recalled)
@@ -126,7 +130,9 @@ def unroll_recurrence(op: Op, b: Builder) -> list[Value | None]:
         projected = b.op("MatMul", b.reshape(x, (steps * batch, width)), cell.weights)
         rows = b.split(b.add(projected, cell.bias) if cell.bias else projected, 0, [batch] * steps)
         state = [
-            cell.own(b.transpose(given, (1, 0, 2)) if batch_first else given) if given else b.constant(np.zeros((batch, cell.hidden)), x.dtype)
+            cell.own(b.transpose(given, (1, 0, 2)) if batch_first else given)
+            if given
+            else b.constant(np.zeros((batch, cell.hidden)), x.dtype)
             for given in map(op.optional, (5, 6) if op.code == "LSTM" else (5,))
         ]
         outputs = {}
@@ -145,7 +151,10 @@ def unroll_recurrence(op: Op, b: Builder) -> list[Value | None]:
         finals.append([b.reshape(each, (1, batch, cell.hidden)) for each in state])
     results = [b.concat(sequences, 1), *(b.concat(each, 0) for each in zip(*finals, strict=True))]
     if batch_first:
-        results = [b.transpose(results[0], (2, 0, 1, 3)), *(b.transpose(each, (1, 0, 2)) for each in results[1:])]
+        results = [
+            b.transpose(results[0], (2, 0, 1, 3)),
+            *(b.transpose(each, (1, 0, 2)) for each in results[1:]),
+        ]
     return [*results]
 
 

@@ -44,7 +44,9 @@ def mean_as_global_pool(op: Op, b: Builder) -> Value | None:
     x, axes = op.input, reduced_axes(op)
     if not x.dtype.is_float or not axes or product(x.shape[axes[0] :]) != _count(op):
         return None
-    planes = x if axes == (2, 3) and x.rank == 4 else b.reshape(x, (1, product(x.shape[: axes[0]]), _count(op), 1))
+    planes = (
+        x if axes == (2, 3) and x.rank == 4 else b.reshape(x, (1, product(x.shape[: axes[0]]), _count(op), 1))
+    )
     return b.reshape(b.op("GlobalAveragePool", planes), op.output.shape)
 
 
@@ -69,7 +71,11 @@ def norm_as_sum(op: Op, b: Builder) -> Value:
     x = op.input
     terms = b.op("Abs", x) if op.code == "ReduceL1" else x if op.code == "ReduceLogSum" else b.mul(x, x)
     total = _like(b, op, "ReduceSum", terms)
-    return b.op({"ReduceL2": "Sqrt", "ReduceLogSum": "Log"}[op.code], total) if op.code in ("ReduceL2", "ReduceLogSum") else total
+    return (
+        b.op({"ReduceL2": "Sqrt", "ReduceLogSum": "Log"}[op.code], total)
+        if op.code in ("ReduceL2", "ReduceLogSum")
+        else total
+    )
 
 
 @rule("ReduceLogSumExp", rounds=True)
@@ -128,7 +134,12 @@ def position_by_comparing(op: Op, b: Builder) -> Value:
         raise Declined(f"its positions do not fit {b.real}")
     hit = b.cast(b.op("Equal", x, b.reduce(f"Reduce{op.code[3:]}", x, [axis])), b.real)
     ranks = np.arange(length) if last else np.arange(length)[::-1]
-    best = b.reduce("ReduceMax", b.mul(hit, ranks.reshape(-1, *[1] * (x.rank - axis - 1))), [axis], bool(op.attr("keepdims")))
+    best = b.reduce(
+        "ReduceMax",
+        b.mul(hit, ranks.reshape(-1, *[1] * (x.rank - axis - 1))),
+        [axis],
+        bool(op.attr("keepdims")),
+    )
     return b.carries(best if last else b.sub(length - 1, best), op.output)
 
 
@@ -141,7 +152,9 @@ def global_pool_as_reduction(op: Op, b: Builder) -> Value:
     b.rounds()
     if op.code == "GlobalAveragePool":
         return b.reduce("ReduceMean", x, axes)
-    return b.op("Pow", b.reduce("ReduceSum", b.op("Pow", b.op("Abs", x), op.attr("p")), axes), 1 / op.attr("p"))
+    return b.op(
+        "Pow", b.reduce("ReduceSum", b.op("Pow", b.op("Abs", x), op.attr("p")), axes), 1 / op.attr("p")
+    )
 
 
 @rule("LpPool", rounds=True)

@@ -41,21 +41,41 @@ def _padded(b: Builder, x: Value, pads: tuple[int, ...], fill: float = 0) -> Val
 def conv_with_separate_padding(op: Op, b: Builder) -> Value | None:
     """Pad first."""
     _, _, pads = _explicit(op)
-    return b.like(op, _padded(b, op.input, pads), *op.inputs[1:], pads=None, auto_pad=None)[0] if any(pads) else None
+    return (
+        b.like(op, _padded(b, op.input, pads), *op.inputs[1:], pads=None, auto_pad=None)[0]
+        if any(pads)
+        else None
+    )
 
 
 @rule("Conv", mends=Cause.FORM, rounds=True)
 def patch_conv_as_pointwise(op: Op, b: Builder) -> Value | None:
     """Windows that do not overlap are folded into the channels."""
     strides, dilations, pads = _explicit(op)
-    if op.input.rank != 4 or strides != _kernel(op) or set(strides) == {1} or any(pads) or set(dilations) != {1}:
+    if (
+        op.input.rank != 4
+        or strides != _kernel(op)
+        or set(strides) == {1}
+        or any(pads)
+        or set(dilations) != {1}
+    ):
         return None
-    (batch, channels), (rows, columns), (high, wide) = op.input.shape[:2], static(op.output.shape[2:]), strides
+    (batch, channels), (rows, columns), (high, wide) = (
+        op.input.shape[:2],
+        static(op.output.shape[2:]),
+        strides,
+    )
     used = b.slice(b.slice(op.input, 2, 0, rows * high), 3, 0, columns * wide)
     patches = b.transpose(b.reshape(used, (batch * channels, rows, high, columns, wide)), (0, 2, 4, 1, 3))
     weights = op.operands[1]
     flat = b.reshape(weights, (weights.shape[0], product(weights.shape[1:]), 1, 1))
-    return b.op("Conv", b.reshape(patches, (batch, channels * high * wide, rows, columns)), flat, op.optional(2), group=op.attr("group"))
+    return b.op(
+        "Conv",
+        b.reshape(patches, (batch, channels * high * wide, rows, columns)),
+        flat,
+        op.optional(2),
+        group=op.attr("group"),
+    )
 
 
 @rule("Conv", mends=(Cause.OP, Cause.FORM), last_resort=True, rounds=True)
@@ -68,14 +88,18 @@ def convolution_as_matmul(op: Op, b: Builder) -> Value | None:
     if math.prod(out) * math.prod(kernel) > 1 << 22:
         raise Declined("its table of positions would be too large")
     taps, starts = (np.indices(each).reshape(len(space), -1) for each in (kernel, out))
-    positions = taps[:, :, None] * np.reshape(dilations, (-1, 1, 1)) + starts[:, None] * np.reshape(strides, (-1, 1, 1))
+    positions = taps[:, :, None] * np.reshape(dilations, (-1, 1, 1)) + starts[:, None] * np.reshape(
+        strides, (-1, 1, 1)
+    )
     columns = b.reshape(padded, (batch, x.shape[1], math.prod(space)))
     if set(kernel) != {1} or set(strides) != {1}:
         table = np.ravel_multi_index(tuple(positions), space).astype(np.int32)
         columns = b.op("Gather", columns, b.constant(table), axis=2)
     filters, depth = static([weights.shape[0], product(weights.shape[1:])])
     columns = b.reshape(columns, (batch, groups, depth, math.prod(out)))
-    made = b.reshape(b.op("MatMul", b.reshape(weights, (groups, filters // groups, depth)), columns), op.output.shape)
+    made = b.reshape(
+        b.op("MatMul", b.reshape(weights, (groups, filters // groups, depth)), columns), op.output.shape
+    )
     return b.add(made, b.reshape(bias, (filters, *(1,) * len(out)))) if (bias := op.optional(2)) else made
 
 
@@ -84,7 +108,11 @@ def transposed_conv_then_crop(op: Op, b: Builder) -> Value | None:
     """Its padding only crops the result."""
     _, _, pads = _explicit(op)
     extra = op.attr("output_padding") or (0,) * (len(pads) // 2)
-    if not any(pads) or op.attr("output_shape") or any(e > p for e, p in zip(extra, pads[len(extra) :], strict=True)):
+    if (
+        not any(pads)
+        or op.attr("output_shape")
+        or any(e > p for e, p in zip(extra, pads[len(extra) :], strict=True))
+    ):
         return None
     made = b.like(op, *op.inputs, pads=None, output_padding=None)[0]
     for axis, size in enumerate(static(op.output.shape[2:])):
@@ -109,7 +137,9 @@ def transposed_conv_as_conv(op: Op, b: Builder) -> Value | None:
     rows = zip(static(op.output.shape[2:]), reach, before, static(x.shape[2:]), strict=True)
     x = _padded(b, x, (*before, *(out + each - start - size for out, each, start, size in rows)))
     inputs, per_group = static(weights.shape[:2])
-    flipped = b.slice(b.reshape(weights, (groups, inputs // groups, per_group, math.prod(kernel))), 3, -1, -(2**63), -1)
+    flipped = b.slice(
+        b.reshape(weights, (groups, inputs // groups, per_group, math.prod(kernel))), 3, -1, -(2**63), -1
+    )
     flipped = b.reshape(b.transpose(flipped, (0, 2, 1, 3)), (groups * per_group, inputs // groups, *kernel))
     return b.op("Conv", x, flipped, op.optional(2), group=groups, dilations=dilations)
 
@@ -125,7 +155,13 @@ def max_pool_in_steps(op: Op, b: Builder) -> Value | None:
     # Each step may be padded by less than its window, so that no window is all padding.
     early = [min(pad, part - 1) for pad, part in zip(pads, first * 2, strict=True)]
     inner = b.op("MaxPool", op.input, kernel_shape=first, pads=early)
-    return b.op("MaxPool", inner, kernel_shape=second, strides=strides, pads=[p - e for p, e in zip(pads, early, strict=True)])
+    return b.op(
+        "MaxPool",
+        inner,
+        kernel_shape=second,
+        strides=strides,
+        pads=[p - e for p, e in zip(pads, early, strict=True)],
+    )
 
 
 @rule("MaxPool", mends=(Cause.OP, Cause.DTYPE), last_resort=True)
@@ -137,7 +173,10 @@ def max_pool_as_slices(op: Op, b: Builder) -> Value | None:
     x = _padded(b, op.input, pads, -math.inf if op.input.dtype.is_float else op.input.dtype.bounds[0])
     for axis, size in enumerate(static(op.output.shape[2:])):
         starts = [tap * dilations[axis] for tap in range(kernel[axis])]
-        x = b.op("Max", *(b.slice(x, axis + 2, s, s + (size - 1) * strides[axis] + 1, strides[axis]) for s in starts))
+        x = b.op(
+            "Max",
+            *(b.slice(x, axis + 2, s, s + (size - 1) * strides[axis] + 1, strides[axis]) for s in starts),
+        )
     return x
 
 
@@ -154,7 +193,9 @@ def average_pool_as_conv(op: Op, b: Builder) -> Value | None:
         return mean
     counts = np.ones(())
     for axis, size in enumerate(static(op.output.shape[2:])):
-        taps = np.arange(size)[:, None] * strides[axis] + np.arange(kernel[axis]) * dilations[axis] - pads[axis]
+        taps = (
+            np.arange(size)[:, None] * strides[axis] + np.arange(kernel[axis]) * dilations[axis] - pads[axis]
+        )
         counts = np.multiply.outer(counts, ((taps >= 0) & (taps < space[axis])).sum(1))
     return b.mul(mean, math.prod(kernel) / counts)
 
@@ -164,7 +205,11 @@ def sizes_as_scales(op: Op, b: Builder) -> Value | None:
     """Sizes that are whole multiples say the same as scales."""
     kind, sizes = resize_factors(op)
     ratios = [size / old for size, old in zip(sizes, static(op.input.shape), strict=True)]
-    return resized(b, op, op.input, "scales", ratios) if kind == "sizes" and all(r == int(r) for r in ratios) else None
+    return (
+        resized(b, op, op.input, "scales", ratios)
+        if kind == "sizes" and all(r == int(r) for r in ratios)
+        else None
+    )
 
 
 @rule("Resize", "Upsample", mends=Cause, last_resort=True)
@@ -180,4 +225,6 @@ def nearest_as_repetition(op: Op, b: Builder) -> Value | None:
     if any(ratio != int(ratio) for ratio in ratios):
         return None
     spaced = b.reshape(op.input, [each for size in before for each in (size, 1)])
-    return b.reshape(b.expand(spaced, [e for size, r in zip(before, ratios, strict=True) for e in (size, int(r))]), after)
+    return b.reshape(
+        b.expand(spaced, [e for size, r in zip(before, ratios, strict=True) for e in (size, int(r))]), after
+    )

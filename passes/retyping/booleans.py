@@ -179,7 +179,10 @@ def where_on_integers(op: Op, b: Builder) -> Value | None:
     if not op.output.dtype.is_integer:
         return None
     b.require_fit(b.real, *branches)
-    terms = [b.mul(carrier_of(b, v, b.real), _gate(b, condition, b.real, w)) for v, w in zip(branches, (True, False), strict=True)]
+    terms = [
+        b.mul(carrier_of(b, v, b.real), _gate(b, condition, b.real, w))
+        for v, w in zip(branches, (True, False), strict=True)
+    ]
     return b.carries(b.add(*terms), op.output)
 
 

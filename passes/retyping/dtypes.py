@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from contextlib import suppress
 from functools import cache
 
+import numpy as np
+
 from onnxlower.backend import BackendHandler, Cause
 from onnxlower.ir import (
     BFLOAT16,
@@ -23,6 +25,7 @@ from onnxlower.ir import (
     DType,
     Module,
     Op,
+    Tensor,
     TensorType,
     Value,
     type_string,
@@ -66,12 +69,16 @@ def destinations(handler: BackendHandler, source: DType) -> list[DType]:
         mask_type = source is BOOL and dtype is real_dtype(handler)
         return not handler.is_dtype_supported("Add", "A", dtype), not mask_type, hops
 
-    return sorted((each for each in _PREFERRED if each is not source and each.is_float >= source.is_float), key=distance)
+    return sorted(
+        (each for each in _PREFERRED if each is not source and each.is_float >= source.is_float), key=distance
+    )
 
 
 def _takes(handler: BackendHandler, op: Op, variable: str, dtype: DType) -> bool:
     formals = [each for each in (*op.kind.operands, *op.kind.results) if each.variable == variable]
-    return type_string(dtype) in formals[0].allowed and handler.is_dtype_supported(op.code, formals[0].role, dtype)
+    return type_string(dtype) in formals[0].allowed and handler.is_dtype_supported(
+        op.code, formals[0].role, dtype
+    )
 
 
 def _variables(op: Op) -> dict[str, DType]:
@@ -98,6 +105,10 @@ def _retype(op: Op, b: Builder, narrow: bool) -> Sequence[Value | None] | None:
             options = [b.real] * (source is not b.real)  # where rules can take the op apart
         if narrow and source is DOUBLE and FLOAT in options:
             b.rounds()
+            if huge := next(
+                (v for v in op.operands if v.tensor and v.dtype is DOUBLE and _overflows(v.tensor)), None
+            ):
+                raise Declined(f"the constant {huge.name!r} is beyond float32")
             b.note("narrowed", f"{op.code} {op.label!r} computes in float32 instead of float64")
             chosen[variable] = FLOAT
         elif dtype := _first_proved(op, variable, options, b):
@@ -105,6 +116,10 @@ def _retype(op: Op, b: Builder, narrow: bool) -> Sequence[Value | None] | None:
     if not chosen or (narrow and DOUBLE not in wrong.values()):
         return None
     return retyped(op, b, chosen)
+
+
+def _overflows(tensor: Tensor) -> bool:
+    return any((np.isfinite(block) & (np.abs(block) > FLOAT.bounds[1])).any() for block in tensor.blocks())
 
 
 def _first_proved(op: Op, variable: str, options: list[DType], b: Builder) -> DType | None:
@@ -180,7 +195,9 @@ def retype_regions(module: Module, run: Run) -> Module:
     """Move the refused ops of a group, with all that lie between them, to one legal type."""
     handler = run.handler
     assert handler is not None
-    refused = {op for op in module.graph.walk() if any(r.cause is Cause.DTYPE for r in handler.refusals(op, run))}
+    refused = {
+        op for op in module.graph.walk() if any(r.cause is Cause.DTYPE for r in handler.refusals(op, run))
+    }
     dtypes = {dtype for op in refused for dtype in _variables(op).values()} - {real_dtype(handler)}
     moves = Moves(run)
     for group in type_groups(module.graph, dtypes.__contains__) if dtypes else ():
@@ -203,4 +220,6 @@ def _between(members: list[Member], seeds: set[Op]) -> list[Member]:
     for op, _ in reversed(members):
         if op in seeds or not before.isdisjoint(op.results):
             before.update(op.operands)
-    return [(op, v) for op, v in members if op in seeds or (op.results[0] in after and op.results[0] in before)]
+    return [
+        (op, v) for op, v in members if op in seeds or (op.results[0] in after and op.results[0] in before)
+    ]

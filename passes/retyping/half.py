@@ -49,7 +49,9 @@ def _narrowed(constant: Value, b: Builder) -> Value:
         b.note("saturated", f"constant {constant.name!r}, {found}, was saturated to ±{_LARGEST:g}")
     if tensor.size <= 16:  # an epsilon must not vanish
         array = tensor.array()
-        tensor = Tensor.of(np.where(array == 0, array, np.copysign(np.maximum(np.abs(array), _SMALLEST), array)), FLOAT)
+        tensor = Tensor.of(
+            np.where(array == 0, array, np.copysign(np.maximum(np.abs(array), _SMALLEST), array)), FLOAT
+        )
     return b.run.canonical(Value.constant(tensor.cast(FLOAT16, saturated), constant.name))
 
 
@@ -65,14 +67,18 @@ def _counting_ops(ops: Sequence[Op], run: Run) -> set[Op]:
         live = [v for v in floats if v.tensor is None]
         if op.code == "Cast" and op.input.type and not op.input.dtype.is_float:
             live = []
-        elif not counted.issuperset(live) or (not live and not all(run.ranges[v].integral for v in floats)):
-            continue
-        elif op.code == "MatMul" and not all(run.ranges[v].integral for v in floats):
+        elif (
+            not counted.issuperset(live)
+            or (not live and not all(run.ranges[v].integral for v in floats))
+            or (op.code == "MatMul" and not all(run.ranges[v].integral for v in floats))
+        ):
             continue
         results = [v for v in op.results if element_dtype(v.type) is FLOAT]
         spans = [run.ranges[v] for v in results]
         if any(v.tensor and run.ranges[v].magnitude > _MASK for v in floats) or (
-            op.code == "Mul" and all(run.ranges[v].magnitude <= 1 for v in live) and any((v.scalar or 0) < 0 for v in floats)
+            op.code == "Mul"
+            and all(run.ranges[v].magnitude <= 1 for v in live)
+            and any((v.scalar or 0) < 0 for v in floats)
         ):
             continue  # a mask, not a count
         counted.update(results)
@@ -92,26 +98,50 @@ def _overflowing_ops(module: Module, ops: Sequence[Op], run: Run) -> dict[Op, st
         if op.code in families.RESHAPES | {"Transpose"} and op.output in summed:
             summed.add(op.input)
     large = {v: "is bounded beyond float16" for v in module.graph.inputs if v.name in module.grants.ranges}
-    large = {v: why for v, why in large.items() if element_dtype(v.type) is FLOAT and run.ranges[v].magnitude > _LARGEST}
+    large = {
+        v: why
+        for v, why in large.items()
+        if element_dtype(v.type) is FLOAT and run.ranges[v].magnitude > _LARGEST
+    }
     kept: dict[Op, str] = {}
     for op in ops:
-        if op.code in _HEAVY or op.code == "Cast" or not op.results or element_dtype(op.results[0].type) is not FLOAT:
+        if (
+            op.code in _HEAVY
+            or op.code == "Cast"
+            or not op.results
+            or element_dtype(op.results[0].type) is not FLOAT
+        ):
             continue
-        reason = next((large[v] for v in op.operands if v in large), None) or _starts_overflow(op, summed, run)
+        reason = next((large[v] for v in op.operands if v in large), None) or _starts_overflow(
+            op, summed, run
+        )
         if reason is not None:
             kept[op] = reason
-            shrinks = op.code not in _LIGHT or op.code in ("Sqrt", "Log", "Div", "Reciprocal", "Tanh", "Sigmoid")
+            shrinks = op.code not in _LIGHT or op.code in (
+                "Sqrt",
+                "Log",
+                "Div",
+                "Reciprocal",
+                "Tanh",
+                "Sigmoid",
+            )
             if not shrinks and run.ranges[op.results[0]].magnitude > _LARGEST:
                 large.update(dict.fromkeys(op.results, reason))
     return kept
 
 
 def _starts_overflow(op: Op, summed: set[Value], run: Run) -> str | None:
-    factor = next((abs(v.scalar) for v in op.operands if v.scalar), None) if op.code in ("Mul", "Div") else None
-    mask = op.code == "Mul" and any((v.scalar or 0) < -_LARGEST or (v.scalar or 0) > 1e30 for v in op.operands)
+    factor = (
+        next((abs(v.scalar) for v in op.operands if v.scalar), None) if op.code in ("Mul", "Div") else None
+    )
+    mask = op.code == "Mul" and any(
+        (v.scalar or 0) < -_LARGEST or (v.scalar or 0) > 1e30 for v in op.operands
+    )
     if factor and not mask and not _SMALLEST_NORMAL <= factor <= _LARGEST and np.isfinite(factor):
         return f"scales by {factor:g}"
-    squares = (op.code == "Pow" and op.operands[1].scalar == 2) or (op.code == "Mul" and len(set(op.inputs)) == 1)
+    squares = (op.code == "Pow" and op.operands[1].scalar == 2) or (
+        op.code == "Mul" and len(set(op.inputs)) == 1
+    )
     if (squares or op.code == "Exp") and op.output in summed:
         return "feeds a sum and may overflow" if run.ranges[op.output].magnitude > _LARGEST / 4096 else None
     if op.code in ("ReduceSumSquare", "ReduceL2"):
@@ -138,14 +168,16 @@ def to_fp16(module: Module, run: Run) -> Module:
     for group in type_groups(module.graph, lambda dtype: dtype is FLOAT):
         for op, variable in group.members:
             if op not in kept and _has_half_form(op, variable, run):
-                chosen[op.results[0]] = {v: FLOAT16 for v in _float_variables(op) if _has_half_form(op, v, run)}
+                chosen[op.results[0]] = {
+                    v: FLOAT16 for v in _float_variables(op) if _has_half_form(op, v, run)
+                }
 
     @rule(rounds=True)
     def compute_in_half(op: Op, b: Builder) -> Sequence[Value | None] | None:
         """Do an op in float16."""
         if not op.results or (dtypes := chosen.pop(op.results[0], None)) is None:
             return None
-        return retyped(op, b, dtypes, lambda value, _: _entering(value, b), same_numbers=False)
+        return retyped(op, b, dtypes, lambda value, _: _entering(value, b))
 
     module = rewrite(module, run, RuleSet(compute_in_half), tidy=False, lowering=True, sweeps=1)
     run.adopt(module)
@@ -154,7 +186,11 @@ def to_fp16(module: Module, run: Run) -> Module:
 
 def _float_variables(op: Op) -> list[str]:
     bound = bound_values(op).items()
-    return [v for v, (operands, _) in bound if operands and element_dtype(operands[0].type) is FLOAT and not why_fixed(op, v)]
+    return [
+        v
+        for v, (operands, _) in bound
+        if operands and element_dtype(operands[0].type) is FLOAT and not why_fixed(op, v)
+    ]
 
 
 def _has_half_form(op: Op, variable: str, run: Run) -> bool:
@@ -162,7 +198,9 @@ def _has_half_form(op: Op, variable: str, run: Run) -> bool:
     if type_string(FLOAT16) not in formal.allowed or op.code in families.RANDOM or op.code == "Range":
         return False
     handler = run.handler
-    takes = handler and [handler.is_dtype_supported(op.code, formal.role, dtype) for dtype in (FLOAT, FLOAT16)]
+    takes = handler and [
+        handler.is_dtype_supported(op.code, formal.role, dtype) for dtype in (FLOAT, FLOAT16)
+    ]
     return takes != [True, False]
 
 

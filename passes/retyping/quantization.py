@@ -16,7 +16,9 @@ _MOVES = families.RESHAPES | {"Transpose", "Split", "Slice"}
 @rule("QuantizeLinear -> DequantizeLinear", rounds=True)
 def strip_16_bit_pair(quantize: Op, dequantize: Op, b: Builder) -> Value | None:
     """Leave out a 16-bit pair. Values beyond its range are no longer clipped."""
-    same = quantize.inputs[1:] == dequantize.inputs[1:] and quantized_axis(quantize) == quantized_axis(dequantize)
+    same = quantize.inputs[1:] == dequantize.inputs[1:] and quantized_axis(quantize) == quantized_axis(
+        dequantize
+    )
     wide = quantize.output.dtype in (INT16, UINT16) and quantize.input.dtype is dequantize.output.dtype
     return quantize.input if same and wide else None
 
@@ -32,7 +34,9 @@ def dequantize_weights(op: Op, b: Builder) -> Value | None:
         if block := op.attr("block_size"):
             axis = axis_of(op)
             return np.take(per_axis, np.arange(steps.shape[axis]) // block, axis)
-        return per_axis.reshape([-1 if per_axis.size > 1 and a == axis_of(op) else 1 for a in range(steps.ndim)])
+        return per_axis.reshape(
+            [-1 if per_axis.size > 1 and a == axis_of(op) else 1 for a in range(steps.ndim)]
+        )
 
     centred = (steps - spread(zero[0]) if zero else steps).astype(np.float32)
     return b.constant(centred * spread(scale).astype(np.float32), op.output.dtype)
@@ -64,7 +68,12 @@ def regroup_quantized(module: Module, run: Run) -> Module:
         chain = [op]
         while (earlier := b.producer(chain[0].input)) and earlier.code in _MOVES:
             chain.insert(0, earlier)
-        if earlier is None or earlier.code != "DequantizeLinear" or earlier.input.tensor or len(earlier.operands) < 3:
+        if (
+            earlier is None
+            or earlier.code != "DequantizeLinear"
+            or earlier.input.tensor
+            or len(earlier.operands) < 3
+        ):
             return None
         axis = quantized_axis(earlier)
         for step in chain if axis is not None else ():
@@ -72,7 +81,9 @@ def regroup_quantized(module: Module, run: Run) -> Module:
         settings = {} if axis is None else {"axis": axis}
         scaling = earlier.inputs[1:]
         return [
-            b.op("DequantizeLinear", b.op("QuantizeLinear", each, *scaling, **settings), *scaling, **settings) if again else each
+            b.op("DequantizeLinear", b.op("QuantizeLinear", each, *scaling, **settings), *scaling, **settings)
+            if again
+            else each
             for each, again in zip(b.like(op, *op.inputs), wanted, strict=True)
         ]
 

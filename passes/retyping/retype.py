@@ -11,9 +11,13 @@ from ..analysis.type_groups import bound_values
 from ..rewriting import Builder
 
 # The results are elements of the operands, or depend only on their order.
-_SELECTING = families.REARRANGING | families.COMPARISONS | frozenset(
-    "ArgMax ArgMin Clip Concat Max MaxPool GlobalMaxPool Min NonZero OneHot Pad ReduceMax ReduceMin Relu "
-    "Shape Size TopK Trilu Unique Where".split()
+_SELECTING = (
+    families.REARRANGING
+    | families.COMPARISONS
+    | frozenset(
+        "ArgMax ArgMin Clip Concat Max MaxPool GlobalMaxPool Min NonZero OneHot Pad ReduceMax ReduceMin Relu "
+        "Shape Size TopK Trilu Unique Where".split()
+    )
 )
 _EXACT_IN_ANY_FLOAT = frozenset("Abs Ceil Floor IsInf IsNaN Neg Round Sign".split())
 # Done in a float of twice the precision and rounded back, these are still correctly rounded.
@@ -28,7 +32,11 @@ _WHOLE_ARITHMETIC = (_MODULAR - {"BitwiseAnd", "BitwiseOr", "BitwiseXor", "Bitwi
 
 
 def selects(op: Op) -> bool:
-    scatters = op.code in ("ScatterND", "ScatterElements") and op.attr("reduction", "none") in ("none", "min", "max")
+    scatters = op.code in ("ScatterND", "ScatterElements") and op.attr("reduction", "none") in (
+        "none",
+        "min",
+        "max",
+    )
     return op.code in _SELECTING or scatters
 
 
@@ -97,7 +105,11 @@ def _prove_whole(
     b.grounds |= ideal.grounds
     if op.code == "Div" and dtype.is_float:  # strictly inside, a quotient cannot round up to the next integer
         ideal = integers(-b.range(op.input).magnitude - 1, b.range(op.input).magnitude + 1)
-        wraps = source.is_integer and b.range(op.input).low == source.bounds[0] < 0 and b.range(op.operands[1]).low < 0
+        wraps = (
+            source.is_integer
+            and b.range(op.input).low == source.bounds[0] < 0
+            and b.range(op.operands[1]).low < 0
+        )
     else:
         wraps = not ideal.within(*source.exact_bounds)
     if wraps or not (ideal.integral and ideal.within(*dtype.exact_bounds)):
@@ -110,7 +122,6 @@ def retyped(
     b: Builder,
     dtypes: Mapping[str, DType],
     enter: Callable[[Value, DType], Value] | None = None,
-    same_numbers: bool = True,
 ) -> list[Value | None]:
     """The op with other types for some type variables, between Casts. It proves nothing."""
     inputs = []
@@ -123,8 +134,12 @@ def retyped(
             results.append(old and new)
         elif op.code == "Div" and new.dtype.is_float and not old.dtype.is_float:
             results.append(b.carries(truncated(b, new), old))
+        elif old.dtype.is_float or (
+            op.code in _MODULAR and not b.run.ranges.ideal(op).within(*old.dtype.bounds)
+        ):
+            results.append(b.cast(new, old.dtype))  # this Cast rounds or wraps
         else:
-            results.append(b.carries(new, old) if same_numbers and not old.dtype.is_float else b.cast(new, old.dtype))
+            results.append(b.carries(new, old))
     return results
 
 

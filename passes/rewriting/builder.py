@@ -149,7 +149,9 @@ class Builder(GraphBuilder):
         for value in values:
             if not self.fits(value, dtype):
                 found = self.run.ranges[value]
-                raise Declined(f"{value.name!r} is {found}, which {dtype} does not hold", self.range_hint(value))
+                raise Declined(
+                    f"{value.name!r} is {found}, which {dtype} does not hold", self.range_hint(value)
+                )
 
     def fits(self, value: Value, dtype: DType) -> bool:
         if dtype.holds(value.dtype):
@@ -184,8 +186,14 @@ class Builder(GraphBuilder):
     def constant(self, data: Any, dtype: DType | None = None) -> Value:
         return self.run.canonical(super().constant(data, dtype))
 
-    def emit(self, kind: OpKind, inputs: Sequence[Value | None], attrs: Attributes, count: int = 1) -> list[Value]:
-        if kind.version < 8 and kind.code in ("Max", "Min", "Sum", "Mean") and len({v and v.type for v in inputs}) > 1:
+    def emit(
+        self, kind: OpKind, inputs: Sequence[Value | None], attrs: Attributes, count: int = 1
+    ) -> list[Value]:
+        if (
+            kind.version < 8
+            and kind.code in ("Max", "Min", "Sum", "Mean")
+            and len({v and v.type for v in inputs}) > 1
+        ):
             raise NeedsOpset(f"before opset 8, {kind.code} does not broadcast")
         op = self._typed(kind, tuple(inputs), attrs, count)
         if (constants := self.fold(op)) is not None:
@@ -209,8 +217,15 @@ class Builder(GraphBuilder):
     def fold(self, op: Op) -> list[Value] | None:
         """The results as constants, if they are known and the file can afford them."""
         run, first = self.run, op.outputs[0]
-        if first is not None and first.content is not None and is_static(first.content) and len(op.outputs) == 1:
-            tensor = Tensor.of(first.content, first.dtype).reshaped([d for d in first.shape if isinstance(d, int)])
+        if (
+            first is not None
+            and first.content is not None
+            and is_static(first.content)
+            and len(op.outputs) == 1
+        ):
+            tensor = Tensor.of(first.content, first.dtype).reshaped(
+                [d for d in first.shape if isinstance(d, int)]
+            )
             return [run.canonical(Value.constant(tensor, first.name, first.notes))]
         if op.kind.code not in FOLDABLE or any(v is not None and v.tensor is None for v in op.inputs):
             return None
@@ -277,16 +292,24 @@ class Builder(GraphBuilder):
         source = self.unreshaped(value)
         if source.known_shape == shape:
             return source
-        empty = 0 in shape
         for each in (source, value):
             if (entries := reshape_entries(each, shape)) is not None:
-                result = self.op("Reshape", each, shape=entries, allowzero=1 if empty and 0 in entries else None)
+                result = self.op("Reshape", each, shape=entries, allowzero=1 if 0 in shape else None)
                 break
         else:
-            open_axis = None if empty else max(range(len(shape)), key=lambda axis: _obscurity(shape[axis]))
-            operand = self.shape_operand([-1 if axis == open_axis else d for axis, d in enumerate(shape)])
-            result = self.op("Reshape", source, operand, allowzero=1 if empty else None)
+            result = self._reshape_at_run_time(source, shape)
         return self._known_to_have(result, shape)
+
+    def _reshape_at_run_time(self, value: Value, shape: tuple[Dim, ...]) -> Value:
+        if self.opset >= 14 or 0 in shape:
+            return self.op("Reshape", value, self.shape_operand(shape), allowzero=1)
+        # Here a size that turns out to be 0 would mean "copy". The inputs' own are taken to be positive.
+        open_axis = max(range(len(shape)), key=lambda axis: _obscurity(shape[axis]))
+        sizes = [-1 if axis == open_axis else dim for axis, dim in enumerate(shape)]
+        for dim in (dim for dim in sizes if isinstance(dim, Symbolic) and dim.anonymous):
+            if dim not in self.run.dim_sources or self.producer(self.run.dim_sources[dim][0]):
+                raise NeedsOpset("before opset 14, Reshape cannot take a computed size that may be 0")
+        return self.op("Reshape", value, self.shape_operand(sizes))
 
     def _known_to_have(self, value: Value, shape: tuple[Dim, ...]) -> Value:
         if value.tensor is not None or value.known_shape == shape:
@@ -309,7 +332,10 @@ class Builder(GraphBuilder):
         left: Dim = dim
         unit = Symbolic(1, dim.symbols)
         for known in [dim] if dim in sources else sorted(sources, key=lambda d: (d != unit, d.coefficient)):
-            while isinstance(left, Symbolic) and (rest := quotient(left, Symbolic(1, known.symbols))) is not None:
+            while (
+                isinstance(left, Symbolic)
+                and (rest := quotient(left, Symbolic(1, known.symbols))) is not None
+            ):
                 value, axis = sources[known]
                 size = self.op("Gather", self.op("Shape", value), self.constant([axis], INT64))
                 exact = quotient(rest, known.coefficient)

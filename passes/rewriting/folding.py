@@ -66,7 +66,9 @@ def _mod(op: Op, a: Array, b: Array) -> Any:
 def _power(op: Op, a: Array, b: Array) -> Any:
     result = np.power(a.astype(np.float64), b.astype(np.float64))
     if not op.input.dtype.is_float:
-        _require((result == np.floor(result)).all() and (abs(result) <= min(op.input.dtype.bounds[1], 2**53)).all())
+        _require(
+            (result == np.floor(result)).all() and (abs(result) <= min(op.input.dtype.bounds[1], 2**53)).all()
+        )
     return result
 
 
@@ -81,7 +83,9 @@ def _slice(op: Op, x: Array, *_: Any) -> Any:
     index = [slice(None)] * x.ndim
     for axis, bounds in slices(op).items():
         taken = picked(x.shape[axis], *bounds)
-        index[axis] = slice(taken.start, taken.stop if taken.stop >= 0 else None, taken.step) if taken else slice(0)
+        index[axis] = (
+            slice(taken.start, taken.stop if taken.stop >= 0 else None, taken.step) if taken else slice(0)
+        )
     return x[tuple(index)]
 
 
@@ -93,7 +97,13 @@ def _split(op: Op, x: Array, *_: Any) -> Any:
 
 def _pad(op: Op, x: Array, *_: Any) -> Any:
     pads, mode = padding(op), op.attr("mode")
-    _require(all(0 <= each < (size if mode == "reflect" else math.inf) for pair, size in zip(pads, x.shape, strict=True) for each in pair))
+    _require(
+        all(
+            0 <= each < (size if mode == "reflect" else math.inf)
+            for pair, size in zip(pads, x.shape, strict=True)
+            for each in pair
+        )
+    )
     fill = {"constant_values": parameter(op, "value", 0)} if mode == "constant" else {}
     return np.pad(x, pads, mode, **fill)
 
@@ -147,7 +157,10 @@ def _position(function: Kernel) -> Kernel:
 def _quantize(op: Op, x: Array, scale: Array, zero: Array | None = None) -> Any:
     _require(op.output.dtype.is_integer and x.dtype == scale.dtype == np.float32)
     _require(not op.attr("block_size") and not op.attr("precision"))
-    shape = [-1 if scale.size > 1 and axis == normal_axis(op.attr("axis", 1), x.ndim) else 1 for axis in range(x.ndim)]
+    shape = [
+        -1 if scale.size > 1 and axis == normal_axis(op.attr("axis", 1), x.ndim) else 1
+        for axis in range(x.ndim)
+    ]
     steps = np.rint(x / scale.reshape(shape)) + (0 if zero is None else zero.reshape(shape))
     return np.clip(steps, *op.output.dtype.bounds)
 
@@ -247,7 +260,10 @@ def evaluate(op: Op) -> Sequence[Tensor] | None:
         if [np.shape(array) for array in arrays] != shapes:
             return None
         with np.errstate(all="ignore"):
-            return [Tensor.of(np.asarray(a).astype(v.dtype.numpy, copy=False), v.dtype) for a, v in zip(arrays, op.results, strict=True)]
+            return [
+                Tensor.of(np.asarray(a).astype(v.dtype.numpy, copy=False), v.dtype)
+                for a, v in zip(arrays, op.results, strict=True)
+            ]
     except (Declined, ValueError, IndexError, OverflowError):  # it would fail at run time too
         return None
     finally:

@@ -99,13 +99,19 @@ class _Search:
             known += [each for each in declines if each not in known]
         return found
 
-    def _best(self, op: Op, causes: set[Cause], path: tuple[object, ...], declines: list[Decline]) -> Rewrite | None:
+    def _best(
+        self, op: Op, causes: set[Cause], path: tuple[object, ...], declines: list[Decline]
+    ) -> Rewrite | None:
         """The cheapest rewrite that is legal all the way down."""
         found: list[Rewrite] = []
         signature = (op.code, op.attrs.key, *(value and value.type for value in (*op.inputs, *op.outputs)))
         if signature in path or len(path) >= MAX_DEPTH:
             return None
-        candidates = [each for each in self.rules[op.code] if not causes.isdisjoint(each.mends)]
+        # A bridge is mended later, outside this search, so its history has to stop a circle.
+        history = op.origin.rules if op.origin and op.code == "Cast" else ()
+        candidates = [
+            r for r in self.rules[op.code] if not causes.isdisjoint(r.mends) and history.count(r.name) < 2
+        ]
         for each in sorted(candidates, key=lambda each: each.last_resort):
             if (found and each.last_resort) or self.failures > MAX_FAILURES_PER_OP:
                 break
@@ -138,7 +144,11 @@ class _Search:
             inner = self._best(new, {refusal.cause for refusal in refusals}, path, declines)
             if inner is None:
                 why = next((d for d in declines if d.hint), None) or Decline("", refusals[0].message)
-                reason = why.reason if why.reason.startswith("its ") else f"its {new.code} is not legal: {why.reason}"
+                reason = (
+                    why.reason
+                    if why.reason.startswith("its ")
+                    else f"its {new.code} is not legal: {why.reason}"
+                )
                 raise Declined(reason, why.hint) from Declined(refusals[0].message)
             made.absorb(inner)
             spliced, replaced = splice(inner, new, self.run)

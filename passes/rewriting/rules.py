@@ -154,7 +154,9 @@ def attempt(each: Rule, op: Op, b: Builder, lowering: bool) -> Rewrite | None:
         if old is not None and new is not None and (new is old or contradict(old.type, new.type)):
             if new is old:
                 return None
-            raise InputError(f"rule {each.name} turned {op.code} {op.label!r} from {old.type} into {new.type}")
+            raise InputError(
+                f"rule {each.name} turned {op.code} {op.label!r} from {old.type} into {new.type}"
+            )
     ops = live(b.ops, [new for old, new in zip(op.outputs, results, strict=False) if old and new])
     grounds = {each.name: set(b.grounds)} if b.grounds else {}
     rounded = {each.name} if b.rounded else set()

@@ -65,7 +65,13 @@ def rewrite(
 
 class _Sweep:
     def __init__(
-        self, run: Run, rules: RuleSet, tidy: bool, lowering: bool, guard: Guard | None, fallback: Fallback | None
+        self,
+        run: Run,
+        rules: RuleSet,
+        tidy: bool,
+        lowering: bool,
+        guard: Guard | None,
+        fallback: Fallback | None,
     ) -> None:
         self.run, self.rules, self.tidy, self.lowering = run, rules, tidy, lowering
         self.guard, self.fallback = guard, fallback
@@ -152,13 +158,18 @@ class _Sweep:
             return op
         outputs = op.outputs
         news = attrs is not op.attrs or any(
-            old is not new and old and new and (old.type != new.type or old.content != new.content or bool(new.tensor) > bool(old.tensor))
+            old is not new
+            and old
+            and new
+            and (old.type != new.type or old.content != new.content or bool(new.tensor) > bool(old.tensor))
             for old, new in zip(op.inputs, inputs, strict=True)
         )
         if news:
             inferred = infer(op.kind, inputs, attrs, len(outputs), self.run.dialect)
             operands = [value for value in inputs if value]
-            outputs = tuple(old and refined(old, new, operands) for old, new in zip(outputs, inferred, strict=True))
+            outputs = tuple(
+                old and refined(old, new, operands) for old, new in zip(outputs, inferred, strict=True)
+            )
             for old, new in zip(op.outputs, outputs, strict=True):
                 if old is not None and new is not None and new is not old:
                     self.replaced[old], self.uses[new] = new, self.uses.get(old, 0)
@@ -193,7 +204,9 @@ class _Sweep:
                 found = attempt(each, op, self.builder, self.lowering)
             except Declined as declined:
                 if self.lowering and op.results:
-                    self.run.journal.declines[op.results[0]] = [Decline(each.name, declined.reason, declined.hint)]
+                    self.run.journal.declines[op.results[0]] = [
+                        Decline(each.name, declined.reason, declined.hint)
+                    ]
                 continue
             if found is not None and (self.guard is None or self.guard(op, found.ops)):
                 return found

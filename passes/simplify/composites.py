@@ -49,8 +49,14 @@ def _gate_kind(b: Builder, gate: Value, x: Value) -> str | None:
         if curve.code == "Erf":
             return "none" if _is_multiple(b, curve.input, x, math.sqrt(0.5)) else None
         scale, rest = _factors(b, curve.input, x)
-        inner = b.producer(rest[0], "Add") if len(rest) == 1 and _close(scale, math.sqrt(2 / math.pi)) else None
-        if inner and x in inner.operands and _is_multiple(b, inner.operands[inner.input is x], x, 0.044715, 3):
+        inner = (
+            b.producer(rest[0], "Add") if len(rest) == 1 and _close(scale, math.sqrt(2 / math.pi)) else None
+        )
+        if (
+            inner
+            and x in inner.operands
+            and _is_multiple(b, inner.operands[inner.input is x], x, 0.044715, 3)
+        ):
             return "tanh"
     return None
 
@@ -93,7 +99,13 @@ def fuse_layer_norm(op: Op, b: Builder) -> Value | None:
         return None
     variance, epsilon = sorted(guarded.operands, key=lambda each: each.tensor is not None)
     x, mean, spread = difference.input, _trailing_mean(b, difference.operands[1]), _trailing_mean(b, variance)
-    if mean is None or spread is None or epsilon.scalar is None or mean != (x, spread[1]) or x.type != op.output.type:
+    if (
+        mean is None
+        or spread is None
+        or epsilon.scalar is None
+        or mean != (x, spread[1])
+        or x.type != op.output.type
+    ):
         return None
     if not _is_multiple(b, spread[0], centred, 1, 2) or x.dtype.bits > 32:  # it would compute in float32
         return None
@@ -108,7 +120,11 @@ def constant_into_layer_norm(norm: Op, op: Op, b: Builder) -> Value | None:
     shape = norm.input.shape[axis_of(norm) :]
     if constant.tensor is None or len(norm.results) > 1 or norm.optional(2) or b.is_shared(norm.output):
         return None
-    if op.output.shape != norm.output.shape or constant.shape[-len(shape) :] != shape or constant.tensor.size != product(shape):
+    if (
+        op.output.shape != norm.output.shape
+        or constant.shape[-len(shape) :] != shape
+        or constant.tensor.size != product(shape)
+    ):
         return None
     constant = b.reshape(constant, shape)
     if op.code == "Add":

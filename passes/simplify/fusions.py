@@ -32,7 +32,11 @@ def _rescaled(b: Builder, conv: Op, factor: Array | None, shift: Array) -> Value
     """The convolution times `factor` plus `shift`, both per output channel."""
     weights, bias = conv.operands[1], conv.optional(2)
     # In half precision, the scaled weights could overflow or vanish.
-    if b.is_shared(conv.output) or weights.tensor is None or (factor is not None and weights.dtype not in (FLOAT, DOUBLE)):
+    if (
+        b.is_shared(conv.output)
+        or weights.tensor is None
+        or (factor is not None and weights.dtype not in (FLOAT, DOUBLE))
+    ):
         return None
     total = (_array(bias) if bias else 0) * (1 if factor is None else factor) + shift
     if not (np.abs([total, total if factor is None else factor]) <= weights.dtype.bounds[1]).all():
@@ -42,9 +46,13 @@ def _rescaled(b: Builder, conv: Op, factor: Array | None, shift: Array) -> Value
             return None
         shape, groups = weights.tensor.shape, conv.attr("group")
         if conv.code == "Conv":
-            scaled = weights.tensor.reshaped((len(factor), weights.tensor.size // len(factor))).scaled(factor[:, None])
+            scaled = weights.tensor.reshaped((len(factor), weights.tensor.size // len(factor))).scaled(
+                factor[:, None]
+            )
         else:
-            by_group = weights.tensor.reshaped((groups, shape[0] // groups, shape[1], int(np.prod(shape[2:]))))
+            by_group = weights.tensor.reshaped(
+                (groups, shape[0] // groups, shape[1], int(np.prod(shape[2:])))
+            )
             scaled = by_group.scaled(factor.reshape(groups, 1, -1, 1))
         weights = Value.constant(scaled.reshaped(shape), weights.name)
     has_bias = bias is not None or total.any()
@@ -111,9 +119,15 @@ def matmul_add_as_gemm(matmul: Op, add: Op, b: Builder) -> Value | None:
     """For matrices, if the bias does not widen the product."""
     product = matmul.output
     bias = add.operands[add.operands[0] is product]
-    if b.is_shared(product) or product.dtype not in (FLOAT, DOUBLE) or [v.rank for v in matmul.operands] != [2, 2]:
+    if (
+        b.is_shared(product)
+        or product.dtype not in (FLOAT, DOUBLE)
+        or [v.rank for v in matmul.operands] != [2, 2]
+    ):
         return None
-    fits = bias.rank <= 2 and all(d in (1, full) for d, full in zip(padded(bias.shape, 2), product.shape, strict=True))
+    fits = bias.rank <= 2 and all(
+        d in (1, full) for d, full in zip(padded(bias.shape, 2), product.shape, strict=True)
+    )
     return b.op("Gemm", *matmul.operands, bias) if fits else None
 
 
@@ -122,7 +136,13 @@ def gemm_between_reshapes(before: Op, gemm: Op, after: Op, b: Builder) -> Value 
     """MatMul takes the leading axes as they are."""
     x, weights, bias = before.input, gemm.operands[1], gemm.optional(2)
     plain = [gemm.attr(name) for name in ("alpha", "beta", "transA", "transB")] == [1, 1, 0, 0]
-    if not plain or b.is_shared(gemm.output) or b.is_shared(before.output) or x.rank < 3 or (bias and bias.rank > 1):
+    if (
+        not plain
+        or b.is_shared(gemm.output)
+        or b.is_shared(before.output)
+        or x.rank < 3
+        or (bias and bias.rank > 1)
+    ):
         return None
     if x.shape[-1] != before.output.shape[-1] or after.output.shape != (*x.shape[:-1], gemm.output.shape[-1]):
         return None

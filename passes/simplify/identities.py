@@ -17,7 +17,9 @@ def uniform(value: Value | None) -> float | None:
     if not tensor or not 0 < tensor.size <= _SCANNED_ELEMENTS or tensor.dtype.numpy.kind not in "biuf":
         return None
     flat = tensor.array().reshape(-1)
-    if flat.size > 1 and (flat[0] != flat[-1] or (flat != flat[0]).any() or np.signbit(flat).any() != np.signbit(flat).all()):
+    if flat.size > 1 and (
+        flat[0] != flat[-1] or (flat != flat[0]).any() or np.signbit(flat).any() != np.signbit(flat).all()
+    ):
         return None
     number: float = flat[0].item()
     return number
@@ -56,7 +58,9 @@ def neutral_operand(op: Op, b: Builder) -> Value | None:
         number = uniform(other)
         if number != (op.code in ("Mul", "Div", "Pow", "And")) or kept.shape != op.output.shape:
             continue
-        changes_sign = op.code in ("Add", "Sub") and kept.dtype.is_float and np.signbit(number) == (op.code == "Sub")
+        changes_sign = (
+            op.code in ("Add", "Sub") and kept.dtype.is_float and np.signbit(number) == (op.code == "Sub")
+        )
         if not changes_sign or b.assumes(NO_SIGNED_ZEROS):
             return kept
     return None

@@ -50,14 +50,21 @@ def transpose_chain(op: Op, b: Builder) -> Value | None:
 @rule(*families.RESHAPES, "Transpose")
 def view_chain(op: Op, b: Builder) -> Value | None:
     """Transposes compose through Reshapes, and one Transpose may stand for a whole chain."""
-    if b.producer(op.input, "Transpose", *families.RESHAPES) is None or not is_static(shape := op.output.shape):
+    if b.producer(op.input, "Transpose", *families.RESHAPES) is None or not is_static(
+        shape := op.output.shape
+    ):
         return None
     own = View.of(op.input.shape, permutation(op)) if op.code == "Transpose" else IN_ORDER
     source, earlier, _ = traced(b, op.input)
     if (whole := earlier.then(own)) is not None and earlier.moves and not whole.moves:
         return b.reshape(source, shape)
     source, earlier, passed = traced(b, op.input, private=True)
-    if source is op.input or (whole := earlier.then(own)) is None or not whole.moves or not is_static(source.shape):
+    if (
+        source is op.input
+        or (whole := earlier.then(own)) is None
+        or not whole.moves
+        or not is_static(source.shape)
+    ):
         return None
     perm = whole.perm_on(source.shape)
     if perm is not None and source.rank == len(shape) and (exact := _matching(source, perm, shape)):
@@ -70,7 +77,11 @@ def view_chain(op: Op, b: Builder) -> Value | None:
         return None
     if len(whole.digits) <= free_axes(layout) and layout.min_rank:
         return b.reshape(permuted(b, source, whole), shape)
-    moved = b.op("Transpose", source, perm=perm) if perm else b.transpose(b.reshape(source, whole.digits), whole.perm)
+    moved = (
+        b.op("Transpose", source, perm=perm)
+        if perm
+        else b.transpose(b.reshape(source, whole.digits), whole.perm)
+    )
     return b.reshape(moved, shape)
 
 

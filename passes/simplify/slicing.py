@@ -25,7 +25,14 @@ def sliced(b: Builder, value: Value, bounds: dict[int, tuple[int, int, int]]) ->
     if not bounds:
         return value
     starts, ends, steps = zip(*bounds.values(), strict=True)
-    return b.op("Slice", value, starts=starts, ends=ends, axes=list(bounds), steps=steps if set(steps) != {1} else None)
+    return b.op(
+        "Slice",
+        value,
+        starts=starts,
+        ends=ends,
+        axes=list(bounds),
+        steps=steps if set(steps) != {1} else None,
+    )
 
 
 @rule("Slice")
@@ -65,14 +72,18 @@ def slices_as_split(op: Op, b: Builder) -> Value | None:
         return None
     if (taken.start, taken.stop) not in parts:
         return None
-    return b.split(op.input, axis, [stop - start for start, stop in parts])[parts.index((taken.start, taken.stop))]
+    return b.split(op.input, axis, [stop - start for start, stop in parts])[
+        parts.index((taken.start, taken.stop))
+    ]
 
 
 def _stretch(op: Op) -> tuple[int, range] | None:
     """The one axis that a Slice cuts, and the positions that it keeps, if those are consecutive."""
     try:
         before, after = op.input.shape, op.output.shape
-        (axis, bounds), *others = ((a, each) for a, each in slices(op).items() if before[a] != after[a] or each[2] < 0)
+        (axis, bounds), *others = (
+            (a, each) for a, each in slices(op).items() if before[a] != after[a] or each[2] < 0
+        )
         taken = picked(static([before[axis]])[0], *bounds)
     except (Declined, ValueError):
         return None
@@ -87,7 +98,9 @@ def slice_of_concat(concat: Op, op: Op, b: Builder) -> Value | None:
         return None
     ends = [0, *accumulate(static(part.shape[axis] for part in concat.operands))]
     taken = picked(ends[-1], *bounds[axis])
-    return next((part for i, part in enumerate(concat.operands) if taken and range(*ends[i : i + 2]) == taken), None)
+    return next(
+        (part for i, part in enumerate(concat.operands) if taken and range(*ends[i : i + 2]) == taken), None
+    )
 
 
 @rule("Concat -> Split")

@@ -45,7 +45,11 @@ def binary(g: Draft) -> Value:
 @move(3)
 def division(g: Draft) -> Value:
     x, code = g.pick(NUMBERS), g.one_of("Div", "Div", "Mod")
-    divisor = g.partner(x) if x.dtype.is_float and g.chance(0.5) else g.b.constant(g.one_of(2, 3, 7, 1, -3), x.dtype)
+    divisor = (
+        g.partner(x)
+        if x.dtype.is_float and g.chance(0.5)
+        else g.b.constant(g.one_of(2, 3, 7, 1, -3), x.dtype)
+    )
     return g.b.op(code, x, divisor, **({"fmod": x.dtype.is_float or g.chance(0.5)} if code == "Mod" else {}))
 
 
@@ -54,7 +58,9 @@ def power_or_slope(g: Draft) -> Value:
     x = g.pick(FLOATS)
     if g.chance(0.4):
         return g.b.op("PRelu", x, g.constant(x.dtype, [g.one_of(dim, 1) for dim in x.shape]))
-    return g.b.op("Pow", x, g.b.constant(g.one_of(2, 1, 3, 0.5, -1), x.dtype) if g.chance(0.8) else np.int64(2))
+    return g.b.op(
+        "Pow", x, g.b.constant(g.one_of(2, 1, 3, 0.5, -1), x.dtype) if g.chance(0.8) else np.int64(2)
+    )
 
 
 @move()
@@ -79,7 +85,11 @@ def integer_region(g: Draft) -> Value:
     x = g.cast(g.pick((*INTEGERS, BOOL)), g.one_of(INT64, INT32))
     for _ in range(g.between(1, 3)):
         code = g.one_of("Add", "Mul", "Sub", "Neg", "Abs", "Div", "Max")
-        x = g.b.op(code, x, *([] if code in ("Neg", "Abs") else [g.one_of(3, 2, -2)] if code == "Div" else [g.partner(x)]))
+        x = g.b.op(
+            code,
+            x,
+            *([] if code in ("Neg", "Abs") else [g.one_of(3, 2, -2)] if code == "Div" else [g.partner(x)]),
+        )
     x = g.cast(x, FLOAT)
     return g.b.op("Reciprocal", x) if g.chance(0.2) else x
 
@@ -108,12 +118,18 @@ def where(g: Draft) -> Value:
     fills = (0, -math.inf, x.dtype.bounds[0], -0.0, -1e4) if x.dtype.is_float else (0, 7)
     other = g.b.constant(g.one_of(*fills), x.dtype) if g.chance(0.6) else g.partner(x)
     chosen = g.b.op("Where", g.b.op("Not", mask) if g.chance(0.2) else mask, *[x, other][:: g.one_of(1, -1)])
-    return g.b.op("Softmax", chosen, axis=chosen.rank - 1) if x.dtype.is_float and chosen.rank and g.chance(0.3) else chosen
+    return (
+        g.b.op("Softmax", chosen, axis=chosen.rank - 1)
+        if x.dtype.is_float and chosen.rank and g.chance(0.3)
+        else chosen
+    )
 
 
 @move(4)
 def reduction(g: Draft) -> Value:
-    code = "Reduce" + g.one_of("Sum", "Mean", "Max", "Min", "Sum", "Mean", "Prod", "L1", "L2", "SumSquare", "LogSumExp")
+    code = "Reduce" + g.one_of(
+        "Sum", "Mean", "Max", "Min", "Sum", "Mean", "Prod", "L1", "L2", "SumSquare", "LogSumExp"
+    )
     x = g.pick(NUMBERS if code in ("ReduceSum", "ReduceMax", "ReduceMin") else FLOATS, range(1, 7))
     if 0 in x.shape:
         raise Declined("runtimes disagree on reducing nothing")
@@ -123,10 +139,18 @@ def reduction(g: Draft) -> Value:
 
 @move(3)
 def along_axis(g: Draft) -> Value | list[Value]:
-    code = g.one_of("Softmax", "LogSoftmax", "ArgMax", "ArgMin", "CumSum", "TopK", "LpNormalization", "Hardmax")
+    code = g.one_of(
+        "Softmax", "LogSoftmax", "ArgMax", "ArgMin", "CumSum", "TopK", "LpNormalization", "Hardmax"
+    )
     x = g.pick(NUMBERS if code in ("ArgMax", "CumSum") else FLOATS, range(1, 7))
     axis = g.axis(x.rank)
     if code == "TopK":
         return g.b.multi(code, 2, x, k=[g.between(1, static([x.shape[axis]])[0])], axis=axis)
-    flags = {"CumSum": ("exclusive", "reverse"), "ArgMax": ("keepdims", "select_last_index"), "ArgMin": ("keepdims",)}
-    return g.b.op(code, x, axis=axis, **{name: g.between(0, 1) for name in flags.get(code, ()) if g.chance(0.6)})
+    flags = {
+        "CumSum": ("exclusive", "reverse"),
+        "ArgMax": ("keepdims", "select_last_index"),
+        "ArgMin": ("keepdims",),
+    }
+    return g.b.op(
+        code, x, axis=axis, **{name: g.between(0, 1) for name in flags.get(code, ()) if g.chance(0.6)}
+    )

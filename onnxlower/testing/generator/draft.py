@@ -85,7 +85,9 @@ class Draft:
 
     def shape(self, rank: int | None = None) -> list[Dim]:
         rank = self.one_of(2, 1, 3, 4, 4, 5, 5, 6, 3, 0) if rank is None else rank
-        dims: list[Dim] = [self.one_of(*(2, 1, 3, 4, 2, 3, 6, 5)[: 8 if rank < 5 else 6]) for _ in range(rank)]
+        dims: list[Dim] = [
+            self.one_of(*(2, 1, 3, 4, 2, 3, 6, 5)[: 8 if rank < 5 else 6]) for _ in range(rank)
+        ]
         if dims and self.chance(0.02):
             dims[self.rng.randrange(rank)] = 0
         if dims and self.symbolic:
@@ -112,7 +114,9 @@ class Draft:
             return np.full(sizes, self.one_of(0, 1, 2, *(-0.0, 0.5, -1) * dtype.is_float)).astype(dtype.numpy)
         if dtype.is_float:
             return self.numbers.normal(0, 1, sizes).round(self.one_of(3, 1)).astype(dtype.numpy)
-        return self.numbers.integers(max(dtype.bounds[0], -5), min(dtype.bounds[1], 5) + 1, sizes).astype(dtype.numpy)
+        return self.numbers.integers(max(dtype.bounds[0], -5), min(dtype.bounds[1], 5) + 1, sizes).astype(
+            dtype.numpy
+        )
 
     def constant(self, dtype: DType, shape: Sequence[Dim]) -> Value:
         return self.b.constant(self.data(dtype, shape), dtype)
@@ -135,7 +139,11 @@ class Draft:
             return self.rng.choice(alike)
         dims = [self.one_of(dim, 1) if dim != 1 else self.one_of(1, 1, 2) for dim in value.shape]
         dims = dims[self.one_of(0, 0, self.between(0, len(dims))) :]
-        return self.constant(dtype, dims) if self.chance(0.55) or not self._is_drawable(dims) else self.input(dtype, dims)
+        return (
+            self.constant(dtype, dims)
+            if self.chance(0.55) or not self._is_drawable(dims)
+            else self.input(dtype, dims)
+        )
 
     @staticmethod
     def _is_drawable(dims: Sequence[Dim]) -> bool:
@@ -153,8 +161,13 @@ class Draft:
             try:
                 found = function(self)
                 results = [found] if isinstance(found, Value) else list(found)
-                for value in (value for op in self.b.ops[count:] for value in op.results if value.known_shape):
-                    if value.rank > 7 or math.prod(d if isinstance(d, int) else 3 for d in value.shape) > _MAX_ELEMENTS:
+                for value in (
+                    value for op in self.b.ops[count:] for value in op.results if value.known_shape
+                ):
+                    if (
+                        value.rank > 7
+                        or math.prod(d if isinstance(d, int) else 3 for d in value.shape) > _MAX_ELEMENTS
+                    ):
                         raise Declined("too large")
                 made += [value for value in results if value.shape is not None]
                 self.pool += results
@@ -166,7 +179,9 @@ class Draft:
         """The model whose outputs are all that nothing reads, and a few that something does."""
         read = {value for op in self.b.ops for value in op.reads}
         inner = [value for op in self.b.ops for value in op.results if value.known_shape is not None]
-        outputs = [value for value in self.pool if value not in read] + [v for v in inner if v in read and self.chance(0.06)]
+        outputs = [value for value in self.pool if value not in read] + [
+            v for v in inner if v in read and self.chance(0.06)
+        ]
         if not inner or not outputs:
             return None
         module = self.b.module({f"y{i}": value for i, value in enumerate(outputs)})

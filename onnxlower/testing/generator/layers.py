@@ -24,13 +24,19 @@ def _positive(g: Draft, size: int) -> Value:
 
 def _batch_norm(g: Draft, x: Value) -> Value:
     (channels,) = static(x.shape[1:2])
-    return g.b.op("BatchNormalization", x, *(g.constant(FLOAT, [channels]) for _ in range(3)), _positive(g, channels))
+    return g.b.op(
+        "BatchNormalization", x, *(g.constant(FLOAT, [channels]) for _ in range(3)), _positive(g, channels)
+    )
 
 
 def _window(g: Draft, x: Value) -> dict[str, Any]:
     kernel = [g.between(1, min(size, 3)) for size in static(x.shape[2:])]
     strides = kernel if g.chance(0.15) else [g.one_of(1, 1, 2) for _ in kernel]
-    return {"kernel_shape": kernel, "strides": strides, "pads": [g.one_of(0, g.between(0, size - 1)) for size in kernel * 2]}
+    return {
+        "kernel_shape": kernel,
+        "strides": strides,
+        "pads": [g.one_of(0, g.between(0, size - 1)) for size in kernel * 2],
+    }
 
 
 @move(5)
@@ -49,17 +55,26 @@ def convolution(g: Draft) -> Value:
         raise Declined("nothing is left")
     if g.chance(0.3):
         return _batch_norm(g, y)
-    return g.b.op(g.one_of("Add", "Mul"), y, g.constant(FLOAT, [y.shape[1], *[1] * (y.rank - 2)])) if g.chance(0.4) else y
+    return (
+        g.b.op(g.one_of("Add", "Mul"), y, g.constant(FLOAT, [y.shape[1], *[1] * (y.rank - 2)]))
+        if g.chance(0.4)
+        else y
+    )
 
 
 @move(3)
 def pooling(g: Draft) -> Value:
-    x, code = _image(g), g.one_of("MaxPool", "AveragePool", "GlobalAveragePool", "GlobalMaxPool", "LpPool", "GlobalLpPool")
+    x, code = (
+        _image(g),
+        g.one_of("MaxPool", "AveragePool", "GlobalAveragePool", "GlobalMaxPool", "LpPool", "GlobalLpPool"),
+    )
     if code.startswith("Global"):
         return g.b.op(code, x)
     if g.chance(0.15):
         x = g.b.op("Tile", x, repeats=[1] * (x.rank - 1) + [10])
-        return g.b.op(code, x, kernel_shape=[1] * (x.rank - 3) + [9], pads=[0] * (2 * x.rank - 5) + [g.between(0, 4)])
+        return g.b.op(
+            code, x, kernel_shape=[1] * (x.rank - 3) + [9], pads=[0] * (2 * x.rank - 5) + [g.between(0, 4)]
+        )
     extra = {"count_include_pad": g.between(0, 1)} if code == "AveragePool" else {}
     return g.b.op(code, x, **_window(g, x), **extra, ceil_mode=1 if g.chance(0.15) else None)
 
@@ -71,9 +86,15 @@ def resize(g: Draft) -> Value:
     if g.b.opset < 10:
         return g.b.op("Upsample", x, g.b.constant(scales, FLOAT), mode=mode)
     nothing = g.b.constant([], FLOAT) if g.b.opset < 13 else None
-    sizes = g.b.constant(np.ceil(np.multiply(static(x.shape), scales)).astype(np.int64)) if g.chance(0.4) else None
+    sizes = (
+        g.b.constant(np.ceil(np.multiply(static(x.shape), scales)).astype(np.int64))
+        if g.chance(0.4)
+        else None
+    )
     rounding = g.one_of({}, {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"})
-    return g.b.op("Resize", x, nothing, nothing if sizes else g.b.constant(scales, FLOAT), sizes, mode=mode, **rounding)
+    return g.b.op(
+        "Resize", x, nothing, nothing if sizes else g.b.constant(scales, FLOAT), sizes, mode=mode, **rounding
+    )
 
 
 @move(6)
@@ -87,8 +108,19 @@ def product(g: Draft) -> Value:
         weights = g.constant(x.dtype, [depth, columns][:: -1 if flipped else 1])
         left = b.op("Transpose", x, perm=[1, 0]) if (turned := g.chance(0.3)) else x
         bias = g.constant(x.dtype, g.one_of([columns], [1], [x.shape[0], 1]))
-        return b.op("Gemm", left, weights, bias, transA=turned, transB=flipped, alpha=g.one_of(1, 1, 0.5), beta=g.one_of(1, 1, 2))
-    batch = [g.one_of(size, 1) for size in static(x.shape[g.between(0, x.rank) : -2])] if g.chance(0.4) else []
+        return b.op(
+            "Gemm",
+            left,
+            weights,
+            bias,
+            transA=turned,
+            transB=flipped,
+            alpha=g.one_of(1, 1, 0.5),
+            beta=g.one_of(1, 1, 2),
+        )
+    batch = (
+        [g.one_of(size, 1) for size in static(x.shape[g.between(0, x.rank) : -2])] if g.chance(0.4) else []
+    )
     dims = [depth] if g.chance(0.1) else [*batch, depth, columns]
     y = b.op("MatMul", x, g.constant(x.dtype, dims) if g.chance(0.65) else g.input(x.dtype, dims))
     return b.add(y, g.partner(y)) if g.chance(0.6) else y
@@ -96,10 +128,21 @@ def product(g: Draft) -> Value:
 
 @move()
 def einsum(g: Draft) -> Value:
-    equation = g.one_of("ij,jk->ik", "bhid,bhjd->bhij", "i,j->ij", "ii->i", "...ij,...jk", "abc,cd,de->bea", "abcde->eb", "ab,ab->")
+    equation = g.one_of(
+        "ij,jk->ik",
+        "bhid,bhjd->bhij",
+        "i,j->ij",
+        "ii->i",
+        "...ij,...jk",
+        "abc,cd,de->bea",
+        "abcde->eb",
+        "ab,ab->",
+    )
     sizes = {label: g.between(1, 3) for label in "abcdehijk."}
     terms = equation.replace("...", ".").partition("->")[0].split(",")
-    return g.b.op("Einsum", *(g.input(FLOAT, [sizes[label] for label in term]) for term in terms), equation=equation)
+    return g.b.op(
+        "Einsum", *(g.input(FLOAT, [sizes[label] for label in term]) for term in terms), equation=equation
+    )
 
 
 @move(3)
@@ -108,7 +151,12 @@ def normalisation(g: Draft) -> Value:
     x, b = _image(g, (3, 4, 5, 2) if code[0] in "LRB" else (4, 3, 5)), g.b
     (channels,), axis = static(x.shape[1:2]), g.between(1, x.rank - 1)
     if code[0] in "LR":
-        return b.op(code, x, *(g.constant(FLOAT, static(x.shape[axis:])) for _ in range(1 + (code[0] == "L"))), axis=axis)
+        return b.op(
+            code,
+            x,
+            *(g.constant(FLOAT, static(x.shape[axis:])) for _ in range(1 + (code[0] == "L"))),
+            axis=axis,
+        )
     if code[0] in "IG":
         groups = {"num_groups": g.one_of(1, channels)} if code[0] == "G" else {}
         if groups and b.opset < 21:
@@ -125,7 +173,9 @@ def spelled_out(g: Draft) -> Value:
     if g.chance(0.5):
         axes = g.one_of([x.rank - 1], [x.rank - 2, x.rank - 1], [0])
         centred = b.sub(x, b.op("ReduceMean", x, axes=axes))
-        variance = b.op("ReduceMean", b.op("Pow", centred, 2) if g.chance(0.5) else b.mul(centred, centred), axes=axes)
+        variance = b.op(
+            "ReduceMean", b.op("Pow", centred, 2) if g.chance(0.5) else b.mul(centred, centred), axes=axes
+        )
         y = b.div(centred, b.op("Sqrt", b.add(variance, g.one_of(1e-5, 0.1))))
         return b.add(b.mul(y, g.constant(FLOAT, x.shape[-1:])), g.constant(FLOAT, x.shape[-1:]))
     if g.chance(0.5):
@@ -141,7 +191,10 @@ def quantized(g: Draft) -> Value:
     x, b, dtype = _image(g, (4, 2, 3, 5)), g.b, g.one_of(INT8, UINT8)
     axis = g.between(0, x.rank - 1) if b.opset >= 13 and g.chance(0.4) else None
     dims = () if axis is None else static([x.shape[axis]])
-    scaling = (b.constant(g.numbers.uniform(0.02, 0.1, dims), FLOAT), b.constant(g.numbers.integers(0, 9, dims), dtype))
+    scaling = (
+        b.constant(g.numbers.uniform(0.02, 0.1, dims), FLOAT),
+        b.constant(g.numbers.integers(0, 9, dims), dtype),
+    )
     y = b.op("DequantizeLinear", b.op("QuantizeLinear", x, *scaling, axis=axis), *scaling, axis=axis)
     if g.chance(0.5):
         return y
@@ -153,7 +206,11 @@ def quantized(g: Draft) -> Value:
 
 @move()
 def recurrent(g: Draft) -> list[Value]:
-    x, code, direction = _image(g, (3,)), g.one_of("LSTM", "GRU", "RNN"), g.one_of("forward", "reverse", "bidirectional")
+    x, code, direction = (
+        _image(g, (3,)),
+        g.one_of("LSTM", "GRU", "RNN"),
+        g.one_of("forward", "reverse", "bidirectional"),
+    )
     (steps, batch, width), hidden, ways = static(x.shape), g.between(1, 3), 1 + (direction == "bidirectional")
     gates = hidden * {"LSTM": 4, "GRU": 3, "RNN": 1}[code]
     optional = [
@@ -162,7 +219,17 @@ def recurrent(g: Draft) -> list[Value]:
         *(g.input(FLOAT, [ways, batch, hidden], (-1, 1)) for _ in range(1 + (code == "LSTM"))),
         *[g.constant(FLOAT, [ways, 3 * hidden])] * (code == "LSTM"),
     ]
-    settings = {"LSTM": {"input_forget": g.chance(0.2)}, "GRU": {"linear_before_reset": g.between(0, 1)}}.get(code, {})
+    settings = {"LSTM": {"input_forget": g.chance(0.2)}, "GRU": {"linear_before_reset": g.between(0, 1)}}.get(
+        code, {}
+    )
     weights = (g.constant(FLOAT, [ways, gates, size]) for size in (width, hidden))
     operands = [x, *weights, *(each if g.chance(0.5) else None for each in optional)]
-    return g.b.multi(code, 2 + (code == "LSTM"), *operands, hidden_size=hidden, direction=direction, clip=g.one_of(None, None, 0.7), **settings)
+    return g.b.multi(
+        code,
+        2 + (code == "LSTM"),
+        *operands,
+        hidden_size=hidden,
+        direction=direction,
+        clip=g.one_of(None, None, 0.7),
+        **settings,
+    )

@@ -30,7 +30,9 @@ def _reshaped(g: Draft, x: Value) -> Value:
 def views(g: Draft) -> Value:
     x = g.pick()
     for _ in range(g.between(1, 4)):
-        code = g.one_of("Reshape", "Transpose", "Reshape", "Transpose", "Unsqueeze", "Squeeze", "Flatten", "Neg")
+        code = g.one_of(
+            "Reshape", "Transpose", "Reshape", "Transpose", "Unsqueeze", "Squeeze", "Flatten", "Neg"
+        )
         if code == "Reshape":
             x = _reshaped(g, x)
         elif code == "Transpose" and x.rank:
@@ -67,8 +69,12 @@ def computed_shape(g: Draft) -> Value:
         case 1:
             return b.op("Reshape", x, b.op("Concat", sizes[-1], b.constant([-1], INT64), axis=0))
         case 2:
-            return b.add(b.op("ConstantOfShape", shape, value=Tensor.of([g.one_of(0, 1.5)], FLOAT)), g.cast(x, FLOAT))
-    return b.op("Range", g.one_of(0, 1), b.op("Size", x) if g.chance(0.3) else b.op("Gather", shape, np.int64(0)), 1)
+            return b.add(
+                b.op("ConstantOfShape", shape, value=Tensor.of([g.one_of(0, 1.5)], FLOAT)), g.cast(x, FLOAT)
+            )
+    return b.op(
+        "Range", g.one_of(0, 1), b.op("Size", x) if g.chance(0.3) else b.op("Gather", shape, np.int64(0)), 1
+    )
 
 
 @move(4)
@@ -79,7 +85,9 @@ def slices(g: Draft) -> Value:
         steps = [g.one_of(1, 1, 2, -1, -2, 3) if g.b.opset >= 10 else 1 for _ in axes]
         starts = [g.one_of(0, 1, 0, -2) if step > 0 else g.one_of(-1, 1, 9) for step in steps]
         ends = [g.one_of(2**63 - 1, 2, -1, 9) if step > 0 else g.one_of(-(2**63), 0, -9) for step in steps]
-        x = g.b.op("Slice", x, starts=starts, ends=ends, axes=axes, steps=steps if set(steps) != {1} else None)
+        x = g.b.op(
+            "Slice", x, starts=starts, ends=ends, axes=axes, steps=steps if set(steps) != {1} else None
+        )
     return x
 
 
@@ -92,9 +100,19 @@ def joins(g: Draft) -> Value | list[Value]:
         dims: list[Dim] = [g.between(0, 2) if a == axis % x.rank else d for a, d in enumerate(x.shape)]
         x = b.op("Concat", x, g.one_of(x, g.constant(x.dtype, static(dims))), axis=axis)
         if g.chance(0.5):
-            return b.op("Concat", x, x, axis=axis) if g.chance(0.6) else b.op("Slice", x, starts=[0], ends=[size], axes=[axis])
+            return (
+                b.op("Concat", x, x, axis=axis)
+                if g.chance(0.6)
+                else b.op("Slice", x, starts=[0], ends=[size], axes=[axis])
+            )
     cuts = sorted({0, g.one_of(size, g.between(0, size)), *static([x.shape[axis]])})
-    parts = b.multi("Split", max(len(cuts) - 1, 1), x, axis=axis, split=[end - start for start, end in pairwise(cuts)] or [0])
+    parts = b.multi(
+        "Split",
+        max(len(cuts) - 1, 1),
+        x,
+        axis=axis,
+        split=[end - start for start, end in pairwise(cuts)] or [0],
+    )
     return b.op("Concat", *parts[:: g.one_of(1, -1)], axis=axis) if g.chance(0.4) else parts
 
 
@@ -132,14 +150,21 @@ def gather(g: Draft) -> Value:
     (size,) = static([x.shape[axis]])
     if code == "Gather":
         shape = [g.between(1, 3) for _ in range(g.between(0, 2))]
-        return g.b.op(code, x, np.arange(size) if g.chance(0.1) else _indices(g, size, shape, g.one_of(INT64, INT32)), axis=axis)
+        return g.b.op(
+            code,
+            x,
+            np.arange(size) if g.chance(0.1) else _indices(g, size, shape, g.one_of(INT64, INT32)),
+            axis=axis,
+        )
     dims = static(x.shape)
     if code == "GatherElements":
         shape = [g.one_of(each, g.between(1, each)) for each in dims]
         return g.b.op(code, x, _indices(g, size, shape, g.one_of(INT64, INT32)), axis=axis)
     batch = g.between(0, min(x.rank - 1, 2)) if g.b.opset >= 12 else 0
     length = g.between(1, x.rank - batch)
-    indices = _indices(g, min(dims[batch : batch + length]), [*dims[:batch], *[2] * g.between(0, 2), length], INT64)
+    indices = _indices(
+        g, min(dims[batch : batch + length]), [*dims[:batch], *[2] * g.between(0, 2), length], INT64
+    )
     return g.b.op(code, x, indices, batch_dims=batch or None)
 
 
@@ -151,7 +176,9 @@ def scatter(g: Draft) -> Value:
     updates = g.input(x.dtype, [len(rows), *rest])
     if g.chance(0.5):
         return g.b.op("ScatterND", x, rows[:, None], updates)
-    return g.b.op("ScatterElements", x, np.broadcast_to(rows.reshape(-1, *[1] * len(rest)), (len(rows), *rest)), updates)
+    return g.b.op(
+        "ScatterElements", x, np.broadcast_to(rows.reshape(-1, *[1] * len(rest)), (len(rows), *rest)), updates
+    )
 
 
 @move(2)
@@ -159,13 +186,28 @@ def special_shapes(g: Draft) -> Value:
     block = g.one_of(2, 2, 3)
     match g.between(0, 4):
         case 0:
-            return g.b.op("Trilu", g.pick(NUMBERS, range(2, 7)), k=g.one_of(None, 1, -1), upper=g.between(0, 1))
+            return g.b.op(
+                "Trilu", g.pick(NUMBERS, range(2, 7)), k=g.one_of(None, 1, -1), upper=g.between(0, 1)
+            )
         case 1:
             values = g.b.constant(g.one_of([0, 1], [-2, 3]), FLOAT)
-            return g.b.op("OneHot", _indices(g, 4, [2, 3][: g.between(1, 2)], INT64), np.int64(4), values, axis=g.one_of(-1, 0))
+            return g.b.op(
+                "OneHot",
+                _indices(g, 4, [2, 3][: g.between(1, 2)], INT64),
+                np.int64(4),
+                values,
+                axis=g.one_of(-1, 0),
+            )
         case 2:
             x = g.b.op("Tile", g.pick([FLOAT], [4]), repeats=[1, block * block, 1, 1])
-            return g.b.op("DepthToSpace", g.b.add(x, g.constant(FLOAT, x.shape)), blocksize=block, mode=g.one_of(None, "CRD"))
+            return g.b.op(
+                "DepthToSpace",
+                g.b.add(x, g.constant(FLOAT, x.shape)),
+                blocksize=block,
+                mode=g.one_of(None, "CRD"),
+            )
         case 3:
-            return g.b.op("SpaceToDepth", g.input(FLOAT, [g.between(1, 2), 2, 2 * block, block]), blocksize=block)
+            return g.b.op(
+                "SpaceToDepth", g.input(FLOAT, [g.between(1, 2), 2, 2 * block, block]), blocksize=block
+            )
     return g.b.op("EyeLike", g.pick([FLOAT], [2]), k=g.between(-1, 1))

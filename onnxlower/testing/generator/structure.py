@@ -42,7 +42,11 @@ def branch(g: Draft) -> Value:
 @move(2)
 def loop(g: Draft) -> list[Value]:
     x = g.pick([FLOAT])
-    counter, going, state = Value("i", TensorType(INT64, ())), Value("going", TensorType(BOOL, ())), Value("state", x.type)
+    counter, going, state = (
+        Value("i", TensorType(INT64, ())),
+        Value("going", TensorType(BOOL, ())),
+        Value("state", x.type),
+    )
 
     def fill() -> list[Value]:
         after = g.b.add(_like(g, state), g.cast(counter, FLOAT))
@@ -60,7 +64,9 @@ def scan(g: Draft) -> list[Value]:
     row, state = (Value(name, TensorType(FLOAT, x.shape[1:])) for name in ("row", "state"))
     body = _nested(g, [state, row], lambda: [total := g.b.add(state, _like(g, row)), g.b.op("Abs", total)])
     start = g.b.op("ReduceMax", x, axes=[0], keepdims=0)
-    return g.b.multi("Scan", 2, start, x, body=body, num_scan_inputs=1, scan_input_directions=[g.between(0, 1)])
+    return g.b.multi(
+        "Scan", 2, start, x, body=body, num_scan_inputs=1, scan_input_directions=[g.between(0, 1)]
+    )
 
 
 @move()
@@ -71,7 +77,9 @@ def call(g: Draft) -> Value:
     if g.depth:
         raise Declined("onnxruntime does not inline into every nested graph")
     g.b.dialect = g.b.dialect.with_function(Function.of(onnx.parser.parse_function(text)))
-    return g.b.emit(g.b.dialect.kind("Leak", "local"), [x, g.partner(x)], Attributes({"slope": g.one_of(0.25, 2.0)}))[0]
+    return g.b.emit(
+        g.b.dialect.kind("Leak", "local"), [x, g.partner(x)], Attributes({"slope": g.one_of(0.25, 2.0)})
+    )[0]
 
 
 @move()
@@ -79,6 +87,14 @@ def sequence(g: Draft) -> Value:
     x, b = g.pick([FLOAT, INT64], range(1, 5)), g.b
     if 0 in x.shape:
         raise Declined("the sequence would be empty")
-    held = b.op("SplitToSequence", x, axis=g.axis(x.rank)) if g.chance(0.5) else b.op("SequenceConstruct", x, b.op("Neg", x))
-    part = b.op("SequenceAt", held, np.int64(g.one_of(0, -1))) if g.chance(0.5) else b.op("ConcatFromSequence", held, axis=0)
+    held = (
+        b.op("SplitToSequence", x, axis=g.axis(x.rank))
+        if g.chance(0.5)
+        else b.op("SequenceConstruct", x, b.op("Neg", x))
+    )
+    part = (
+        b.op("SequenceAt", held, np.int64(g.one_of(0, -1)))
+        if g.chance(0.5)
+        else b.op("ConcatFromSequence", held, axis=0)
+    )
     return b.op("Reshape", part, shape=[-1])

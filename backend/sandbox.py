@@ -17,7 +17,9 @@ _local = threading.local()
 
 class Died(Exception):
     def __init__(self, timed_out: bool, status: int) -> None:
-        super().__init__("it did not finish in time" if timed_out else f"the process ended with status {status}")
+        super().__init__(
+            "it did not finish in time" if timed_out else f"the process ended with status {status}"
+        )
         self.timed_out = timed_out
 
 
@@ -30,7 +32,12 @@ class _Child:
     def __init__(self) -> None:
         # Not multiprocessing: a daemonic worker of a cluster may not have such children.
         start = f"import sys; sys.path[:] = sys.argv[1:]; from {__name__} import serve; serve()"
-        self.process = subprocess.Popen([sys.executable, "-c", start, *sys.path], stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL)
+        self.process = subprocess.Popen(
+            [sys.executable, "-c", start, *sys.path],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+        )
         self.stop = weakref.finalize(self, _stop, self.process)
         self.call(os.getpid, (), None)  # so that starting up counts against no time limit
 
