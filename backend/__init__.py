@@ -1,7 +1,6 @@
 """What backends accept, and models on their way out: export, validation and plans."""
 
-from . import validation
-from .adapters import edge_adapters, io_recipe, without_adapters
+from .adapters import adapt, edge_adapters, io_recipe, without_adapters
 from .exporter import to_proto
 from .flat_gather import FLAT_GATHER, flat_gather_function
 from .handler import (
@@ -20,8 +19,28 @@ from .partitions import Piece, extract, make_pieces, region, stages
 from .plan_json import plain
 from .planner import make_plan
 from .plans import Node, Plan, Source
+from .sandbox import Died, isolated
 from .shape_constants import shape_constants
 from .targets import Target, get_target, target_names
+from .validation import (
+    Difference,
+    ExecutionError,
+    Executor,
+    Feed,
+    Outcome,
+    Tolerance,
+    Validation,
+    compare,
+    conformed,
+    draw_feeds,
+    execute,
+    floats_of,
+    get_executor,
+    inner_values,
+    read_feed,
+    tolerance_for,
+    validate,
+)
 from .writer import atomic_file, save
 
 __all__ = [
@@ -29,27 +48,45 @@ __all__ = [
     "BackendHandler",
     "Cause",
     "CompileClass",
+    "Died",
+    "Difference",
+    "ExecutionError",
+    "Executor",
+    "Feed",
     "Layout",
     "Node",
+    "Outcome",
     "Piece",
     "Plan",
     "Refusal",
     "Source",
     "Surroundings",
     "Target",
+    "Tolerance",
     "Traits",
     "UniqueNames",
+    "Validation",
+    "adapt",
     "atomic_file",
+    "compare",
+    "conformed",
+    "draw_feeds",
     "edge_adapters",
+    "execute",
     "exported_names",
     "extract",
     "flat_gather_function",
+    "floats_of",
+    "get_executor",
     "get_target",
+    "inner_values",
     "io_recipe",
     "is_parameter",
+    "isolated",
     "make_pieces",
     "make_plan",
     "plain",
+    "read_feed",
     "region",
     "roles",
     "save",
@@ -57,6 +94,7 @@ __all__ = [
     "stages",
     "target_names",
     "to_proto",
-    "validation",
+    "tolerance_for",
+    "validate",
     "without_adapters",
 ]

@@ -75,8 +75,8 @@ def _tensor_type(value: Value) -> dict[str, Any]:
     if not isinstance(value.type, TensorType):
         return {}
     shape = value.type.shape
-    dims: Dims | None = shape and tuple(d if isinstance(d, int) else protos.public_name(d) for d in shape)
-    return {"dtype": value.dtype, "shape": dims}
+    dims: Dims = tuple(d if isinstance(d, int) else protos.public_name(d) for d in shape or ())
+    return {"dtype": value.dtype, "shape": None if shape is None else dims}
 
 
 def _last_uses(graph: Graph) -> dict[Value, int]:

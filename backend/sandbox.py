@@ -77,8 +77,9 @@ def isolated(function: Callable[..., T], *arguments: Any, seconds: float | None 
 def serve() -> None:
     answers = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # what a pass prints must not end up among the answers
-    while sys.stdin.buffer.peek(1):  # type: ignore[attr-defined]
-        request = pickle.load(sys.stdin.buffer)
+    requests = open(0, "rb")  # noqa: SIM115
+    while requests.peek(1):
+        request = pickle.load(requests)
         try:
             function, arguments = pickle.loads(request)
             answer = (False, function(*arguments))

@@ -85,7 +85,7 @@ def open_model(path: Path, mapped: bool) -> tuple[onnx.ModelProto, Weights]:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
     if not file.size:
         raise InputError(f"{path} is empty")
-    if file.view(0, 23) == b"version https://git-lfs":
+    if bytes(file.view(0, 23)) == b"version https://git-lfs":
         raise InputError(f"{path} is a Git LFS pointer, not the model; run `git lfs pull`")
     if path.suffix.lower() in TEXT_SUFFIXES:
         proto = _parse_text(path)

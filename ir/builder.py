@@ -22,7 +22,7 @@ from .tensor import Tensor
 from .types import TensorType
 
 # A plain number or list becomes a constant of the type that its place in the op needs.
-Operand: TypeAlias = Value | Tensor | float | Sequence[float] | np.ndarray[Any, Any] | None
+Operand: TypeAlias = Value | Tensor | float | Sequence[float] | np.ndarray[Any, Any] | np.generic | None
 
 
 class GraphBuilder:

@@ -59,7 +59,7 @@ def widened_inputs(op: Op, body: Graph) -> Types | None:
 def _covers(carried: Value, result: Value, initial: Value | None) -> bool:
     if carried.type in (result.type, without_shape(carried.type)):
         return True
-    now, after, first = carried.known_shape, result.known_shape, initial and initial.known_shape
+    now, after, first = carried.known_shape, result.known_shape, initial.known_shape if initial else None
     if now is None or after is None or first is None or not len(now) == len(after) == len(first):
         return False
     # A dimension that no longer equals the initial one has been widened already.

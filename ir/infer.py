@@ -77,7 +77,9 @@ def _infer(op: Op, dialect: Dialect) -> Sequence[Inferred]:
     types = _ask_onnx(op, dialect)
     if not any(types) and not op.kind.schema.has_type_and_shape_inference_function:
         return _through_body(op, dialect)
-    types = [t or (dtype and TensorType(dtype, None)) for t, dtype in zip(types, dtypes, strict=True)]
+    types = [
+        t or (TensorType(dtype, None) if dtype else None) for t, dtype in zip(types, dtypes, strict=True)
+    ]
     if op.code == "Size" and isinstance(types[0], TensorType):
         return [Inferred(types[0], content_of(op, types[0]))]
     return [Inferred(_made_safe(op, each)) for each in types]
@@ -157,7 +159,7 @@ def _split(op: Op, dtype: DType) -> list[Inferred]:
     else:
         sizes = [quotient(whole, count)] * count
     known = [size for size in sizes if size is not None]
-    total = reduce(plus, known, 0)
+    total = reduce(plus, known) if known else 0
     if len(known) == count and isinstance(total, int) and isinstance(whole, int) and total != whole:
         sizes = [None] * count
     dims = [unknown() if size is None else size for size in sizes]

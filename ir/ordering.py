@@ -28,7 +28,7 @@ def stable_order(needs: Sequence[Iterable[int]], priority: Sequence[float] = ())
     graph.add_nodes_from(range(count))
     graph.add_edges_from((need, i) for i in range(count) for need in needs[i])
     try:
-        return list(nx.lexicographical_topological_sort(graph, key=rank.__getitem__))  # type: ignore[arg-type]
+        return list(nx.lexicographical_topological_sort(graph, key=rank.__getitem__))
     except nx.NetworkXUnfeasible:
         raise Cycle([edge[0] for edge in nx.find_cycle(graph)]) from None
 

@@ -61,7 +61,8 @@ def public_name(dim: Symbolic) -> str | None:
 
 def write_type(type_: Type | None, name: Callable[[Symbolic], str | None] = public_name) -> TypeProto:
     if isinstance(type_, TensorType):
-        dims = type_.shape and [dim if isinstance(dim, int) else name(dim) for dim in type_.shape]
+        shape = type_.shape
+        dims = None if shape is None else [dim if isinstance(dim, int) else name(dim) for dim in shape]
         return onnx.helper.make_tensor_type_proto(type_.dtype, dims)
     proto = TypeProto()
     if isinstance(type_, OpaqueType):

@@ -64,7 +64,7 @@ class Reader:
         for info in proto.input:
             if info.name in types:
                 default = local.pop(info.name, None)
-                type_ = types[info.name] or (default and without_shape(default.type))
+                type_ = types[info.name] or (without_shape(default.type) if default else None)
                 inputs.append(Value(info.name, type_, notes=info.SerializeToString()))
                 if default is not None and default.tensor is None:
                     raise InputError(f"input {info.name!r} is declared twice")
@@ -229,7 +229,7 @@ def _constant(attrs: Attributes) -> Tensor | None:
     if isinstance(item, Tensor):
         return item
     dtype = _CONSTANT_DTYPES.get(name.removesuffix("s"))
-    return dtype and Tensor.of(item if isinstance(item, int | float | str | tuple) else (), dtype)
+    return Tensor.of(item if isinstance(item, int | float | str | tuple) else (), dtype) if dtype else None
 
 
 def nested_graphs(node: NodeProto) -> list[GraphProto]:
@@ -239,7 +239,7 @@ def nested_graphs(node: NodeProto) -> list[GraphProto]:
 def _names_read(node: NodeProto) -> set[str]:
     names = set(node.input)
     for graph in nested_graphs(node):
-        own = {each.name for each in (*graph.input, *graph.initializer)}
+        own = {info.name for info in graph.input} | {weight.name for weight in graph.initializer}
         own.update(name for inner in graph.node for name in inner.output)
         read = {info.name for info in graph.output}.union(*map(_names_read, graph.node))
         names |= read - own
@@ -281,7 +281,7 @@ def _standard_body(op: Op, opset: int) -> onnx.FunctionProto:
     version = max((v for v in versions if v <= opset), default=versions[0])
     try:
         if version in dependent:
-            types = [write_type(value and value.type).SerializeToString() for value in op.inputs]
+            types = [write_type(value.type if value else None).SerializeToString() for value in op.inputs]
             node = as_node(op).SerializeToString()
             body = schema.get_context_dependent_function_with_opset_version(version, node, types)
         else:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cache, cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import onnx
 from onnx.defs import OpSchema
@@ -72,6 +72,14 @@ class OpKind:
         return _schema(self.domain, self.type, self.version) if self.standard else None
 
     @cached_property
+    def has_body(self) -> bool:
+        """Whether the model or the standard defines the op by other ops."""
+        schema: Any = self.schema
+        return bool(
+            self.function or (schema and (schema.has_function or schema.has_context_dependent_function))
+        )
+
+    @cached_property
     def operands(self) -> tuple[Formal, ...]:
         if self.function:
             names = self.function.proto().input
@@ -94,7 +102,7 @@ class OpKind:
     @cached_property
     def attribute_types(self) -> Mapping[str, int]:
         attributes = self.schema.attributes if self.schema else {}
-        return FrozenMap({name: int(each.type) for name, each in attributes.items()})
+        return FrozenMap({name: int(cast(int, each.type)) for name, each in attributes.items()})
 
     @cached_property
     def defaults(self) -> Mapping[str, Any]:

@@ -6,19 +6,21 @@ from .backend import (
     Cause,
     CompileClass,
     Layout,
+    Outcome,
     Piece,
     Plan,
     Refusal,
     Source,
     Surroundings,
+    Validation,
+    execute,
     extract,
     get_target,
     save,
     shape_constants,
     to_proto,
-    without_adapters,
+    validate,
 )
-from .backend.validation import Outcome, Validation, validate
 from .frontend import load
 from .ir import Declined, DType, Graph, InputError, Module, Op, Tensor, TensorType, Value, verify
 from .passes import (
@@ -66,6 +68,7 @@ __all__ = [
     "Value",
     "best_of",
     "check",
+    "execute",
     "extract",
     "get_target",
     "load",
@@ -84,5 +87,4 @@ __all__ = [
     "validate",
     "verify",
     "when",
-    "without_adapters",
 ]

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import NamedTuple
 
-from onnxlower.ir import Op, Value, axis_of, integers, product, reduced_axes, slices, softmax_axes
+from onnxlower.ir import Op, Value, axis_of, integers, product, reduced_axes, slices, softmax_axes, static
 
 from ..handler import Cause
 
@@ -44,7 +44,7 @@ def pads_below_kernel(op: Op, _: IsConstant) -> bool:
 
 @condition("kernel and stride have to be 1 to 32, or 64, 96 or 128 on one axis and 1 on the other")
 def small_or_one_long_axis(op: Op, _: IsConstant) -> bool:
-    kernel = op.operands[1].shape[2:]
+    kernel = static(op.operands[1].shape[2:])
     pairs = [sorted(each) for each in (kernel, op.attr("strides") or (1, 1))]
     return all(pair[-1] <= 32 or (pair[0] == 1 and pair[-1] in (64, 96, 128)) for pair in pairs)
 

@@ -55,7 +55,9 @@ class RuntimeHandler(BackendHandler):
         for each in registry.get_all_opkernel_def():
             if each.provider == "CPUExecutionProvider":
                 types = {name: frozenset(spelt) for name, spelt in each.type_constraints.items()}
-                self.kernels[each.domain, each.op_name].append(Kernel(*each.version_range, types))
+                self.kernels[each.domain, each.op_name].append(
+                    Kernel(each.version_range[0], each.version_range[1], types)
+                )
         schemas = registry.get_all_operator_schema()
         self.known = {(each.domain, each.name) for each in schemas}
         self.opsets = (7, max(each.since_version for each in schemas if not each.domain))
@@ -113,7 +115,7 @@ class RuntimeHandler(BackendHandler):
         if not (nearest := min(misses, key=len)):
             return None
         formal, spelt = nearest[0]
-        allowed = {t for k in kernels for t in k.types.get(formal.variable) or k.types.get(formal.role, ())}
+        allowed = {t for k in kernels for t in k.types.get(formal.variable) or k.types.get(formal.role) or ()}
         listed = ", ".join(sorted(map(_plain, allowed - {spelt})))
         message = f"{kind.type} does not take {_plain(spelt)} as {formal.role}; it takes {listed}"
         return Refusal(Cause.DTYPE, message)

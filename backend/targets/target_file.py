@@ -7,7 +7,7 @@ import tomllib
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import fields, replace
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -199,7 +199,7 @@ class _Document:
 
     def handler(self, base: TableHandler) -> TableHandler:
         readers: dict[str, Callable[[Any], Any]] = {
-            each.name: lambda item, kind=type(each.default): _typed(item, kind)  # type: ignore[misc]
+            each.name: partial(_typed, kind=type(each.default))
             for each in fields(TableHandler)
             if type(each.default) in (str, bool)
         }

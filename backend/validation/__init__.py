@@ -1,13 +1,12 @@
 """Runs two models on the same inputs, and says whether they agree."""
 
 from .compare import Difference, Tolerance, compare
-from .executors import EXECUTORS, ExecutionError, Executor, Feed, get_executor, run
+from .executors import ExecutionError, Executor, Feed, execute, get_executor
 from .feeds import conformed, draw_feeds, read_feed
-from .probes import inner_values
+from .probes import floats_of, inner_values
 from .validator import Outcome, Validation, tolerance_for, validate
 
 __all__ = [
-    "EXECUTORS",
     "Difference",
     "ExecutionError",
     "Executor",
@@ -18,10 +17,11 @@ __all__ = [
     "compare",
     "conformed",
     "draw_feeds",
+    "execute",
+    "floats_of",
     "get_executor",
     "inner_values",
     "read_feed",
-    "run",
     "tolerance_for",
     "validate",
 ]

@@ -157,7 +157,7 @@ def serialised(module: Module) -> Iterator[Path | bytes]:
         yield Path(folder, "model.onnx")
 
 
-def run(module: Module, feed: Feed, executor: str | Executor = "onnxruntime") -> list[Any]:
+def execute(module: Module, feed: Feed, executor: str | Executor = "onnxruntime") -> list[Any]:
     """The outputs of a module for one feed."""
     with serialised(module) as model:
         return get_executor(executor).open(model)(feed)

@@ -24,7 +24,7 @@ from onnxlower.ir import (
 )
 
 from ..naming import UniqueNames
-from .executors import Executor, Feed, run
+from .executors import Executor, Feed, execute
 
 
 def inner_values(module: Module, values: Iterable[Value], feed: Feed, executor: Executor) -> dict[Value, Any]:
@@ -35,7 +35,7 @@ def inner_values(module: Module, values: Iterable[Value], feed: Feed, executor: 
         return {}
     names = UniqueNames(value.name for value in graph.inputs)
     ports = tuple(Port(names.claim(f"probe{i}")) for i in range(len(wanted)))
-    results = run(module.with_graph(replace(graph, outputs=wanted, ports=ports)), feed, executor)
+    results = execute(module.with_graph(replace(graph, outputs=wanted, ports=ports)), feed, executor)
     return dict(zip(wanted, results, strict=True))
 
 

@@ -16,7 +16,7 @@ from onnxlower.ir import BFLOAT16, FLOAT16, NO_SIGNED_ZEROS, Declined, Module, V
 from ..adapters import adapt, io_recipe
 from . import perturbing, probes
 from .compare import Difference, Tolerance, compare, worst
-from .executors import EXECUTORS, ExecutionError, Executor, Feed, Runner, get_executor, run, serialised
+from .executors import EXECUTORS, ExecutionError, Executor, Feed, Runner, execute, get_executor, serialised
 from .feeds import conformed, draw_feeds
 
 COARSE = Tolerance(3e-2, coarse=True)
@@ -227,7 +227,7 @@ class _Trial:
             yield "its inputs move by one ulp", self.run_original(perturbing.nudged(feed, seed, half))
         for seed in range(12 if small else 1):
             variant = perturbing.jittered(self.original, seen, seed)
-            yield "its ops round differently", run(variant, feed, self.baseline)
+            yield "its ops round differently", execute(variant, feed, self.baseline)
 
 
 def _interface_fault(original: Module, result: Module) -> str:

@@ -11,8 +11,7 @@ from pathlib import Path
 from tqdm import tqdm
 
 from .. import testing
-from ..backend import save
-from ..backend.validation import ExecutionError, Outcome, conformed, draw_feeds, read_feed
+from ..backend import ExecutionError, Outcome, conformed, draw_feeds, read_feed, save
 from ..frontend import load
 from ..ir import InputError, printable
 from ..testing.campaign import judged, shrunk

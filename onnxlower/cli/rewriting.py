@@ -10,8 +10,18 @@ from pathlib import Path
 from tqdm import tqdm
 
 from ..api import passes_for, run
-from ..backend import BackendHandler, get_target, save
-from ..backend.validation import Feed, Outcome, Validation, conformed, get_executor, read_feed, validate
+from ..backend import (
+    BackendHandler,
+    Feed,
+    Outcome,
+    Validation,
+    conformed,
+    get_executor,
+    get_target,
+    read_feed,
+    save,
+    validate,
+)
 from ..ir import InputError, Module, printable, verify
 from ..passes import Pipeline, pipeline
 from ..reports.text import timings
@@ -98,8 +108,8 @@ def _print_after(mode: str | None, name: str, before: Module, after: Module) -> 
     if mode == "ir":
         print(f"# after {name}\n{after}")
     elif mode == "diff":
-        lines = (str(each).splitlines() for each in (before, after))
-        print(f"# after {name}", *list(difflib.unified_diff(*lines, lineterm="", n=1))[2:], sep="\n")
+        old, new = (str(each).splitlines() for each in (before, after))
+        print(f"# after {name}", *list(difflib.unified_diff(old, new, lineterm="", n=1))[2:], sep="\n")
 
 
 def _locate(

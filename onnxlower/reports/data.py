@@ -8,8 +8,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from ..backend import atomic_file, plain
-from ..backend.validation import Validation
+from ..backend import Validation, atomic_file, plain
 from ..ir import InputError
 
 FORMAT_VERSION = 1

@@ -5,8 +5,7 @@ from __future__ import annotations
 import onnx
 
 from ..api import run
-from ..backend import to_proto
-from ..backend.validation import draw_feeds
+from ..backend import draw_feeds, to_proto
 from ..frontend import ModelSource, load
 from ..ir import Module
 from ..passes import PassLike

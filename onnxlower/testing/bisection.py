@@ -6,8 +6,7 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ..backend import BackendHandler, Target, get_target
-from ..backend.validation import Feed, Outcome, validate
+from ..backend import BackendHandler, Feed, Outcome, Target, get_target, validate
 from ..ir import Module, Op, collector_paused
 from ..passes import Pass, PassLike, Run, pipeline
 from .cases import Case

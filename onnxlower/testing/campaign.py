@@ -14,7 +14,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from ..backend.sandbox import Died, isolated
+from ..backend import Died, isolated
 from .cases import Case
 from .generator import generate
 from .reduction import reduce

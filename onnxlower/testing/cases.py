@@ -14,8 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from ..backend import atomic_file, save
-from ..backend.validation import Feed, conformed, read_feed
+from ..backend import Feed, atomic_file, conformed, read_feed, save
 from ..frontend import load
 from ..ir import InputError, Module
 

@@ -8,9 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ..backend import exported_names, io_recipe
-from ..backend.adapters import adapt
-from ..backend.validation import (
+from ..backend import (
     Difference,
     ExecutionError,
     Executor,
@@ -18,9 +16,12 @@ from ..backend.validation import (
     Outcome,
     Tolerance,
     Validation,
+    adapt,
     compare,
+    exported_names,
     get_executor,
     inner_values,
+    io_recipe,
     tolerance_for,
     validate,
 )

@@ -9,8 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ..backend import exported_names, region
-from ..backend.validation import ExecutionError, get_executor, inner_values
+from ..backend import ExecutionError, exported_names, get_executor, inner_values, region
 from ..ir import DType, InputError, Op, TensorType, Value
 from .cases import Case
 

@@ -17,9 +17,19 @@ import numpy as np
 import onnx
 
 from ..api import passes_for, run
-from ..backend import BackendHandler, get_target, save, to_proto
-from ..backend.validation import Feed, Outcome, Validation, get_executor, tolerance_for, validate
-from ..backend.validation.probes import floats_of
+from ..backend import (
+    BackendHandler,
+    Feed,
+    Outcome,
+    Validation,
+    floats_of,
+    get_executor,
+    get_target,
+    save,
+    to_proto,
+    tolerance_for,
+    validate,
+)
 from ..frontend import load
 from ..ir import DOUBLE, InputError, Module, verify
 from ..passes import PassLike, pipeline

@@ -237,7 +237,7 @@ def _relu(op: Op, of: Lookup) -> Range:
 def _clip(op: Op, of: Lookup) -> Range:
     if op.kind.version < 11:
         return _clipped(of(op.input), exactly(parameter(op, "min")), exactly(parameter(op, "max")))
-    low, high = (bound and of(bound) for bound in (op.optional(1), op.optional(2)))
+    low, high = (of(bound) if bound else None for bound in (op.optional(1), op.optional(2)))
     # An omitted bound may act as the largest finite value, or as none.
     return _clipped(of(op.input), low, high)
 

@@ -88,7 +88,7 @@ def type_groups(graph: Graph, wanted: Callable[[DType], bool]) -> list[Group]:
         return []
     from networkx.utils import UnionFind
 
-    sets: UnionFind = UnionFind()
+    sets: UnionFind[Value] = UnionFind()
     for op, _, values in ties:
         if op.kind.standard and not op.attrs.graphs:
             sets.union(*values)

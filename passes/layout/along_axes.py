@@ -8,6 +8,7 @@ from typing import Any
 from onnxlower.backend import Cause
 from onnxlower.ir import (
     Declined,
+    Dim,
     Op,
     Shape,
     Value,
@@ -126,7 +127,8 @@ def _per_axis(
     shape = op.input.shape
     if not settings:
         return op.input
-    segments, positions, previous = [], {}, -1
+    segments: list[Dim] = []
+    positions, previous = {}, -1
     for axis in sorted(settings):
         positions[axis] = len(segments) + 1
         segments += [product(shape[previous + 1 : axis]), shape[axis]]

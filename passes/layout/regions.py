@@ -55,7 +55,7 @@ def _regions(graph: Graph) -> Iterator[list[Op]]:
         if (op.code in POINTWISE or op.code in families.RESHAPES)
         and all(v.known_shape is not None and is_static(v.shape) for v in (*op.operands, op.output))
     ]
-    sets: UnionFind = UnionFind()
+    sets: UnionFind[Value] = UnionFind()
     for op in members:
         sets.union(op.output, *_full_operands(op))
     regions: dict[Value, list[Op]] = {}

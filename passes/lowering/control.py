@@ -18,10 +18,7 @@ MAX_ITERATIONS = 1024
 @rule(mends=Cause, last_resort=True)
 def expand_function(op: Op, b: Builder) -> Sequence[Value | None] | None:
     """Replace an op by the function body that the standard, or the model, gives it."""
-    schema = op.kind.schema
-    if op.kind.function is None and not (
-        schema and (schema.has_function or schema.has_context_dependent_function)
-    ):  # type: ignore[attr-defined]
+    if not op.kind.has_body:
         return None
     if op.kind.function is None:
         b.rounds()  # a runtime's own kernel need not round as the body does

@@ -74,8 +74,8 @@ def restated(op: Op, b: Builder, inputs: Sequence[Value | None] | None = None, *
         if not (unsaid or (isinstance(item, Verbatim) and name in operand_slots(kind))):
             settings[name] = item
     results = b.multi(op.kind.type, len(op.outputs), *operands, **settings)
-    for slot, value in enumerate(results):
-        if (spelt := type_string(value.type)) and spelt not in kind.result(slot).allowed:
+    for position, value in enumerate(results):
+        if (spelt := type_string(value.type)) and spelt not in kind.result(position).allowed:
             raise NeedsOpset(f"{op.kind.type} cannot give {value.type} in opset {b.opset}")
     return results
 
@@ -149,7 +149,7 @@ def _grid_sample(op: Op, b: Builder) -> Results:
 
 @changed_at(20, "DFT")
 def _dft(op: Op, b: Builder) -> Results:
-    return restated(op, b, **({} if _is_upward(op, b) or op.optional(2) else {"axis": op.input.rank - 2}))
+    return restated(op, b) if _is_upward(op, b) or op.optional(2) else restated(op, b, axis=op.input.rank - 2)
 
 
 @changed_at((9, 14), "BatchNormalization")

@@ -44,7 +44,7 @@ class Moves:
             if op.code == "Cast" and op.input in self.inside and op.input.dtype.is_float:
                 bridge = b.producer(op.input, "Cast")
                 exits = bridge and op.output not in self.inside and op.output.dtype in PLAIN
-                return b.cast(bridge.input, op.output.dtype) if bridge and exits else None
+                return [b.cast(bridge.input, op.output.dtype)] if bridge and exits else None
             if not op.results or (dtypes := self.dtypes.pop(op.results[0], None)) is None:
                 return None
             for variable, dtype in dtypes.items():  # again, so that what it rests on is reported

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 
 from onnxlower.ir import INT16, UINT16, Array, Module, Op, Value, axis_of, families
@@ -30,7 +32,7 @@ def dequantize_weights(op: Op, b: Builder) -> Value | None:
         return None
     steps, scale, *zero = (each.tensor.array().astype(np.float64) for each in op.operands if each.tensor)
 
-    def spread(per_axis: Array) -> Array:
+    def spread(per_axis: Array) -> Any:
         if block := op.attr("block_size"):
             axis = axis_of(op)
             return np.take(per_axis, np.arange(steps.shape[axis]) // block, axis)

@@ -43,7 +43,7 @@ def _chained(function: Kernel) -> Kernel:
 
 
 def _reduction(function: Kernel) -> Kernel:
-    return lambda op, x: function(x, axis=reduced_axes(op), keepdims=bool(op.attr("keepdims")))
+    return lambda op, x, *_: function(x, axis=reduced_axes(op), keepdims=bool(op.attr("keepdims")))
 
 
 def _require(condition: Any) -> None:
@@ -109,7 +109,7 @@ def _pad(op: Op, x: Array, *_: Any) -> Any:
 
 
 def _gather_elements(op: Op, x: Array, indices: Array) -> Any:
-    index = list(np.indices(indices.shape, sparse=True))
+    index: list[Any] = list(np.indices(indices.shape, sparse=True))
     index[axis_of(op)] = indices
     return x[tuple(index)]
 
@@ -133,11 +133,11 @@ def _range(op: Op, start: Array, limit: Array, step: Array) -> Any:
 
 def _cumulative(op: Op, x: Array, _: Array) -> Any:
     axis = axis_of(op)
-    flip = (lambda a: np.flip(a, axis)) if op.attr("reverse") else (lambda a: a)
-    sums = np.cumsum(flip(x), axis, x.dtype)
+    flipped = (axis,) if op.attr("reverse") else ()
+    sums = np.cumsum(np.flip(x, flipped), axis, x.dtype)
     if op.attr("exclusive"):
         sums = np.delete(np.insert(sums, 0, 0, axis), -1, axis)
-    return flip(sums)
+    return np.flip(sums, flipped)
 
 
 def _softmax(op: Op, x: Array) -> Any:
@@ -170,13 +170,20 @@ def _mean(op: Op, x: Array, *_: Any) -> Any:
     return _reduction(np.mean)(op, x.astype(np.float64))
 
 
-def _ignoring_parameters(kernel: Kernel) -> Kernel:
-    return lambda op, x, *_: kernel(op, x)
+def _fill(op: Op, _: Array) -> Any:
+    element = op.attrs["value"].array().reshape(()) if "value" in op.attrs else 0
+    return np.broadcast_to(element, static(op.output.shape))
+
+
+def _plain(**functions: Kernel) -> dict[str, Kernel]:
+    return {code: _on_values(function) for code, function in functions.items()}
 
 
 # These only move elements, so they fold in any dtype.
 _MOVES: dict[str, Kernel] = {
+    **_plain(Tile=np.tile, Where=np.where),
     "Concat": lambda op, *arrays: np.concatenate(arrays, axis_of(op)),
+    "ConstantOfShape": _fill,
     "Expand": lambda op, x, _: np.broadcast_to(x, static(op.output.shape)),
     "Gather": lambda op, x, indices: np.take(x, indices, axis_of(op)),
     "GatherElements": _gather_elements,
@@ -184,25 +191,14 @@ _MOVES: dict[str, Kernel] = {
     "ScatterND": _scatter_nd,
     "Slice": _slice,
     "Split": _split,
-    "Tile": _on_values(np.tile),
-    "Where": _on_values(np.where),
-    "ConstantOfShape": lambda op, _: np.broadcast_to(
-        op.attrs["value"].array().reshape(()) if "value" in op.attrs else 0, static(op.output.shape)
-    ),
 }
 _EXACT: dict[str, Kernel] = {
-    **{
-        code: _on_values(function)
-        for code, function in {
-            "Abs": np.abs, "Add": np.add, "And": np.logical_and, "BitwiseAnd": np.bitwise_and,
-            "BitwiseNot": np.invert, "BitwiseOr": np.bitwise_or, "BitwiseXor": np.bitwise_xor,
-            "Ceil": np.ceil, "Equal": np.equal, "Floor": np.floor, "Greater": np.greater,
-            "GreaterOrEqual": np.greater_equal, "IsNaN": np.isnan, "Less": np.less,
-            "LessOrEqual": np.less_equal, "Mul": np.multiply, "Neg": np.negative, "Not": np.logical_not,
-            "Or": np.logical_or, "Reciprocal": np.reciprocal, "Round": np.rint, "Sign": np.sign,
-            "Sqrt": np.sqrt, "Sub": np.subtract, "Xor": np.logical_xor,
-        }.items()
-    },
+    **_plain(Add=np.add, Sub=np.subtract, Mul=np.multiply, Neg=np.negative, Abs=np.abs, Sign=np.sign),
+    **_plain(Ceil=np.ceil, Floor=np.floor, Round=np.rint, Reciprocal=np.reciprocal, Sqrt=np.sqrt),
+    **_plain(And=np.logical_and, Or=np.logical_or, Xor=np.logical_xor, Not=np.logical_not, IsNaN=np.isnan),
+    **_plain(BitwiseAnd=np.bitwise_and, BitwiseOr=np.bitwise_or, BitwiseXor=np.bitwise_xor),
+    **_plain(Equal=np.equal, Greater=np.greater, Less=np.less, BitwiseNot=np.invert),
+    **_plain(GreaterOrEqual=np.greater_equal, LessOrEqual=np.less_equal),
     "ArgMax": _position(np.argmax),
     "ArgMin": _position(np.argmin),
     "Clip": _clip,
@@ -213,29 +209,24 @@ _EXACT: dict[str, Kernel] = {
     "Pad": _pad,
     "QuantizeLinear": _quantize,
     "Range": _range,
-    "ReduceMax": _ignoring_parameters(_reduction(np.max)),
-    "ReduceMin": _ignoring_parameters(_reduction(np.min)),
+    "ReduceMax": _reduction(np.max),
+    "ReduceMin": _reduction(np.min),
     "Relu": lambda op, x: np.where(x < 0, 0, x),
     "Trilu": lambda op, x, *_: (np.triu if op.attr("upper") else np.tril)(x, parameter(op, "k", 0)),
-}  # fmt: skip
+}
 # In floats, these may round otherwise than a runtime does.
 _ROUNDING: dict[str, Kernel] = {
-    **{
-        code: _on_values(function)
-        for code, function in {
-            "Atan": np.arctan, "Cos": np.cos, "Exp": np.exp, "Log": np.log, "MatMul": np.matmul,
-            "Sin": np.sin, "Tan": np.tan, "Tanh": np.tanh, "Erf": np.vectorize(math.erf, [float]),
-        }.items()
-    },
+    **_plain(Exp=np.exp, Log=np.log, Tanh=np.tanh, Erf=np.vectorize(math.erf, [float]), MatMul=np.matmul),
+    **_plain(Sin=np.sin, Cos=np.cos, Tan=np.tan, Atan=np.arctan),
     "CumSum": _cumulative,
     "Pow": _power,
     "ReduceMean": _mean,
-    "ReduceProd": _ignoring_parameters(_reduction(np.prod)),
-    "ReduceSum": _ignoring_parameters(_reduction(np.sum)),
+    "ReduceProd": _reduction(np.prod),
+    "ReduceSum": _reduction(np.sum),
     "Sigmoid": lambda op, x: 1 / (1 + np.exp(-x.astype(np.float64))),
     "Softmax": _softmax,
     "Sum": _chained(np.add),
-}  # fmt: skip
+}
 _VIEWS = families.RESHAPES | {"Identity", "Transpose", "Cast"}
 FOLDABLE = frozenset({*_VIEWS, *_MOVES, *_EXACT, *_ROUNDING})
 

@@ -98,7 +98,7 @@ class RuleSet:
                 found += [each for each in defined if each.function.__module__ == source.__name__]
             else:
                 found += [source] if isinstance(source, Rule) else source.rules
-        self.rules = tuple(dict.fromkeys(found))
+        self.rules: tuple[Rule, ...] = tuple(dict.fromkeys(found))
         self._by_code: dict[str, tuple[Rule, ...]] = {}
 
     def __add__(self, other: Rule | RuleSet) -> RuleSet:

@@ -5,8 +5,7 @@ from __future__ import annotations
 from random import Random
 from typing import TYPE_CHECKING
 
-from ...backend import to_proto
-from ...backend.validation import ExecutionError, draw_feeds, get_executor
+from ...backend import ExecutionError, draw_feeds, get_executor, to_proto
 from ...frontend import load
 from ..cases import Case
 from . import arithmetic, layers, movement, structure  # noqa: F401  (they register their moves)

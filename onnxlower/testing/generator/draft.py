@@ -114,9 +114,8 @@ class Draft:
             return np.full(sizes, self.one_of(0, 1, 2, *(-0.0, 0.5, -1) * dtype.is_float)).astype(dtype.numpy)
         if dtype.is_float:
             return self.numbers.normal(0, 1, sizes).round(self.one_of(3, 1)).astype(dtype.numpy)
-        return self.numbers.integers(max(dtype.bounds[0], -5), min(dtype.bounds[1], 5) + 1, sizes).astype(
-            dtype.numpy
-        )
+        low, high = map(int, dtype.bounds)
+        return self.numbers.integers(max(low, -5), min(high, 5) + 1, sizes).astype(dtype.numpy)
 
     def constant(self, dtype: DType, shape: Sequence[Dim]) -> Value:
         return self.b.constant(self.data(dtype, shape), dtype)

@@ -219,8 +219,8 @@ def recurrent(g: Draft) -> list[Value]:
         *(g.input(FLOAT, [ways, batch, hidden], (-1, 1)) for _ in range(1 + (code == "LSTM"))),
         *[g.constant(FLOAT, [ways, 3 * hidden])] * (code == "LSTM"),
     ]
-    settings = {"LSTM": {"input_forget": g.chance(0.2)}, "GRU": {"linear_before_reset": g.between(0, 1)}}.get(
-        code, {}
+    settings = (
+        {"input_forget" if code == "LSTM" else "linear_before_reset": g.chance(0.4)} if code != "RNN" else {}
     )
     weights = (g.constant(FLOAT, [ways, gates, size]) for size in (width, hidden))
     operands = [x, *weights, *(each if g.chance(0.5) else None for each in optional)]
