@@ -22,6 +22,7 @@ from onnxlower.ir import (
     collector_paused,
     dim_named,
     nested_graphs,
+    require_text,
 )
 
 from .files import Weights, open_model
@@ -65,6 +66,7 @@ def _import(
     opsets = {"" if o.domain == "ai.onnx" else o.domain: o.version for o in proto.opset_import}
     if not opsets and proto.ir_version >= 3:
         raise InputError("the model is truncated or not a valid ONNX model: it names no opset")
+    require_text(*opsets)
     _check_calls(proto)
     for each in (each for function in proto.functions for each in function.opset_import):
         opsets.setdefault("" if each.domain == "ai.onnx" else each.domain, each.version)  # for inlining

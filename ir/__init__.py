@@ -32,7 +32,7 @@ from .dtypes import (
     UINT16,
     DType,
 )
-from .errors import Declined, InputError, NeedsOpset, unknown_name
+from .errors import Declined, InputError, NeedsOpset, require_text, unknown_name
 from .frozen import FrozenMap
 from .graph import NO_ATTRIBUTES, Attributes, Graph, Op, Origin, Port, Use, Value, Verbatim
 from .infer import infer, refined
@@ -156,6 +156,7 @@ __all__ = [
     "quotient",
     "reduced_axes",
     "refined",
+    "require_text",
     "slices",
     "softmax_axes",
     "standard_kind",

@@ -29,3 +29,10 @@ def unknown_name(what: str, name: str, known: Iterable[str]) -> InputError:
         return InputError(f"unknown {what} {name!r}; did you mean {by_lower[close[0]]!r}?")
     listed = ", ".join(names[:20]) + (", ..." if len(names) > 20 else "")
     return InputError(f"unknown {what} {name!r}; known: {listed or 'none'}")
+
+
+def require_text(*names: object) -> None:
+    """protobuf hands over a string field as bytes if it is damaged."""
+    for name in names:
+        if not isinstance(name, str):
+            raise InputError(f"the name {name!r} is not UTF-8 text")

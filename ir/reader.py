@@ -12,7 +12,7 @@ from onnx import AttributeProto, GraphProto, NodeProto, TensorProto
 from . import control_flow
 from .dims import Dim, Symbolic, is_static, symbol, unknown
 from .dtypes import FLOAT, INT64, STRING
-from .errors import Declined, InputError
+from .errors import Declined, InputError, require_text
 from .frozen import FrozenMap
 from .graph import NO_ATTRIBUTES, Attributes, Graph, Op, Port, Value
 from .infer import as_node, infer
@@ -34,6 +34,7 @@ class _Undefined(InputError):
 
 
 def dim_named(name: str) -> Dim:
+    require_text(name)
     return unknown() if name in _PLACEHOLDER_NAMES else symbol(name)
 
 
@@ -54,6 +55,7 @@ class Reader:
 
     def graph(self, proto: GraphProto, types: Mapping[str, Type | None], outer: Scope | None = None) -> Graph:
         """`types` has the graph's inputs. An initializer among them is a default."""
+        require_text(proto.name, *(info.name for info in (*proto.input, *proto.output)))
         local: dict[str, Value | None] = {}
         for weight in proto.initializer:
             notes = _notes(weight, TensorProto)
@@ -145,7 +147,7 @@ class Reader:
         notes = _notes(node, NodeProto)
         if node.device_configurations:
             notes += NodeProto(device_configurations=node.device_configurations).SerializeToString()
-        ops.append(Op(kind, inputs, tuple(outputs), attrs, node.name, None, notes))
+        ops.append(Op(kind, inputs, tuple(outputs), attrs, str(node.name), None, notes))
 
     def _hinted(self, declared: onnx.TypeProto, inputs: Iterable[Value | None]) -> Type | None:
         """The declared type of a result that cannot be inferred."""
@@ -167,6 +169,7 @@ class Reader:
             return self._attributes[key]
         items: dict[str, Any] = {}
         for proto in protos:
+            require_text(proto.name)
             if proto.ref_attr_name:
                 if proto.ref_attr_name in self.arguments:
                     items[proto.name] = self.arguments[proto.ref_attr_name]
@@ -206,7 +209,8 @@ class Reader:
 
 
 def _define(local: Scope, value: Value) -> None:
-    if value.name in local:
+    if value.name in local or type(value.name) is not str:
+        require_text(value.name)
         raise InputError(f"value {value.name!r} is defined twice")
     local[value.name] = value
 

@@ -11,6 +11,7 @@ import onnx
 from onnx.defs import OpSchema
 
 from .dtypes import DType
+from .errors import require_text
 from .frozen import FrozenMap
 from .types import ContainerType, OpaqueType, TensorType, Type
 
@@ -170,6 +171,7 @@ class Dialect:
     def kind(self, op_type: str, domain: str = "", overload: str = "") -> OpKind:
         key = (domain, op_type, overload)
         if key not in self._kinds:
+            require_text(*key)
             self._kinds[key] = self._resolve("" if domain == "ai.onnx" else domain, *key[1:])
         return self._kinds[key]
 

@@ -118,3 +118,8 @@ def reduces_last_axes(op: Op, _: IsConstant) -> bool:
 def reduces_first_axes(op: Op, _: IsConstant) -> bool:
     axes = _reduced(op)
     return axes == tuple(range(len(axes)))
+
+
+@condition("a constant has to be the second operand")
+def constant_second(op: Op, is_constant: IsConstant) -> bool:
+    return not is_constant(op.input) or is_constant(op.operands[1])

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
-from typing import NamedTuple
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 from onnxlower.ir import (
     FLOAT,
@@ -130,9 +131,16 @@ class RuntimeHandler(BackendHandler):
         except (Declined, InputError):
             return False
         inner = [each for top in body for g in top.attrs.graphs for each in g.walk()] + body
-        current = around.dialect.kind
-        same = all(not e.kind.standard or current(e.kind.type, e.kind.domain) is e.kind for e in inner)
-        return same and not any(any(True for _ in self.refusals(each, around)) for each in inner)
+        current = [
+            replace(each, kind=around.dialect.kind(each.kind.type, each.kind.domain, each.kind.overload))
+            for each in inner
+        ]
+        schema: Any = kind.schema
+        # It refuses a fixed body whose ops have changed since, but not one that is built for the node.
+        fixed = schema is not None and not schema.has_context_dependent_function
+        if fixed and any(old.kind is not new.kind for old, new in zip(inner, current, strict=True)):
+            return False
+        return not any(any(True for _ in self.refusals(each, around)) for each in current)
 
     def ask_backend(self, module: Module) -> list[str]:
         try:

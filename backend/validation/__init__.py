@@ -3,7 +3,7 @@
 from .compare import Difference, Tolerance, compare
 from .executors import ExecutionError, Executor, Feed, execute, get_executor
 from .feeds import conformed, draw_feeds, read_feed
-from .probes import floats_of, inner_values
+from .probes import inner_values, observed
 from .validator import Outcome, Validation, tolerance_for, validate
 
 __all__ = [
@@ -18,9 +18,9 @@ __all__ = [
     "conformed",
     "draw_feeds",
     "execute",
-    "floats_of",
     "get_executor",
     "inner_values",
+    "observed",
     "read_feed",
     "tolerance_for",
     "validate",

@@ -70,7 +70,7 @@ def jittered(module: Module, seen: Mapping[Value, Any], seed: int) -> Module:
     rng = np.random.default_rng(seed)
 
     def peak(value: Value) -> float:
-        array = np.abs(seen.get(value, np.ones(1)))
+        array = np.abs(seen[value]) if value in seen and value.dtype.is_float else np.ones(1)
         return float(array[array < 1e30].max(initial=0))
 
     def jitter(op: Op, value: Value, b: GraphBuilder) -> Value | None:
@@ -87,6 +87,7 @@ def jittered(module: Module, seen: Mapping[Value, Any], seed: int) -> Module:
             if op.code in _EXACT
             else max(peak(op.results[0]), *(min(peak(each), 1) for each in op.operands[:1]), 0)
         )
-        return b.add(b.mul(value, 1 + step * signs), step * scale * signs)
+        noise = step * signs * rng.uniform(0.1, 1)
+        return b.add(b.mul(value, 1 + noise), scale * noise)
 
     return _after_each(module, jitter)

@@ -11,7 +11,17 @@ from typing import Any
 
 import numpy as np
 
-from onnxlower.ir import BFLOAT16, FLOAT16, NO_SIGNED_ZEROS, Declined, Module, Value, element_dtype, families
+from onnxlower.ir import (
+    BFLOAT16,
+    FLOAT16,
+    NO_SIGNED_ZEROS,
+    Declined,
+    Module,
+    Value,
+    element_dtype,
+    families,
+    live,
+)
 
 from ..adapters import adapt, io_recipe
 from . import perturbing, probes
@@ -205,13 +215,17 @@ class _Trial:
         if not (left := [each for each in faults if by_name[each.name] not in random]):
             return f"the original is random, so {faults[0].name!r} cannot be compared"
         try:
-            seen = probes.floats_of(self.original, feed, self.baseline)
-            reason = probes.broken_fact(self.original, seen, self.narrowed)
-            if reason := reason or probes.undefined_result(
-                graph, seen, [by_name[each.name] for each in left]
-            ):
-                return f"in the original, {reason}"
-            for what, results in self._variants(feed, seen):
+            seen, assumed = (
+                probes.observed(self.original, feed, self.baseline),
+                self.original.grants.assumptions,
+            )
+            behind = live(graph.ops, [by_name[each.name] for each in left])
+            for op, values in probes.executed(self.original, behind, seen, self.baseline):
+                if reason := probes.broken_fact(
+                    op, values, assumed, self.narrowed
+                ) or probes.undefined_result(op, values):
+                    return f"in the original, {reason}"
+            for what, results in self._variants(feed, seen) if self.tolerance.relative else ():
                 swing = {each.name: each.absolute for each in self._compare(expected, results) if each.fault}
                 if not (left := [each for each in left if 4 * swing.get(each.name, -1) < each.absolute]):
                     return f"the original itself swings as much in {faults[0].name!r} when {what}"

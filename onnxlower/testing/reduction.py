@@ -10,7 +10,20 @@ from typing import Any
 import numpy as np
 
 from ..backend import ExecutionError, exported_names, get_executor, inner_values, region
-from ..ir import DType, InputError, Op, TensorType, Value
+from ..ir import (
+    BOOL,
+    INT64,
+    DType,
+    Graph,
+    GraphBuilder,
+    InputError,
+    Op,
+    Port,
+    TensorType,
+    Value,
+    contradict,
+    live,
+)
 from .cases import Case
 
 Fails = Callable[[Case], bool]
@@ -63,6 +76,8 @@ def _smaller(case: Case, near: Collection[Op]) -> Iterator[Case | None]:
         for start in reversed(range(0, len(ops), width)):
             yield _carved(case, [*ops[:start], *ops[start + width :]], seen)
         width //= 2
+    for op in ops:
+        yield from (_hoisted(case, op, body) for body in op.attrs.graphs if op.code in ("If", "Loop", "Scan"))
     for op in ops:  # take an op out of the middle of a chain
         if len(op.results) == 1 and op.output not in graph.outputs:
             for operand in (each for each in op.operands if each.type == op.output.type):
@@ -103,4 +118,28 @@ def _carved(
     inner = module.graph.substituted(ranked)
     return Case(
         module.with_graph(replace(inner, inputs=tuple(ranked.get(v, v) for v in inner.inputs))), (feed,)
+    )
+
+
+def _hoisted(case: Case, op: Op, body: Graph) -> Case | None:
+    """The model up to a control flow op, then that op's body once."""
+    graph, b = case.module.graph, GraphBuilder(case.module.dialect)
+    arguments = op.operands if body.inputs else []
+    if op.code == "Loop":
+        arguments = [b.constant(0, INT64), b.constant(True, BOOL), *filter(None, op.inputs[2:])]
+    elif op.code == "Scan":
+        scanned = op.attr("num_scan_inputs")
+        arguments[-scanned:] = [b.op("Gather", each, np.int64(0)) for each in arguments[-scanned:]]
+    if any(contradict(formal.type, given.type) for formal, given in zip(body.inputs, arguments, strict=True)):
+        return None
+    inner = body.substituted(dict(zip(body.inputs, arguments, strict=True)))
+    outputs = tuple(
+        dict.fromkeys(v for v in inner.outputs if inner.producer(v) and v.known_shape is not None)
+    )
+    ops = live([*graph.ops[: graph.ops.index(op)], *b.ops, *inner.ops], outputs)
+    ports = tuple(Port(f"hoisted{i}") for i in range(len(outputs)))
+    return (
+        Case(case.module.with_graph(replace(graph, ops=tuple(ops), outputs=outputs, ports=ports)), case.feeds)
+        if outputs
+        else None
     )

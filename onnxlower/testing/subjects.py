@@ -22,9 +22,9 @@ from ..backend import (
     Feed,
     Outcome,
     Validation,
-    floats_of,
     get_executor,
     get_target,
+    observed,
     save,
     to_proto,
     tolerance_for,
@@ -195,7 +195,7 @@ def _runtime_is_at_fault(original: Module, result: Module, feed: Feed) -> bool:
 
 def _is_beyond_float32(module: Module, feed: Feed) -> bool:
     """Whether float64 values, or their squares, leave the range that narrowing is reported to keep."""
-    seen = floats_of(module, feed, get_executor("onnxruntime"))
+    seen = observed(module, feed, get_executor("onnxruntime"))
     sizes = (
         np.abs(array[np.isfinite(array) & (array != 0)])
         for value, array in seen.items()

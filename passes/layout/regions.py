@@ -71,7 +71,16 @@ def _best_view(graph: Graph, region: list[Op], b: Builder) -> View | None:
     for value in dict.fromkeys(each for op in region for each in _full_operands(op) if each not in made):
         _, view, _ = traced(b, value)
         read_elsewhere = any(use.op not in inside for use in graph.uses(value))
-        votes[view.inverse if view.moves and not read_elsewhere else IN_ORDER] += 1
+        # A QuantizeLinear has to stay next to the op that lowering has put a Transpose behind.
+        made_by = graph.producer(value)
+        quantized = (
+            made_by
+            and made_by.origin
+            and all(use.op and use.op.code == "QuantizeLinear" for use in graph.uses(value))
+        )
+        votes[view.inverse if view.moves and not read_elsewhere else IN_ORDER] += (
+            8 if quantized and view.moves else 1
+        )
     leaving: set[tuple[Value, View]] = set()
     for value in made:
         for use in graph.uses(value):

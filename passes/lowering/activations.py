@@ -209,6 +209,12 @@ def log1p_with_correction(op: Op, b: Builder) -> Value:
     return b.sub(b.op("Log", b.add(x, 1)), lost)
 
 
+@rule("Add", "Mul", mends=Cause.FORM)
+def constant_last(op: Op, b: Builder) -> Value | None:
+    """c x = x c."""
+    return b.op(op.code, *op.operands[::-1]) if op.input.tensor else None
+
+
 @rule("Neg")
 def negation_as_product(op: Op, b: Builder) -> Value:
     """-1 x."""

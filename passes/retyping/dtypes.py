@@ -177,7 +177,8 @@ def route_cast(op: Op, b: Builder) -> Value | None:
         keeps_zero = step.is_float or not (x.dtype.is_float and dtype.is_float)
         # Out of range, a Cast from float is undefined where one from an integer wraps.
         ends_alike = dtype.is_float or dtype is BOOL or step.is_float <= x.dtype.is_float or b.fits(x, dtype)
-        truncates_alike = x.dtype.is_float and dtype.is_integer and step.is_integer and step.holds(dtype)
+        truncates_alike = x.dtype.is_float and dtype.is_integer and step.is_integer
+        truncates_alike = truncates_alike and (step.holds(dtype) or b.range(x).within(*step.bounds))
         return wraps_alike or truncates_alike or (b.fits(x, step) and keeps_zero and ends_alike)
 
     routes = _routes(b.handler, x.dtype, dtype)

@@ -402,7 +402,11 @@ def reshape_entries(source: Value, shape: Sequence[Dim]) -> list[int] | None:
         dim if isinstance(dim, int) else 0 if axis < len(given) and given[axis] == dim else -1
         for axis, dim in enumerate(shape)
     ]
-    return entries if entries.count(-1) <= 1 else None
+    # Beside a computed size that turns out to be 0, nothing can be inferred.
+    ambiguous = -1 in entries and any(
+        e == 0 and isinstance(d, Symbolic) and d.anonymous for e, d in zip(entries, shape, strict=True)
+    )
+    return entries if entries.count(-1) <= 1 and not ambiguous else None
 
 
 def _obscurity(dim: Dim) -> int:

@@ -1,0 +1,312 @@
+import importlib.util
+from importlib.metadata import EntryPoint, EntryPoints
+
+import numpy as np
+import onnx
+import pytest
+from helpers import assert_same, inner_dtypes, lowered, model
+from hypothesis import given
+from hypothesis import strategies as st
+
+import onnxlower
+from onnxlower import DType, InputError, get_target
+
+FACTS = {"assume": ["finite", "no-signed-zeros"]}
+
+
+def reasons(module, target):
+    return " ".join(reason for each in onnxlower.check(module, target).illegal for reason in each.reasons)
+
+
+def test_dtypes_are_asked_by_role_and_denied_by_default():
+    old, new = get_target("ascend-910b"), get_target("ascend-950")
+    assert {str(d) for d in old.supported_dtypes("Gather", "data")} == {
+        "float16",
+        "float32",
+        "int16",
+        "int32",
+    }
+    assert new.is_dtype_supported("Gather", "data", DType.INT8) and new.is_dtype_supported(
+        "Gather", "indices", DType.INT16
+    )
+    assert not old.is_dtype_supported("Gather", "indices", DType.INT16)
+    assert not new.is_dtype_supported("Gather", "nonsense", DType.FLOAT) and not new.is_dtype_supported(
+        "Erf", "input", DType.FLOAT
+    )
+    assert "Add does not take int8 as A; it takes float32, int16, int32, float16" in reasons(
+        model("int8[2] x", "y=Add(x,x)"), old
+    )
+
+
+def test_int16_indices_need_16_bit_data_and_the_950():
+    half = model("float16[4,5,3] x, int64[2,6,3] i", "y=GatherElements<axis=1>(x,i)").granting({"i": (-5, 4)})
+    narrow = lowered(half, "ascend-950").module
+    assert [str(op.operands[1].dtype) for op in narrow.graph.ops if op.code == "onnxlower.FlatGather"] == [
+        "int16"
+    ]
+    reloaded = onnxlower.load(onnxlower.to_proto(narrow)).granting({"i": (-5, 4)})
+    assert onnxlower.check(reloaded, "ascend-950").legal and "int16 as indices" in reasons(
+        reloaded, "ascend-910b"
+    )
+    assert "Gather" in lowered(reloaded, "ascend-910b").module.op_counts()
+    single = model("float[4,5] x, int64[2,5] i", "y=GatherElements(x,i)")
+    assert "int16" not in inner_dtypes(lowered(single, "ascend-950").module)
+
+
+@given(
+    st.lists(st.integers(1, 3), min_size=1, max_size=6),
+    st.sampled_from(["Gather", "GatherElements", "GatherND"]),
+    st.randoms(),
+)
+def test_flat_gather_agrees_with_numpy(shape, code, random):
+    rng, axis = np.random.default_rng(random.randrange(99)), random.randrange(len(shape))
+    data = rng.normal(size=shape).astype(np.float32)
+    if code == "GatherND":
+        indices = np.stack([rng.integers(-size, size, (2, 3)) for size in shape[: axis + 1]], -1)
+        expected = data[tuple(np.moveaxis(indices, -1, 0))]
+    elif code == "Gather":
+        expected = np.take(data, indices := rng.integers(-shape[axis], shape[axis], (2, 2)), axis)
+    else:
+        indices = rng.integers(-shape[axis], shape[axis], [random.randint(1, size) for size in shape])
+        expected = data[
+            tuple(indices if a == axis else each for a, each in enumerate(np.indices(indices.shape)))
+        ]
+    b = onnxlower.Builder()
+    operands = b.input("x", DType.FLOAT, shape), b.input("i", DType.INT64, indices.shape)
+    flat = onnxlower.pipeline("lower-gather")(
+        b.module({"y": b.op(code, *operands, axis=None if code == "GatherND" else axis)})
+    )
+    assert [op.input.rank for op in flat.graph.ops if op.code.startswith("Gather")] == [1]
+    np.testing.assert_array_equal(onnxlower.execute(flat, {"x": data, "i": indices})[0], expected)
+
+
+def test_casts_stand_only_at_the_edges_of_a_region():
+    module = model("bfloat16[2,3] x", "a=Add(x,x) t=Transpose(a) m=Mul(t,t) y=Sub(m,t)")
+    assert onnxlower.lower(module, "onnxruntime").module.op_counts()["Cast"] == 2
+
+
+@pytest.mark.parametrize(
+    "dtype",
+    ["float", "double", "float16", "bfloat16", "int8", "uint8", "int16", "int32", "int64", "uint64", "bool"],
+)
+def test_the_runtime_handler_agrees_with_loading_a_session(dtype):
+    handler, compared = get_target("onnxruntime"), 0
+    schemas = [each for each in onnx.defs.get_all_schemas() if not each.domain and 0 < each.min_input < 4]
+    for schema in schemas:
+        for opset in (13, 21, 28):
+            operands = ",".join(
+                "c" if each.name == "condition" else "x" for each in schema.inputs[: schema.min_input]
+            )
+            try:
+                module = model(f"{dtype}[2,2,2,2] x, bool[2] c", f"y={schema.name}({operands})", opset)
+                onnx.checker.check_model(onnxlower.to_proto(module), full_check=True)
+            except (InputError, onnx.checker.ValidationError, onnx.shape_inference.InferenceError):
+                continue
+            objections = handler.ask_backend(module)
+            if not objections or "NOT_IMPLEMENTED" in objections[0]:  # else the made-up node is at fault
+                assert onnxlower.check(module, handler).legal == (not objections), (
+                    schema.name,
+                    opset,
+                    objections,
+                )
+                compared += 1
+    assert compared > 20
+
+
+@pytest.mark.parametrize(
+    ("inputs", "body", "opset"),
+    [
+        ("bool[2] c, int16[2] x", "n=Abs(x) y=Where(c,x,n)", 21),
+        ("int64[3] x", "y=Relu(x)", 21),
+        ("double[3] x", "y=Erf(x)", 21),
+        ("float[3] x", "q=QuantizeLinear(x,#0.1) y=DequantizeLinear(q,#0.1)", 28),
+        ("float[2,2,3] x", "e=Expm1(x) y=Gemm(e,W(3,2))", 29),
+    ],
+)
+def test_models_that_onnxruntime_cannot_load_are_cured(inputs, body, opset):
+    result = lowered(model(inputs, body, opset), "onnxruntime")
+    assert get_target("onnxruntime").ask_backend(result.module) == []
+
+
+def test_a_model_that_loads_keeps_its_ops_and_opset():
+    module = model("float16[2,3] x", "a=Softmax(x) y=HardSwish(a)", 14)
+    assert onnxlower.lower(module, "onnxruntime").module.same_as(module)
+
+
+def test_a_chain_of_linear_layers_does_not_transpose_back_and_forth():
+    body = "a=MatMul(x,W(8,6)) b=Add(a,W(6)) s=Sigmoid(b) c=Mul(b,s) d=MatMul(c,W(6,6)) e=Add(d,c) y=MatMul(e,W(6,4))"
+    counts = lowered(model("float[2,5,8] x", body), "dla").module.op_counts()
+    assert (counts["Conv"], counts["Transpose"], counts["Add"]) == (3, 2, 1)
+
+
+def test_quantized_groups_survive():
+    body = """q=QuantizeLinear(x,#0.05,zp) d=DequantizeLinear(q,#0.05,zp) k=DequantizeLinear(w,s) m=MatMul(d,k)
+        r=QuantizeLinear(m,#0.1,zp) y=DequantizeLinear(r,#0.1,zp)"""
+    module = model(
+        "float[2,4,2] x", body, constants="int8 zp={0}, int8[2,3] w={1,2,3,4,5,6}, float[3] s={0.1,0.2,0.3}"
+    )
+    graph = lowered(module, "dla").module.graph
+    (conv,) = (op for op in graph.ops if op.code == "Conv")
+    assert [graph.producer(each).code for each in conv.operands] == ["DequantizeLinear"] * 2
+    assert graph.producer(conv.operands[1]).attr("axis") == 0
+    assert [use.op.code for use in graph.uses(conv.output)] == ["QuantizeLinear"]
+
+
+def test_adapters_go_to_the_ends_and_can_be_left_to_the_caller():
+    module = model("float[2,3] x, int64[3] n", "a=Relu(x) f=Cast<to=1>(n) y=Add(a,f)", outputs="a, y")
+    codes = [op.code for op in lowered(module, "dla").module.graph.ops]
+    assert codes[codes.index("Relu") + 1] == "Add"
+    bare = lowered(module, "dla", adapt_io=True)
+    assert set(bare.module.op_counts()) == {"Relu", "Add"}
+    assert bare.report.io["inputs"][1]["steps"] == [{"cast": "float32"}, {"reshape": [1, 1, 1, 3]}]
+    assert onnxlower.validate(module, onnxlower.load(onnxlower.to_proto(bare.module)))
+
+
+def test_an_output_that_repeats_another_needs_no_identity():
+    result = lowered(model("float[1,2,2,2] x", "y=Relu(x) z=Relu(x)", outputs="y, z"), "dla")
+    assert "Identity" not in [node.op_type for node in onnxlower.to_proto(result.module).graph.node]
+
+
+def test_data_dependent_shapes_are_traced_to_their_node():
+    report = onnxlower.lower(model("float[2,3] x", "m=MatMul(x,W(3,3)) n=NonZero(m) y=Neg(n)"), "dla").report
+    assert report.dynamic == ["NonZero 'n'"] and "Conv" in report.after.ops
+
+
+@pytest.mark.parametrize(
+    ("shape", "body", "refusal"),
+    [
+        ("1,2,40,40", "y=Conv<strides=[16,16]>(x,W(3,2,16,16))", "strides has 16"),
+        ("1,2,6,6", "y=Conv<pads=[2,2,2,2]>(x,W(3,2,2,2))", "smaller than the kernel"),
+        ("1,2,4,4", "y=ConvTranspose<pads=[1,1,1,1],strides=[2,2]>(x,W(2,2,3,3))", "pads has 1"),
+        ("1,2,14,14", "y=MaxPool<kernel_shape=[13,13],pads=[6,6,6,6]>(x)", "kernel_shape has 13"),
+        ("1,2,4,4", "y=Concat<axis=3>(x,x)", "axis has 3"),
+        ("1,2,4,4", "y=Slice(x,[0],[4],[2],[2])", "steps has 2"),
+        ("1,2,4,4", 'y=Resize(x,"","",[1,2,8,8])', "four whole scales"),
+        ("1,1,2,9000", "y=Relu(x)", "dimension above 8192"),
+        ("1,2,9,9", "y=GlobalAveragePool(x)", "not supported"),
+    ],
+)
+def test_orin_limits_are_refused_and_mended(shape, body, refusal):
+    module = model(f"float[{shape}] x", body)
+    assert refusal in reasons(module, "dla-orin")
+    lowered(module, "dla-orin", **FACTS)
+
+
+def test_orin_reports_the_pieces_that_are_left():
+    report = onnxlower.lower(model("float[1,2,4,4] x", "a=Relu(x) l=Log(a) y=Tanh(l)"), "dla-orin").report
+    assert [(piece["on_target"], piece["cut_by"]) for piece in report.pieces] == [
+        (True, []),
+        (False, ["l"]),
+        (True, []),
+    ]
+
+
+def test_a_dimension_limit_falls_back_on_branches():
+    module = model(
+        "float[2,6,6,6] x", "r=Reshape(x,[2,2,3,6,6]) t=Transpose<perm=[1,0,2,4,3]>(r) y=Reshape(t,[2,6,6,6])"
+    )
+    result = onnxlower.pipeline("lower-rank{max-dim=6}")(module)
+    assert all(v.rank <= 4 and max(v.shape) <= 6 for op in result.graph.ops for v in op.results)
+    assert_same(module, result)
+    limited = model(
+        "float[4,4,3,3] x", "r=Reshape(x,[2,2,4,3,3]) t=Transpose<perm=[1,0,4,3,2]>(r) y=Reshape(t,[4,3,3,4])"
+    )
+    assert_same(limited, onnxlower.pipeline("lower-rank{max-dim=4}")(limited))
+
+
+def test_qnn_needs_int64_to_be_proved_small():
+    module = model("int64[2] x", "y=Add(x,x)")
+    assert "computed as int32" in reasons(module, "qnn")
+    assert onnxlower.check(module.granting({"x": (0, 99)}), "qnn").legal
+
+
+QNN_PROBES = [
+    (
+        "float[1,8,576] x",
+        "p=Pow(x,#2) m=ReduceMean(p,[-1]) a=Add(m,#1e-6) s=Sqrt(a) r=Reciprocal(s) n=Mul(x,r) y=Mul(W(576),n)",
+        False,
+    ),
+    (
+        "float[96] x",
+        "r=Reshape(x,[2,3,2,2,2,2]) a=Relu(r) t=Transpose<perm=[0,2,4,1,5,3]>(a) y=Reshape(t,[96])",
+        False,
+    ),
+    ("float[1,8] x", "y=Erf(x)", False),
+    ("float[4,4] x", "y=Trilu(x)", False),
+    ("float[1,8] x", "y=Softsign(x)", False),
+    ("float[1,8] x", "f=Floor(x) y=Cast<to=7>(f)", False),
+    ("float[1,8] x", "a=Greater(x,#0) b=Less(x,#1) y=Where(a,b,a)", False),
+    ("float[1,2,4,4] x", "c=Conv(x,W(3,2,3,3)) y=Gelu(c)", True),
+    ("float[2,3,4] x", "m=MatMul(x,W(4,4)) s=Softmax(m) y=LayerNormalization(s,W(4))", True),
+]
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("onnxruntime_qnn"), reason="needs the qnn extra")
+@pytest.mark.parametrize(("inputs", "body", "taken"), QNN_PROBES)
+def test_the_qnn_profile_against_the_real_compiler(inputs, body, taken):
+    handler, module = get_target("qnn"), model(inputs, body).granting({"x": (-3, 3)})
+    assert onnxlower.check(module, handler).legal == (not handler.ask_backend(module)) == taken
+    result = lowered(module, handler)
+    assert handler.ask_backend(result.module) == []
+    assert onnxlower.validate(module, result.module, executor="qnn", styles=["plain"])
+
+
+BASE = 'format = 1\n[[ops]]\nnames = ["Relu", "Add"]\ndtypes = ["float32"]\n'
+
+
+@pytest.mark.parametrize("spelling", ["float32", "FLOAT", "fp32", "f32", "tensor(float)"])
+def test_a_target_file_as_windows_saves_it(tmp_path, spelling):
+    (path := tmp_path / "my target.toml").write_bytes(
+        BASE.replace("float32", spelling).replace("\n", "\r\n").encode("utf-8-sig")
+    )
+    assert get_target(path).supported_dtypes("Add", "B") == [DType.FLOAT]
+
+
+def test_a_target_file_extends_another(tmp_path):
+    (path := tmp_path / "t.toml").write_text(
+        'format = 1\nextends = "dla"\nwithout = "Sigmoid"\n[layout]\nmax_dim = 64\n'
+    )
+    assert get_target(path).layout.leading == "one"
+    assert "Sigmoid" not in lowered(model("float[200] x", "y=Sigmoid(x)"), path).module.op_counts()
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (BASE.replace("dtypes", "dtype"), "ops: entry 1: unknown key 'dtype'; did you mean 'dtypes'"),
+        (BASE.replace("float32", "flaot32"), "dtypes: unknown dtype 'flaot32'; did you mean 'float32'"),
+        (BASE.replace("Relu", "relu"), "did you mean 'Relu'"),
+        (BASE + 'constant = "b"', "constant: unknown role 'b'; did you mean 'B'"),
+        (BASE + '[layout]\nmax_rank = "4"', "layout: max_rank: has to be a whole number"),
+        (BASE.replace("1", "2", 1), "format: is 2"),
+        ('format = 1\nextends = "t.toml"', "extends itself"),
+    ],
+)
+def test_a_mistake_in_a_target_file_is_named(tmp_path, text, message):
+    (path := tmp_path / "t.toml").write_text(text)
+    with pytest.raises(InputError, match=message):
+        get_target(path)
+
+
+def test_the_cheaper_lowering_is_taken(tmp_path):
+    text = 'format = 1\n[[ops]]\nnames = "Reshape Div ReduceSum"\ndtypes = "f32"\n[[ops]]\nnames = "GlobalAveragePool"\ndtypes = "f32"\n'
+    for cost, expected in ((1, "GlobalAveragePool"), (50, "ReduceSum")):
+        (path := tmp_path / f"{cost}.toml").write_text(f"{text}cost = {cost}")
+        assert expected in lowered(model("float[4,8] x", "y=ReduceMean(x,[1])"), path).module.op_counts()
+
+
+class OnlyHalf(onnxlower.BackendHandler):
+    name, adapters = "only-half", frozenset({"Cast"})
+
+    def is_dtype_supported(self, op, role, dtype):
+        return op in ("Mul", "Max", "Sub") and dtype is DType.FLOAT16
+
+
+def test_another_package_registers_a_handler(monkeypatch):
+    entry = EntryPoint("only-half", f"{__name__}:OnlyHalf", "onnxlower.targets")
+    monkeypatch.setattr(
+        "onnxlower.backend.targets.entry_points", lambda **which: EntryPoints([entry]).select(**which)
+    )
+    module = model("float[3] x", "r=Relu(x) y=Neg(r)")
+    assert onnxlower.lower(module, "only-half").report.illegal[0].next_step == "try --fp16"
+    lowered(module, "only-half", fp16=True)

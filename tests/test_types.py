@@ -1,0 +1,117 @@
+"""Ranges, Cast promotion, booleans and float16."""
+
+import numpy as np
+import pytest
+from helpers import assert_same, inner_dtypes, model
+
+import onnxlower
+
+
+def range_of(module):
+    return onnxlower.Ranges(module)[module.graph.outputs[0]]
+
+
+def notes(result, topic):
+    return [note["text"] for note in result.report.notes if note["topic"] == topic]
+
+
+def test_ranges_wrap_round_outward_and_reach_into_branches():
+    assert range_of(model("int8[2] x", "y=Add(x,x)").granting({"x": (0, 100)}))[:2] == (-128, 127)
+    assert range_of(model("int8[2] x", "y=Add(x,x)").granting({"x": (0, 50)}))[:2] == (0, 100)
+    assert range_of(model("float x", "y=Neg(x)").granting({"x": (0.1, 0.1)})).low < -0.1
+    body = "y=If<then_branch=t()=>(p){p=Neg(x)}, else_branch=e()=>(q){q=Add(x,x)}>(c)"
+    assert range_of(model("float x, bool c", body).granting({"x": (1, 2)}))[:2] == (-2, 4)
+
+
+def test_a_default_gives_no_facts():
+    assert not range_of(model("float x", "y=Neg(x)", constants="float x={1}")).finite
+
+
+def test_assuming_finite_spares_infinite_constants():
+    assert range_of(model("float x", "y=Exp(x)").granting(assume=["finite"])).finite
+    assert range_of(model("float x", "y=Add(x,#-inf)").granting(assume=["finite"])).may_be_infinite
+
+
+def test_the_report_lists_only_what_was_used():
+    module = model("float[2] x, int64[2] unused", "n=IsNaN(x) y=Where(n,#0,x)")
+    result = onnxlower.run(
+        module.granting({"unused": (0, 1)}, ["finite", "no-signed-zeros"]), "lower-booleans"
+    )
+    assert list(result.report.assumptions) == ["--assume finite"]
+    assert "IsNaN 'n'" in notes(result, "nan-guard")[0]
+
+
+@pytest.mark.parametrize(
+    ("body", "reason"),
+    [
+        ("i=Cast<to=7>(x) j=Abs(i) y=Gather(W(200),j)", "takes it as indices"),
+        ("i=Cast<to=7>(x) y=Mod(i,@3)", "Mod needs integers"),
+        ("i=Cast<to=7>(x) y=Mul(i,@1000000)", "may not fit float32"),
+        ("i=Cast<to=7>(x) s=Shape(x) y=Add(i,s)", "inferred independently"),
+        ("i=Cast<to=3>(u) y=Add(i,i)", "may wrap around"),
+    ],
+)
+def test_a_group_that_stays_says_why(body, reason):
+    result = onnxlower.run(model("int8[2] x, uint8[2] u", body), "promote-casts")
+    assert reason in notes(result, "stayed")[0]
+    assert "float32" not in inner_dtypes(result.module)
+
+
+def test_exact_refuses_rounding():
+    module = model("float[2,3] x", "m=MatMul(x,W(3,4)) y=Add(m,W(4))")
+    assert "Gemm" not in onnxlower.pipeline("simplify")(module.granting(exact=True)).op_counts()
+    with pytest.raises(onnxlower.InputError, match="--exact"):
+        onnxlower.pipeline("to-fp16")(module.granting(exact=True))
+
+
+def test_folding_keeps_to_its_budget_and_spares_dequantize():
+    fills = " ".join(f"e{i}=Expand(#{i},[5000]) a{i + 1}=Add(a{i},e{i})" for i in range(9))
+    module = model(
+        "float[1] a0", f"{fills} y=DequantizeLinear(q,#0.5)", outputs="y, a9", constants="int8 q={3}"
+    )
+    result = onnxlower.pipeline("simplify")(module)
+    assert onnxlower.to_proto(result).ByteSize() < onnxlower.to_proto(module).ByteSize() + 65536
+    assert "DequantizeLinear" in result.op_counts()
+
+
+RMS = "p=Mul(x,x) m=ReduceMean(p,[-1]) e=Add(m,#1e-12) s=Sqrt(e) n=Div(x,s) y=MatMul(n,W(8,2))"
+
+
+def test_the_squares_of_a_norm_stay_float32():
+    module = model("float[2,8] x", RMS)
+    result = onnxlower.run(module, "to-fp16")
+    assert_same(module, result.module, inputs={"x": np.full((2, 8), 900, np.float32)})
+    assert "stays float32" in notes(result, "overflow")[0]
+    assert {str(op.output.dtype) for op in result.module.graph.ops if op.code == "MatMul"} == {"float16"}
+
+
+def test_a_target_without_float32_gets_a_warning_and_an_epsilon_that_does_not_vanish():
+    module = model("float[2,8] x", RMS)
+    result = onnxlower.lower(module, "dla", fp16=True)
+    assert "no float32" in notes(result, "overflow")[0]
+    assert_same(module, result.module, inputs={"x": np.zeros((2, 8), np.float32)})
+
+
+def test_validation_rounds_each_op():
+    module = model("float[2,8] x", RMS)
+    half = onnxlower.lower(module, "dla", fp16=True).module
+    assert (
+        onnxlower.validate(module, half, inputs={"x": np.full((2, 8), 900, np.float32)}).outcome == "mismatch"
+    )
+
+
+def test_large_indices_never_pass_through_float16():
+    module = model("int64[50] x", "d=Div(x,@3) i=Add(d,@1) g=Gather(W(4000,2),i) y=Relu(g)")
+    result = onnxlower.lower(module, "dla", ranges={"x": (0, 9000)}, fp16=True)
+    assert result.report.legal and "float16" in inner_dtypes(result.module)
+    feed = {"x": np.arange(8951, 9001)}
+    np.testing.assert_allclose(
+        onnxlower.execute(result.module, feed, "reference")[0], onnxlower.execute(module, feed)[0], atol=1e-3
+    )
+
+
+def test_a_saturated_mask_is_named():
+    result = onnxlower.run(
+        model("float[2] x", "m=Mul(x,low) y=Softmax(m)", constants="float low={-1e38}"), "to-fp16"
+    )
+    assert "'low'" in notes(result, "saturated")[0]
