@@ -37,6 +37,8 @@ class Cause(StrEnum):
 
 
 class Refusal(NamedTuple):
+    """One objection to an op."""
+
     cause: Cause
     message: str
 

@@ -14,7 +14,7 @@ from .naming import exported_names
 
 @dataclass(frozen=True, slots=True)
 class Piece:
-    """A module of its own. Its inputs and outputs have the names that they have in the whole."""
+    """A part of a partition, as a module. Its inputs and outputs have the names that they have in the whole."""
 
     on_target: bool
     module: Module

@@ -15,6 +15,8 @@ Dims = tuple[int | str | None, ...]  # a name for a symbolic dimension, None for
 
 
 class Source(StrEnum):
+    """Where an operand of a plan comes from."""
+
     ABSENT = "absent"
     INTERMEDIATE = "intermediate"  # made by a node, or a formal input of a body
     INITIALIZER = "initializer"
@@ -79,7 +81,7 @@ class Subgraph:
 
 @dataclass(frozen=True, slots=True)
 class Plan:
-    """Names are unique across all nested graphs, so one table of values serves an executor."""
+    """A module to execute. Names are unique across nested graphs, so one table of values serves."""
 
     target: str
     opsets: Mapping[str, int]

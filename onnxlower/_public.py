@@ -22,7 +22,7 @@ from .backend import (
     validate,
 )
 from .frontend import load
-from .ir import Declined, DType, Graph, InputError, Module, Op, Tensor, TensorType, Value, verify
+from .ir import Declined, DType, Graph, InputError, Module, Op, Tensor, TensorType, Value, parameter, verify
 from .passes import (
     Builder,
     Pass,
@@ -75,6 +75,7 @@ __all__ = [
     "lower",
     "lowering_pipeline",
     "module_pass",
+    "parameter",
     "partition",
     "pipeline",
     "plan",

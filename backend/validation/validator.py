@@ -33,6 +33,8 @@ COARSE = Tolerance(3e-2, coarse=True)
 
 
 class Outcome(StrEnum):
+    """What validation found."""
+
     MATCH = "match"
     MISMATCH = "mismatch"
     COULD_NOT_RUN = "could not be run"
@@ -40,7 +42,7 @@ class Outcome(StrEnum):
 
 @dataclass(frozen=True, slots=True)
 class Validation:
-    """The verdict. It is true only for a match."""
+    """The verdict of `validate`. It is true only for a match."""
 
     outcome: Outcome
     outputs: tuple[Difference, ...] = ()  # the largest error of each output, over all feeds

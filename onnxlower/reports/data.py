@@ -43,7 +43,7 @@ class Leftover:
 
 @dataclass(frozen=True)
 class Report:
-    """The keys of the JSON form are these fields and `format`. `docs/lowering.md` describes them."""
+    """What was done and what is left. Its fields are the keys of its JSON form."""
 
     before: Summary
     after: Summary

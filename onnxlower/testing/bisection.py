@@ -15,6 +15,8 @@ from .reduction import reduce
 
 @dataclass(frozen=True)
 class Culprit:
+    """The rule application that bisection blames."""
+
     pass_name: str
     rule: str
     op: Op | None  # None for a pass that is not made of rules

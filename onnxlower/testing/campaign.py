@@ -36,7 +36,7 @@ class Finding:
 
 @dataclass
 class Campaign:
-    """It is true if nothing was found."""
+    """What `fuzz` found. It is true if that is nothing."""
 
     cases: int = 0
     compared: int = 0  # cases whose two models both ran and agreed

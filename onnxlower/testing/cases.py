@@ -24,7 +24,7 @@ _TEXT_LIMIT_BYTES = 1 << 20
 
 @dataclass(frozen=True)
 class Case:
-    """`module.grants` has the ranges and assumptions that the feeds respect."""
+    """A module and feeds for it. `module.grants` has the ranges and assumptions that they respect."""
 
     module: Module
     feeds: tuple[Feed, ...]

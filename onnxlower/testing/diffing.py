@@ -30,7 +30,7 @@ from ..ir import Module, Op, Value
 
 @dataclass(frozen=True)
 class Diff:
-    """It is true if the models agree. On a mismatch, `op` made the first value that differs."""
+    """What `diff` found: true if the models agree, else `op` made the first value that differs."""
 
     validation: Validation
     first: Difference | None = None
