@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from onnx import AttributeProto
 
-from .dims import Dim, unknown
+from .dims import Dim, Symbolic, unknown
 from .dtypes import FLOAT, DType
 from .errors import Declined, InputError, NeedsOpset
 from .frozen import FrozenMap
@@ -32,7 +32,6 @@ class GraphBuilder:
         self.dialect = opset if isinstance(opset, Dialect) else Dialect(FrozenMap({"": opset}))
         self.ops: list[Op] = []
         self._inputs: list[Value] = []
-        self._stem = ""
         self._origin: Origin | None = None
 
     @property
@@ -41,7 +40,7 @@ class GraphBuilder:
 
     def input(self, name: str, dtype: DType, shape: Sequence[Dim | str | None]) -> Value:
         """Declare an input. A string names a dimension, and None leaves it unknown."""
-        dims = (dim_named(d) if isinstance(d, str) else unknown() if d is None else d for d in shape)
+        dims = (dim_named(d) if isinstance(d, str) else unknown() if d is None else d if isinstance(d, Symbolic) else int(d) for d in shape)
         self._inputs.append(Value(name, TensorType(dtype, tuple(dims))))
         return self._inputs[-1]
 
@@ -105,7 +104,7 @@ class GraphBuilder:
         return Op(kind, inputs, outputs, attrs, name, self._origin)
 
     def _name(self, what: str) -> str:
-        return f"{self._stem}/{what}" if self._stem else what
+        return what
 
     def _values(self, kind: OpKind, slots: Sequence[Operand]) -> list[Value | None]:
         values: list[Value | None] = []

@@ -16,6 +16,7 @@ from typing import TypeAlias
 from .errors import Declined
 
 _ANONYMOUS = "\0"
+_INTEGERS = frozenset({int, bool})
 
 
 @dataclass(frozen=True, slots=True)
@@ -131,7 +132,7 @@ def padded(shape: Sequence[Dim], rank: int) -> Shape:
 
 
 def is_static(shape: Iterable[object]) -> bool:
-    return all(isinstance(dim, int) for dim in shape)
+    return _INTEGERS.issuperset(map(type, shape))
 
 
 def static(shape: Iterable[Dim]) -> tuple[int, ...]:

@@ -6,6 +6,7 @@ that each rule is written once.
 
 from __future__ import annotations
 
+from functools import cache
 from typing import Any, NamedTuple
 
 from .dtypes import FLOAT, INT64, DType
@@ -41,6 +42,7 @@ SLOTS: dict[str, dict[str, Slot]] = {
 }
 
 
+@cache
 def operand_slots(kind: OpKind) -> dict[str, Slot]:
     """The parameters that this schema version takes as operands."""
     slots = SLOTS.get(kind.code, {})

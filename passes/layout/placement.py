@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Collection, Iterator, Sequence
+from functools import lru_cache
 from typing import NamedTuple, TypeVar
 
 from onnxlower.backend import Cause, Layout
@@ -96,6 +97,11 @@ def placements(
                 yield found
 
 
+@lru_cache(maxsize=4096)
+def _remembered(layout: Layout, segments: Shape, whole: tuple[int, ...], like: tuple[Shape, ...]) -> list[Placement]:
+    return list(placements(layout, segments, whole, like))
+
+
 def placed(
     b: Builder,
     value: Value,
@@ -105,7 +111,7 @@ def placed(
 ) -> Made | None:
     """Build an op in the first placement that the target accepts. The layout of `value` is preferred."""
     like = [shape for each in (b.unreshaped(value), value) if (shape := each.known_shape) is not None]
-    for placement in placements(layout_of(b), segments, whole, like):
+    for placement in _remembered(layout_of(b), tuple(segments), tuple(whole), tuple(like)):
         made = build(placement)
         if b.accepts(made if isinstance(made, Value) else made[0], Cause.LAYOUT):
             return made

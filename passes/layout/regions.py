@@ -12,6 +12,8 @@ from ..rewriting import Builder, RuleSet, Run, rewrite, rule
 from .elementwise import POINTWISE, applied, data_operands, quantized_axis
 from .views import IN_ORDER, View, axis_in, broadcast_in, inverted, regrouped, traced
 
+_OUTVOTES = 8
+
 
 def choose_layouts(module: Module, run: Run) -> Module:
     """Move each region into the order that needs the fewest Transposes at its edges."""
@@ -69,28 +71,20 @@ def _best_view(graph: Graph, region: list[Op], b: Builder) -> View | None:
     inside, made = set(region), {op.output for op in region}
     votes: Counter[View] = Counter()
     for value in dict.fromkeys(each for op in region for each in _full_operands(op) if each not in made):
-        _, view, _ = traced(b, value)
-        read_elsewhere = any(use.op not in inside for use in graph.uses(value))
-        # A QuantizeLinear has to stay next to the op that lowering has put a Transpose behind.
-        made_by = graph.producer(value)
-        quantized = (
-            made_by
-            and made_by.origin
-            and all(use.op and use.op.code == "QuantizeLinear" for use in graph.uses(value))
-        )
-        votes[view.inverse if view.moves and not read_elsewhere else IN_ORDER] += (
-            8 if quantized and view.moves else 1
-        )
+        source, view, _ = traced(b, value)
+        if source in made or graph.producer(b.unreshaped(source)) in inside:
+            continue  # a Transpose from the region into itself stays in any order
+        if not view.moves or any(use.op not in inside for use in graph.uses(value)):
+            votes[IN_ORDER] += 1
+        else:
+            votes[view.inverse] += _OUTVOTES if _parts_a_quantized_group(graph, value) else 1
     leaving: set[tuple[Value, View]] = set()
-    for value in made:
-        for use in graph.uses(value):
-            if use.op not in inside:
-                view = (
-                    View.of(value.shape, permutation(use.op))
-                    if use.op and use.op.code == "Transpose"
-                    else IN_ORDER
-                )
-                leaving.add((b.unreshaped(value), view if view.moves else IN_ORDER))
+    for value, reader in ((value, use.op) for value in made for use in graph.uses(value) if use.op not in inside):
+        if reader is None or reader.code != "Transpose":
+            leaving.add((b.unreshaped(value), IN_ORDER))
+        elif not any(use.op in inside for use in graph.uses(reader.output)):
+            view = View.of(value.shape, permutation(reader))
+            leaving.add((b.unreshaped(value), view if view.moves else IN_ORDER))
     votes.update(view for _, view in leaving)
     for view in sorted(votes, key=lambda view: (-votes[view], view)):
         if votes[view] <= votes[IN_ORDER] or votes[view] < 2:
@@ -98,6 +92,14 @@ def _best_view(graph: Graph, region: list[Op], b: Builder) -> View | None:
         if all(_split(op, view) for op in region if op.code in POINTWISE):
             return view
     return None
+
+
+def _parts_a_quantized_group(graph: Graph, value: Value) -> bool:
+    """Whether lowering has put this view between an op and its QuantizeLinear."""
+    maker = graph.producer(value)
+    while len(uses := graph.uses(value)) == 1 and (reader := uses[0].op) and reader.code in families.RESHAPES:
+        value = reader.output
+    return bool(maker and maker.origin) and all(use.op and use.op.code == "QuantizeLinear" for use in uses)
 
 
 def _split(op: Op, view: View) -> tuple[Shape, tuple[int, ...]] | None:

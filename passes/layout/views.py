@@ -6,6 +6,7 @@ However long, such a chain splits the flat order of its source into digits and p
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterable, Sequence
+from functools import lru_cache
 from itertools import groupby
 from typing import NamedTuple, TypeVar
 
@@ -44,7 +45,8 @@ def runs(shape: Iterable[Dim], tags: Iterable[Tag]) -> tuple[list[Dim], list[Tag
     return [size for size, _ in merged], [tag for _, tag in merged]
 
 
-def regrouped(operand: Sequence[Dim], full: Sequence[Dim], wanted: Sequence[Dim]) -> Shape | None:
+@lru_cache(maxsize=4096)
+def regrouped(operand: Shape, full: Shape, wanted: Shape) -> Shape | None:
     """The shape of an operand that broadcasts to `full`, once `full` is reshaped to `wanted`."""
     operand = padded(operand, len(full))
     if any(size not in (1, whole) for size, whole in zip(operand, full, strict=True)):

@@ -7,6 +7,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from onnxlower.backend import BackendHandler, Cause
 from onnxlower.ir import (
     BOOL,
@@ -184,6 +186,11 @@ class Builder(GraphBuilder):
     # Making ops
 
     def constant(self, data: Any, dtype: DType | None = None) -> Value:
+        if dtype is INT64 and isinstance(data, np.ndarray) and data.ndim == 1 and data.size <= 16:
+            key = ("vector", *data.tolist())  # the same few shapes and axes are asked for again and again
+            if key not in self.run.folded:
+                self.run.folded[key] = [self.run.canonical(super().constant(data, dtype))]
+            return self.run.folded[key][0]
         return self.run.canonical(super().constant(data, dtype))
 
     def emit(

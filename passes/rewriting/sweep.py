@@ -14,7 +14,9 @@ from onnxlower.ir import (
     Module,
     Op,
     Symbolic,
+    Type,
     Value,
+    is_static,
     families,
     infer,
     live,
@@ -78,6 +80,7 @@ class _Sweep:
         self.builder = Builder(run.dialect, run)
         self.replaced: dict[Value, Value] = {}
         self.seen: dict[Hashable, Op] = {}
+        self.noted: set[Type | None] = set()  # types that have no symbol to note
         self.unread: set[Op] = set()  # ops whose reads no longer count as uses
 
     def start(self, graph: Graph) -> Graph:
@@ -114,9 +117,13 @@ class _Sweep:
         return result
 
     def _note_dims(self, value: Value) -> None:
-        for axis, dim in enumerate(value.known_shape or ()):
+        if value.type in self.noted:
+            return
+        for axis, dim in enumerate(shape := value.known_shape or ()):
             if type(dim) is Symbolic:
                 self.run.dim_sources.setdefault(dim, (value, axis))
+        if is_static(shape):
+            self.noted.add(value.type)
 
     def _current(self, value: Value) -> Value:
         while value in self.replaced:
@@ -199,7 +206,10 @@ class _Sweep:
         return True
 
     def _rewrite(self, op: Op) -> Rewrite | None:
+        producers = self.run.producers
         for each in self.rules[op.kind.code]:
+            if each.earlier and not any((made := producers.get(v)) and made.kind.code in each.earlier[-1] for v in op.operands):
+                continue
             try:
                 found = attempt(each, op, self.builder, self.lowering)
             except Declined as declined:
