@@ -24,6 +24,9 @@ from onnxlower.ir import (
 from .adapters import edge_adapters
 from .exporter import Priority
 
+# Looking further back would make a long chain of views cost its length squared.
+_MAX_FOLDED_CHAIN = 8
+
 
 class Cause(StrEnum):
     """What is wrong with an op. The legaliser picks its rules by this."""
@@ -161,14 +164,14 @@ class BackendHandler:
 
     def is_constant(self, value: Value, around: Surroundings) -> bool:
         """Whether the backend knows the value when it builds the model."""
-        while value.tensor is None:
+        for _ in range(_MAX_FOLDED_CHAIN):
+            if value.tensor is not None:
+                return True
             op = around.producer(value)
-            if op is None or op.code not in self.folded_ops:
-                return False
-            if any(other.tensor is None for other in op.operands[1:]):
+            if op is None or op.code not in self.folded_ops or any(v.tensor is None for v in op.operands[1:]):
                 return False
             value = op.input
-        return True
+        return False
 
     def priority(self, graph: Graph) -> Priority | None:
         """The order to export in. Adapters go to the ends, so that the backend's ops are one run."""

@@ -40,7 +40,16 @@ class GraphBuilder:
 
     def input(self, name: str, dtype: DType, shape: Sequence[Dim | str | None]) -> Value:
         """Declare an input. A string names a dimension, and None leaves it unknown."""
-        dims = (dim_named(d) if isinstance(d, str) else unknown() if d is None else d if isinstance(d, Symbolic) else int(d) for d in shape)
+        dims = (
+            dim_named(d)
+            if isinstance(d, str)
+            else unknown()
+            if d is None
+            else d
+            if isinstance(d, Symbolic)
+            else int(d)
+            for d in shape
+        )
         self._inputs.append(Value(name, TensorType(dtype, tuple(dims))))
         return self._inputs[-1]
 

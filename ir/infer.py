@@ -187,7 +187,10 @@ def _ask_onnx(op: Op, dialect: Dialect) -> list[Type | None]:
             continue
         if value.type is None:
             return [None] * len(op.outputs)
-        types[name] = write_type(value.type, lambda dim: names.setdefault(dim, f"d{len(names)}"))
+        if isinstance(value.type, ContainerType):  # each element may have sizes of its own
+            types[name] = write_type(value.type, lambda _: None)
+        else:
+            types[name] = write_type(value.type, lambda dim: names.setdefault(dim, f"d{len(names)}"))
         if value.content is not None and all(isinstance(item, int) for item in value.content):
             dims = [dim for dim in value.shape if isinstance(dim, int)]
             data[name] = onnx.helper.make_tensor(name, value.dtype, dims, value.content)  # type: ignore[arg-type]

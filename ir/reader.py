@@ -127,7 +127,8 @@ class Reader:
         if kind.type == "Constant" and kind.standard and (tensor := _constant(attrs)) and names:
             _define(local, Value.constant(tensor, names[0], _notes(node, TensorProto)))
             return
-        while len(names) > 1 and not names[-1] and kind.code != "Split":
+        count_matters = not kind.standard or attrs.graphs or kind.type in ("Split", "BatchNormalization")
+        while len(names) > 1 and not names[-1] and not count_matters:
             names.pop()
         try:
             inferred = infer(kind, inputs, attrs, len(names), self.dialect)
@@ -171,7 +172,7 @@ class Reader:
         for proto in protos:
             require_text(proto.name)
             if proto.ref_attr_name:
-                if proto.ref_attr_name in self.arguments:
+                if not isinstance(self.arguments.get(proto.ref_attr_name), GraphProto | None):
                     items[proto.name] = self.arguments[proto.ref_attr_name]
             elif proto.type not in (AttributeProto.GRAPH, AttributeProto.GRAPHS):
                 if kind.attribute_types.get(proto.name, proto.type) != proto.type:
@@ -181,8 +182,9 @@ class Reader:
             return self._attributes.setdefault(key, Attributes(items))
         holder = Op(kind, inputs, (), Attributes(items))
         for proto in nested:
-            if proto.type == AttributeProto.GRAPH and not proto.ref_attr_name:
-                items[proto.name] = self._body(proto.g, holder, scope)
+            given = self.arguments.get(proto.ref_attr_name) if proto.ref_attr_name else proto.g
+            if proto.type == AttributeProto.GRAPH and isinstance(given, GraphProto):
+                items[proto.name] = self._body(given, holder, scope)
             elif proto.graphs:
                 items[proto.name] = tuple(self._body(g, holder, scope) for g in proto.graphs)
         return Attributes({proto.name: items[proto.name] for proto in protos if proto.name in items})
@@ -266,10 +268,14 @@ def expand(op: Op, dialect: Dialect) -> tuple[list[Op], list[Value | None]]:
     The ops are those of the function's own opsets, which may differ from the caller's.
     """
     proto = op.kind.function.proto() if op.kind.function else _standard_body(op, dialect.opset)
-    arguments = {a.name: read_attribute(a, read_tensor) for a in proto.attribute_proto}
+    arguments = {
+        a.name: a.g if a.HasField("g") else read_attribute(a, read_tensor) for a in proto.attribute_proto
+    }
     arguments |= {**op.kind.defaults, **op.attrs}
     opsets = {"" if o.domain == "ai.onnx" else o.domain: o.version for o in proto.opset_import}
-    reader = Reader(dialect.with_opsets(opsets), arguments=arguments)
+    reader = Reader(
+        dialect.with_opsets(opsets), named=lambda _: unknown(), arguments=arguments
+    )  # sizes vary by call
     scope: Scope = {name: op.optional(slot) for slot, name in enumerate(proto.input) if name}
     hints = {info.name: info for info in proto.value_info}
     ops = reader.nodes(proto.node, scope, scope, hints)

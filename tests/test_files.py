@@ -250,3 +250,34 @@ def test_the_wire_scanner_agrees_with_protobuf_or_refuses(tmp_path):
         except InputError:
             continue
     assert agreed > 300
+
+
+FUNCTION = 'FUNCTIONS <domain:"local", opset_import:["":21, "com.microsoft":1]> '
+
+
+def test_omitted_results_of_a_call_keep_their_slots():
+    module = model("float[3] x", f'y,"" = local.f(x) {FUNCTION} f(x)=>(o,p){{o=Abs(x) p=Neg(x)}}')
+    assert onnxlower.execute(module, {"x": np.float32([-1, 2, 3])})[0].tolist() == [1, 2, 3]
+
+
+def test_sizes_are_not_shared_between_calls_or_elements_of_a_sequence():
+    body = f"p=local.f(a) q=local.f(b) u=Shape(p) v=Shape(q) y=Sub(u,v) {FUNCTION} f(x)=>(o)<float[K] t>{{t=com.microsoft.Gelu(x) o=Neg(t)}}"
+    assert "Sub" in onnxlower.pipeline("simplify")(model("float[A] a, float[B] b", body)).op_counts()
+    body = "p=SequenceAt(s,@0) q=SequenceAt(s,@1) v=Shape(q) y=Expand(p,v)"
+    result = onnxlower.pipeline("simplify")(model("seq(float[?]) s", body))
+    assert onnxlower.execute(result, {"s": [np.ones(1, np.float32), np.ones(5, np.float32)]})[0].shape == (5,)
+
+
+def test_a_function_attribute_may_default_to_a_graph():
+    branch = "e()=>(float[1] b){b=Neg(x)}"
+    proto = onnxlower.to_proto(
+        model(
+            "bool c, float[1] x",
+            f"y=local.f(c,x) {FUNCTION} f(c,x)=>(o){{o=If<then_branch={branch}, else_branch={branch}>(c)}}",
+        )
+    )
+    chosen = proto.functions[0].node[0].attribute[0]
+    proto.functions[0].attribute_proto.append(helper.make_attribute("g", chosen.g))
+    chosen.ClearField("g")
+    chosen.ref_attr_name = "g"
+    assert onnxlower.pipeline("simplify")(onnxlower.load(proto)).op_counts()["Neg"] == 2

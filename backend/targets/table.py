@@ -61,6 +61,7 @@ class TableHandler(BackendHandler):
     forms: Mapping[str, tuple[Form, ...]] = field(default_factory=dict)
     casts: Mapping[DType, frozenset[DType]] | None = None
     computed_as: Mapping[DType, DType] = field(default_factory=dict)
+    non_negative_indices: frozenset[str] = frozenset()
     compile_barriers: frozenset[str] = frozenset()
     cpu_stream_for_float64: bool = False
     route_table: Mapping[str, Route] = field(default_factory=dict)
@@ -100,6 +101,9 @@ class TableHandler(BackendHandler):
             if len(self._verdicts) > 1 << 15:
                 self._verdicts.clear()
             found = self._verdicts[frozen] = tuple(dict.fromkeys(self._judge(op, around)))
+        if ("Gather" if op.code == FLAT_GATHER else op.code) in self.non_negative_indices:
+            if around.bounds(op.operands[1])[0] < 0:
+                found += (Refusal(Cause.FORM, "its indices are not proved to be 0 or more"),)
         return (*found, *self._overflows(op, around)) if self.computed_as else found
 
     def _judge(self, op: Op, around: Surroundings) -> Iterator[Refusal]:
@@ -172,6 +176,8 @@ class TableHandler(BackendHandler):
             yield from (f"    {line}" for line in _describe(form))
         for source, destinations in (self.casts or {}).items():
             yield f"Cast from {source}: {_listed(destinations)}"
+        if self.non_negative_indices:
+            yield f"indices cannot be negative in {', '.join(sorted(self.non_negative_indices))}"
         for wide, narrow in self.computed_as.items():
             yield f"{wide} is computed as {narrow}, so its values have to be proved to fit"
 

@@ -44,7 +44,9 @@ def read_target(path: Path, extended_by: tuple[Path, ...] = ()) -> TableHandler:
             raise InputError(f"is not valid TOML: {error}") from None
         if "format" not in document:
             raise InputError(f"the key 'format' is missing; add `format = {FORMAT_VERSION}` at the top")
-        if (version := document.pop("format")) != FORMAT_VERSION:
+        with _at("format"):
+            version = _typed(document.pop("format"), int)
+        if version != FORMAT_VERSION:
             raise InputError(f"format: is {version!r}, but this release reads {FORMAT_VERSION}")
         base = TableHandler()
         if "extends" in document:
@@ -204,7 +206,8 @@ class _Document:
             if type(each.default) in (str, bool)
         }
         readers |= dict.fromkeys(
-            ("adapters", "folded_ops", "compile_barriers", "without"), lambda item: frozenset(_codes(item))
+            ("adapters", "folded_ops", "compile_barriers", "non_negative_indices", "without"),
+            lambda item: frozenset(_codes(item)),
         )
         readers |= {
             "opsets": _opsets,

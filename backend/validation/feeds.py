@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import zipfile
 from collections.abc import Iterator
@@ -21,10 +22,13 @@ from onnxlower.ir import (
     Symbolic,
     TensorType,
     Type,
+    Value,
     is_static,
+    static,
     unknown_name,
 )
 
+from ..shape_constants import shape_deciding_inputs
 from .executors import ExecutionError, Feed
 
 Bounds = tuple[float, float]
@@ -44,10 +48,26 @@ def draw_feeds(module: Module, style: str, seed: int) -> Iterator[dict[str, Any]
         if value not in graph.defaults or (style == "wide" and graph.defaults[value].dtype.is_float)
     ]
     fixed = all(value.known_shape is not None and is_static(value.shape) for value in inputs)
+    # A speed or scale near zero could make a result too large for memory.
+    scales = (
+        [v for v in shape_deciding_inputs(graph) if _is_few_floats(v)] if _has_open_shapes(module) else []
+    )
+    ranges = {value.name: (0.75, 1.25) for value in scales} | module.grants.ranges
     for sizes in _SIZES[:1] if fixed else _SIZES:
         drawer = _Drawer(np.random.default_rng([seed, STYLES.index(style)]), style, sizes)
         drawer.finite = FINITE in module.grants.assumptions
-        yield {v.name: drawer.value(v.type, module.grants.ranges.get(v.name)) for v in inputs}
+        yield {v.name: drawer.value(v.type, ranges.get(v.name)) for v in inputs}
+
+
+def _has_open_shapes(module: Module) -> bool:
+    return not all(
+        v.known_shape is not None and is_static(v.shape) for op in module.graph.ops for v in op.results
+    )
+
+
+def _is_few_floats(value: Value) -> bool:
+    shape = value.known_shape
+    return shape is not None and value.dtype.is_float and is_static(shape) and math.prod(static(shape)) <= 4
 
 
 class _Drawer:

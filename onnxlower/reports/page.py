@@ -14,7 +14,7 @@ _PICTURES = 300
 _BOX_WIDTH, _BOX_HEIGHT, _ROW, _GAP = 220, 26, 76, 14
 
 
-def _add(parent: Element, tag: str, content: str = "", **attributes: object) -> Element:
+def _add(parent: Element, tag: str, content: str = "", /, **attributes: object) -> Element:
     child = SubElement(
         parent, tag, {name.rstrip("_").replace("_", "-"): str(item) for name, item in attributes.items()}
     )

@@ -60,7 +60,7 @@ def by_cause(illegal: Sequence[Leftover]) -> list[list[Leftover]]:
     """The largest group first, but for the bridges, which only follow from others."""
     groups: dict[tuple[str, ...], list[Leftover]] = {}
     for each in illegal:
-        key = ("",) if each.cause == "dynamic" else (each.op, each.reasons[0], each.next_step)
+        key = ("",) if each.cause == "dynamic" else (each.op, each.reasons[0])
         groups.setdefault(key, []).append(each)
     return sorted(groups.values(), key=lambda group: (group[0].op in ("Cast", "Reshape"), -len(group)))
 

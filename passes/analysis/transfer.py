@@ -394,7 +394,7 @@ def _mean(op: Op, of: Lookup) -> Range:
     count = _reduced_count(op) if op.code == "ReduceMean" else _count(product(op.input.shape[2:]))
     total = summed(of(op.input), count, dtype)
     if not count or not total.within(*dtype.bounds):
-        return ANYTHING
+        return Range(0, INF) if dtype.is_float and total.low >= 0 else ANYTHING
     mean = interval.divide(total, exactly(count))
     return loosened(mean, 4 * dtype.epsilon, 0 if dtype.is_float else 1)
 

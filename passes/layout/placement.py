@@ -98,7 +98,9 @@ def placements(
 
 
 @lru_cache(maxsize=4096)
-def _remembered(layout: Layout, segments: Shape, whole: tuple[int, ...], like: tuple[Shape, ...]) -> list[Placement]:
+def _remembered(
+    layout: Layout, segments: Shape, whole: tuple[int, ...], like: tuple[Shape, ...]
+) -> list[Placement]:
     return list(placements(layout, segments, whole, like))
 
 

@@ -79,7 +79,8 @@ def _best_view(graph: Graph, region: list[Op], b: Builder) -> View | None:
         else:
             votes[view.inverse] += _OUTVOTES if _parts_a_quantized_group(graph, value) else 1
     leaving: set[tuple[Value, View]] = set()
-    for value, reader in ((value, use.op) for value in made for use in graph.uses(value) if use.op not in inside):
+    exits = [(each, use.op) for each in made for use in graph.uses(each) if use.op not in inside]
+    for value, reader in exits:
         if reader is None or reader.code != "Transpose":
             leaving.add((b.unreshaped(value), IN_ORDER))
         elif not any(use.op in inside for use in graph.uses(reader.output)):

@@ -37,7 +37,7 @@ def _index_dtype(b: Builder, data: Value, largest: int) -> DType:
     """The narrowest type that the target takes for this data, and that holds `largest`."""
     if b.handler is not None and largest <= INT16.bounds[1]:
         trial = Builder(b.dialect, b.run)
-        operands = (Value("", TensorType(dtype, (1,))) for dtype in (data.dtype, INT16))
+        operands = Value("", TensorType(data.dtype, (1,))), trial.constant([0], INT16)
         if trial.accepts(trial.call(flat_gather_function(b.opset), *operands)):
             return INT16
     return INT32 if largest <= INT32.bounds[1] else INT64
@@ -52,12 +52,13 @@ def _arithmetic_dtype(b: Builder, index: DType, largest: int) -> DType:
     return b.real
 
 
-def _scaled(b: Builder, index: Value, size: int, stride: int, may_be_negative: bool) -> Value:
+def _scaled(b: Builder, index: Value, size: int, stride: int) -> Value:
     """A valid index, counted from the front, times its stride."""
-    if may_be_negative and index.dtype.is_float:
+    found = b.range(index)
+    if index.dtype.is_float and found.low < 0:
         index = b.add(index, b.mul(b.op("Clip", b.op("Neg", index), min=0, max=1), size))
-    elif may_be_negative:
-        index = b.op("Mod", index, size)
+    elif not index.dtype.is_float and not found.within(0, size - 1):
+        index = b.op("Mod", index, size)  # this also lets the ranges bound the position
     return b.mul(index, stride) if stride != 1 and size != 1 else index
 
 
@@ -74,11 +75,9 @@ def _nd_positions(b: Builder, op: Op, dtype: DType, strides: Sequence[int]) -> V
     """For each index tuple of a GatherND, where its slice starts."""
     data, indices = op.operands
     shape, batch, (*outer, length) = static(data.shape), op.attr("batch_dims", 0), static(indices.shape)
-    whole, negative = b.cast(indices, dtype), b.range(indices).low < 0
+    whole = b.cast(indices, dtype)
     parts = [
-        _scaled(
-            b, b.reshape(b.slice(whole, -1, i, i + 1), outer), shape[batch + i], strides[batch + i], negative
-        )
+        _scaled(b, b.reshape(b.slice(whole, -1, i, i + 1), outer), shape[batch + i], strides[batch + i])
         for i in range(length)
     ]
     if not parts or shape[:batch] != tuple(outer[:batch]):
@@ -96,7 +95,7 @@ def _flat_positions(b: Builder, op: Op, dtype: DType) -> Value:
         starts = b.reshape(starts, (*starts.shape, *(1,) * tail))
         return _with_offsets(b, starts, result, {-i: strides[-i] for i in range(1, tail + 1)})
     axis = axis_of(op)
-    along = _scaled(b, b.cast(indices, dtype), shape[axis], strides[axis], b.range(indices).low < 0)
+    along = _scaled(b, b.cast(indices, dtype), shape[axis], strides[axis])
     after = len(shape) - axis - 1
     if op.code == "Gather":
         along = b.reshape(along, (*(1,) * axis, *indices.shape, *(1,) * after))
@@ -104,17 +103,13 @@ def _flat_positions(b: Builder, op: Op, dtype: DType) -> Value:
     return _with_offsets(b, along, result, others)
 
 
-def _may_be_negative(op: Op, b: Builder) -> bool:
-    made_here = op.origin is not None and op.origin.rules[-1] == "flat_gather"
-    return not made_here and b.range(op.operands[1]).low < 0
-
-
 @rule(*families.GATHERS, mends=(Cause.FORM, Cause.OP))
 def flat_gather(op: Op, b: Builder) -> Value | None:
     """Digits come from the result's shape and strides from the data's; their sum is the position."""
     data, indices = op.operands
     count = math.prod(static(data.shape))
-    if op.code == "Gather" and data.rank == 1 and indices.dtype is INT32 and not _may_be_negative(op, b):
+    flat_already = op.code == "Gather" and data.rank == 1 and b.range(indices).low >= 0
+    if flat_already and (indices.dtype is INT32 or count > INT32.bounds[1]):
         return None
     if not count or 0 in op.output.shape:
         raise Declined("the tensor is empty")
@@ -146,13 +141,14 @@ def gather_nd_as_rows(op: Op, b: Builder) -> Value:
 
 @rule("Gather", "GatherElements", mends=Cause.FORM)
 def indices_from_the_front(op: Op, b: Builder) -> Value | None:
-    """A valid index modulo its axis's length is not negative."""
+    """Add the axis's length to negative indices. The Max changes no valid one, but proves the result."""
     data, indices = op.operands
     if b.range(indices).low >= 0:
         return None
     (size,) = static([data.shape[axis_of(op)]])
     narrow = b.cast(indices, INT32) if size <= INT32.bounds[1] else indices
-    return b.like(op, data, b.op("Mod", narrow, size))[0]
+    wrapped = b.op("Where", b.op("Less", narrow, 0), b.add(narrow, size), narrow)
+    return b.like(op, data, b.op("Max", wrapped, 0))[0]
 
 
 @rule(FLAT_GATHER, mends=Cause)

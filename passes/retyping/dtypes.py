@@ -102,7 +102,9 @@ def _retype(op: Op, b: Builder, narrow: bool) -> Sequence[Value | None] | None:
     for variable, source in wrong.items():
         options = [each for each in destinations(handler, source) if _takes(handler, op, variable, each)]
         if not options and not handler.supported_dtypes(op.code, op.kind.operand(0).role):
-            options = [b.real] * (source is not b.real)  # where rules can take the op apart
+            options = [b.real] * (
+                source is not b.real and not is_index(op, variable)
+            )  # where rules can take the op apart
         if narrow and source is DOUBLE and FLOAT in options:
             b.rounds()
             if huge := next(

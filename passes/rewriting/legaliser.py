@@ -91,12 +91,14 @@ class _Search:
             return None
         if self.handler.static_shapes and any(value.content is not None for value in op.results):
             return None  # it computes with a dynamic shape, so it belongs with the ops that have one
+        if Cause.OP in causes:  # no other layout would help, and what replaces it gets its own
+            causes.discard(Cause.LAYOUT)
         self.failures = 0
         declines: list[Decline] = []
         found = self._best(op, causes, (), declines)
         if found is None and declines and op.results:
             known = self.run.journal.declines.setdefault(op.results[0], [])
-            known += [each for each in declines if each not in known]
+            known += [each for each in declines if each.rule not in {other.rule for other in known}]
         return found
 
     def _best(

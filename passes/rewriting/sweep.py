@@ -16,9 +16,9 @@ from onnxlower.ir import (
     Symbolic,
     Type,
     Value,
-    is_static,
     families,
     infer,
+    is_static,
     live,
     refined,
 )
@@ -208,7 +208,9 @@ class _Sweep:
     def _rewrite(self, op: Op) -> Rewrite | None:
         producers = self.run.producers
         for each in self.rules[op.kind.code]:
-            if each.earlier and not any((made := producers.get(v)) and made.kind.code in each.earlier[-1] for v in op.operands):
+            if each.earlier and not any(
+                (made := producers.get(v)) and made.kind.code in each.earlier[-1] for v in op.operands
+            ):
                 continue
             try:
                 found = attempt(each, op, self.builder, self.lowering)

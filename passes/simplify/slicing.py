@@ -152,7 +152,8 @@ def _elements(b: Builder, sequence: Value) -> list[Value]:
 def _split_elements(op: Op, b: Builder) -> list[Value]:
     axis, given = axis_of(op), op.optional(1)
     (size,) = static([op.input.shape[axis]])
-    if (given is not None and given.tensor is None) or not 0 < size <= 4096:
+    # With both a split and keepdims=0, onnxruntime departs from the standard.
+    if (given is not None and (given.tensor is None or not op.attr("keepdims"))) or not 0 < size <= 4096:
         raise Declined("the parts are not known")
     sizes = given.tensor.array().tolist() if given and given.tensor else 1
     if isinstance(sizes, int):

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ...ir import FLOAT, INT8, INT32, UINT8, Declined, Value, static
+from ...ir import FLOAT, INT8, INT16, INT32, INT64, UINT8, Declined, Tensor, Value, is_static, static
 from .draft import FLOATS, Draft, move
 
 
@@ -233,3 +233,42 @@ def recurrent(g: Draft) -> list[Value]:
         clip=g.one_of(None, None, 0.7),
         **settings,
     )
+
+
+@move(2)
+def rare_forms(g: Draft) -> Value:
+    """Forms that only a few targets refuse, or that only a few rules look for."""
+    b = g.b
+    match g.between(0, 6):
+        case 0:
+            x = _image(g, (3, 4))
+            (depth,) = static(x.shape[-1:])
+            y = b.op(
+                "Gemm",
+                b.op("Reshape", x, shape=[-1, depth]),
+                g.constant(FLOAT, [depth, 2]),
+                g.constant(FLOAT, [2]),
+            )
+            return b.op("Reshape", y, shape=[*static(x.shape[:-1]), 2])
+        case 1:
+            x, size = g.input(FLOAT, [1, 2, 18, 10]), g.one_of(9, 2)
+            settings: dict[str, Any] = {"strides": [size, size]} if size == 9 else {"pads": [2, 3, 2, 0]}
+            return b.op("Conv", x, g.constant(FLOAT, [2, 2, size, size]), **settings)
+        case 2:
+            padded = b.op("Pad", g.input(FLOAT, [1, 2, 3, 3]), pads=[0, 0, 1, 0, 0, 0, g.between(0, 2), 1])
+            return b.op("Conv", padded, g.constant(FLOAT, [2, 2, 2, 2]))
+        case 3:
+            return b.op(
+                "MatMulInteger", g.input(UINT8, [2, 3]), g.constant(UINT8, [3, 2]), b.constant(3, UINT8)
+            )
+        case 4:
+            x = g.input(FLOAT, [2, 3], (-3, 3))
+            scaling = b.constant(1e-4, FLOAT), b.constant(0, INT16)
+            return b.op("DequantizeLinear", b.op("QuantizeLinear", x, *scaling), *scaling)
+        case 5:
+            return b.op("Pow", g.pick([FLOAT]), g.input(INT32, (), (0, 3)))
+    x = g.pick([FLOAT], (2, 3))
+    if not is_static(x.shape):  # a fill of high rank and run-time size
+        shape = b.op("Concat", b.op("Shape", x), b.constant([2, 1, 2], INT64), axis=0)
+        return b.op("ReduceSum", b.op("ConstantOfShape", shape, value=Tensor.of([0.5], FLOAT)), axes=[0])
+    return b.op("RMSNormalization", x, g.constant(FLOAT, x.shape[-1:]))
