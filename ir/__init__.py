@@ -34,9 +34,9 @@ from .dtypes import (
 )
 from .errors import Declined, InputError, NeedsOpset, require_text, unknown_name
 from .frozen import FrozenMap
-from .graph import NO_ATTRIBUTES, Attributes, Graph, Op, Origin, Port, Use, Value, Verbatim
+from .graph import NO_ATTRIBUTES, Attributes, Graph, Op, Origin, Port, Value, Verbatim
 from .infer import infer, refined
-from .module import ASSUMPTIONS, FINITE, NO_SIGNED_ZEROS, Grants, Module
+from .module import ASSUMPTIONS, FINITE, NO_SIGNED_ZEROS, Module
 from .ordering import live, ordered
 from .parameters import (
     SLOTS,
@@ -101,7 +101,6 @@ __all__ = [
     "Formal",
     "FrozenMap",
     "Function",
-    "Grants",
     "Graph",
     "GraphBuilder",
     "InFile",
@@ -124,7 +123,6 @@ __all__ = [
     "TensorType",
     "Transposed",
     "Type",
-    "Use",
     "Value",
     "Verbatim",
     "axis_of",

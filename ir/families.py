@@ -6,7 +6,6 @@ def _ops(names: str) -> frozenset[str]:
 
 
 COMPARISONS = _ops("Equal Greater Less GreaterOrEqual LessOrEqual")
-LOGIC = _ops("And Or Xor Not")
 # Each element of the result comes from the same element of the first operand alone.
 UNARY = _ops(
     """Abs Acos Acosh Asin Asinh Atan Atanh BitwiseNot Cast Ceil Celu Clip Cos Cosh Elu Erf Exp

@@ -2,22 +2,19 @@
 
 from .analysis.interval import Range
 from .analysis.ranges import Ranges
-from .built_in import ALL_RULES, PASSES, lowering_pipeline
+from .built_in import ALL_RULES, PASSES
 from .checking import Illegal, dynamic_sources, illegal_ops
 from .parsing import outside_pass_names, pipeline, repeat, when
 from .pipelines import Pass, PassLike, Pipeline, Step, module_pass
-from .rewriting import Application, Builder, Decline, Journal, Note, Rule, RuleSet, Run, rule
-from .rewriting.builder import real_dtype
+from .rewriting import Builder, Rule, RuleSet, Run, rule
+from .rewriting.scratch import real_dtype
+from .stages import lowering_pipeline
 
 __all__ = [
     "ALL_RULES",
     "PASSES",
-    "Application",
     "Builder",
-    "Decline",
     "Illegal",
-    "Journal",
-    "Note",
     "Pass",
     "PassLike",
     "Pipeline",

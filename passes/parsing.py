@@ -13,9 +13,10 @@ from typing import Any
 
 from onnxlower.ir import InputError, Module, unknown_name
 
-from .built_in import PASSES, lowering_pipeline
+from .built_in import PASSES
 from .pipelines import MAX_ROUNDS, Pass, PassLike, Pipeline, Repeat, Step, When, as_pass
 from .rewriting import RuleSet
+from .stages import lowering_pipeline
 
 ENTRY_POINT_GROUP = "onnxlower.passes"
 _HEAD = re.compile(r"\s*([^,(){}]+?)\s*(?:\{([^{}]*)\})?\s*(?=[,()]|$)")

@@ -100,7 +100,7 @@ def executed(module: Module, ops: Iterable[Op], seen: Seen, executor: Executor) 
     """Each op with the values of its graph. A body is run by itself, for each of its first iterations."""
     for op in ops:
         yield op, seen
-        given = [value and _array(value, seen) for value in op.inputs]
+        given: list[Any] = [value and _array(value, seen) for value in op.inputs]
         if op.code == "If":
             body, rounds, state = op.attrs["then_branch" if np.all(given[0]) else "else_branch"], 1, []
         elif op.code == "Loop" and given[0] is not None:

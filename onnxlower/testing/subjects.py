@@ -53,7 +53,7 @@ class Fault:
 class _Failed(Exception):
     def __init__(self, kind: str, message: str, signature: str | None = None) -> None:
         # Names and numbers differ between cases that have one cause.
-        general = re.sub(r"'[^']*'|\"[^\"]*\"|\([^()]*\)|\S*\d\S*", "_", message)[:120]
+        general = re.sub(r"\[[^\]]*\]|'[^']*'|\"[^\"]*\"|\([^()]*\)|\S*\d\S*", "_", message)[:120]
         self.fault = Fault(kind, signature or general, message[:600])
 
 

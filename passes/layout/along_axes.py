@@ -150,23 +150,11 @@ def _per_axis(
 @rule("Slice", mends=Cause.LAYOUT)
 def merge_unsliced_axes(op: Op, b: Builder) -> Value:
     """The axes between the sliced ones merge."""
-
-    def make(value: Value, bounds: dict[int, tuple[int, int, int]]) -> Value:
-        starts, ends, steps = zip(*bounds.values(), strict=True)
-        return b.op(
-            "Slice",
-            value,
-            starts=starts,
-            ends=ends,
-            axes=list(bounds),
-            steps=steps if set(steps) != {1} else None,
-        )
-
     before, after = op.input.shape, op.output.shape
     cutting = {
         a: each for a, each in slices(op).items() if before[a] != after[a] or (each[2] < 0 and before[a] != 1)
     }
-    return _per_axis(b, op, cutting, make)
+    return _per_axis(b, op, cutting, b.slices)
 
 
 @rule("Pad", mends=Cause.LAYOUT)

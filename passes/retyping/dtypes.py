@@ -33,7 +33,7 @@ from onnxlower.ir import (
 
 from ..analysis.type_groups import bound_values, type_groups, why_fixed
 from ..rewriting import Builder, Run, rule
-from ..rewriting.builder import real_dtype
+from ..rewriting.scratch import real_dtype
 from .groups import Member, Moves
 from .retype import is_index, prove_retyping, retyped, truncated
 

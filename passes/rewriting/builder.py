@@ -1,268 +1,37 @@
-"""The builder that rules get: it can also look backwards, and ask what is proved or granted."""
+"""The builder that rules get. Its Casts and Reshapes look through earlier ones."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
 
-import numpy as np
-
-from onnxlower.backend import BackendHandler, Cause
 from onnxlower.ir import (
     BOOL,
-    FLOAT,
-    FLOAT16,
     INT64,
     NO_SIGNED_ZEROS,
     PLAIN,
-    Attributes,
     Declined,
-    Dialect,
     Dim,
     DType,
-    Function,
-    GraphBuilder,
     NeedsOpset,
-    Op,
-    OpKind,
-    Origin,
     Symbolic,
-    Tensor,
     TensorType,
     Value,
     broadcast,
-    families,
     is_static,
     quotient,
 )
 
-from ..analysis.interval import Range
-from .folding import FOLDABLE, evaluate, may_round
-from .run import Note, Run
-
-# What a node costs in a file, at the least. Folding one away earns this back.
-_NODE_BYTES = 48
-# A lowering may make constants of this size outside the folding budget.
-_FREE_BYTES = 1 << 20
-_MAX_READERS = 32
+from .scratch import Scratch
 
 
-class Builder(GraphBuilder):
-    """Makes typed ops, folding those that read only constants. Nothing counts until a rule returns."""
-
-    def __init__(self, opset: int | Dialect = 21, run: Run | None = None) -> None:
-        super().__init__(opset)
-        self.run = run or Run(self.module({}))
-        self.root: Op | None = None
-        self.lowering = run is None  # whether its constants are needed, rather than an optimisation
-        self.grounds: set[str] = set()
-        self.notes: list[Note] = []
-        self.rounded = False
-        self.growth = 0
-        self.functions: list[Function] = []
-
-    def start(self, root: Op, rule: str, lowering: bool) -> None:
-        """Forget the last attempt, and begin one to replace `root`."""
-        if self.ops or self.grounds or self.notes or self.functions:
-            self.ops, self.grounds, self.notes, self.functions = [], set(), [], []
-        self.root, self._rule, self.lowering = root, rule, lowering
-        self.rounded, self.growth, self._origin = False, 0, None
-        self.dialect = self.run.dialect
-
-    def _name(self, what: str) -> str:
-        if self.root is None:
-            return what
-        if self._origin is None:
-            node, rules = self.root.origin or (self.root.label, ())
-            self._origin = Origin(node, (*rules, self._rule))
-        return f"{self._origin.node}/{what}"
-
-    # Looking backwards
-
-    def producer(self, value: Value | None, *codes: str) -> Op | None:
-        """The op that makes `value`, if it is one of `codes`, or any op when none are given."""
-        op = self.run.producers.get(value) if value else None
-        return op if op and (not codes or op.kind.code in codes) else None
-
-    def is_shared(self, value: Value) -> bool:
-        """Whether something else reads the value too. This may decide what pays, never what is right."""
-        return self.run.uses.get(value, 0) > 1
-
-    def readers(self, value: Value) -> list[Op]:
-        """The ops that read the value when the sweep began. Like `is_shared`, it is only advice."""
-        graph = self.run.swept
-        return [use.op for use in graph.uses(value)[:_MAX_READERS] if use.op] if graph else []
-
-    def unreshaped(self, value: Value) -> Value:
-        """The earliest value with the same elements in the same order."""
-        producers = self.run.producers
-        while (op := producers.get(value)) and op.kind.code in families.RESHAPES:
-            value = op.input
-        return value
-
-    # Facts
-
-    def range(self, value: Value) -> Range:
-        """What is proved of a value. The grants behind it are reported if the rule fires."""
-        found = self.run.ranges[value]
-        self.grounds |= found.grounds
-        return found
-
-    def assumes(self, fact: str) -> bool:
-        granted = fact in self.run.grants.assumptions
-        if granted:
-            self.grounds.add(f"--assume {fact}")
-        return granted
-
-    def rounds(self) -> None:
-        """Declare that the rewrite may change rounding. Declines under `--exact`."""
-        if self.run.grants.exact:
-            raise Declined("it may change rounding", "drop --exact")
-        self.rounded = True
-
-    def note(self, topic: str, text: str) -> None:
-        self.notes.append(Note(topic, text))
-
-    def range_hint(self, value: Value) -> str:
-        """Advice that names an unbounded input which `value` depends on."""
-        seen, pending = {value}, [value]
-        while pending and len(seen) < 256:
-            each = pending.pop()
-            if op := self.producer(each):
-                pending += [v for v in op.operands if v not in seen and v.tensor is None]
-                seen.update(op.operands)
-            elif each.tensor is None and each.name not in self.run.grants.ranges:
-                return f"bound the input with --range {each.name}=LO:HI"
-        return "bound the inputs with --range NAME=LO:HI"
-
-    def require_finite(self, *values: Value, infinite_ok: bool = False) -> None:
-        for value in values:
-            found = self.range(value)
-            if found.may_be_nan or (found.may_be_infinite and not infinite_ok):
-                what = "NaN" if infinite_ok else "NaN or infinite"
-                granted = "finite" in self.run.grants.assumptions
-                hint = "" if granted else f"try --assume finite, or {self.range_hint(value)}"
-                raise Declined(f"{value.name!r} may be {what}", hint)
-
-    def require_fit(self, dtype: DType, *values: Value) -> None:
-        """Decline unless `dtype` holds every element exactly."""
-        for value in values:
-            if not self.fits(value, dtype):
-                found = self.run.ranges[value]
-                raise Declined(
-                    f"{value.name!r} is {found}, which {dtype} does not hold", self.range_hint(value)
-                )
-
-    def fits(self, value: Value, dtype: DType) -> bool:
-        if dtype.holds(value.dtype):
-            return True
-        return dtype in PLAIN and self.run.ranges[value].fits(dtype) and bool(self.range(value))
+class Builder(Scratch):
+    """Makes typed ops, for a rule or for a new model, and folds those that read only constants."""
 
     def carries(self, carrier: Value, original: Value) -> Value:
         """Cast `carrier`, which holds the numbers of `original`, back, such that readers see through it."""
         self.run.ranges.equate(carrier, original)
         return self.cast(carrier, original.dtype)
-
-    # The target
-
-    @property
-    def handler(self) -> BackendHandler | None:
-        return self.run.handler
-
-    @property
-    def real(self) -> DType:
-        """The float type in which booleans and integers are carried."""
-        return real_dtype(self.handler)
-
-    def accepts(self, value: Value, *causes: Cause) -> bool:
-        """Whether the target has none of these objections, or none at all, to the op just made."""
-        op = self.producer(value)
-        if op is None or self.handler is None:
-            return True
-        return not any(not causes or each.cause in causes for each in self.handler.refusals(op, self.run))
-
-    # Making ops
-
-    def constant(self, data: Any, dtype: DType | None = None) -> Value:
-        if dtype is INT64 and isinstance(data, np.ndarray) and data.ndim == 1 and data.size <= 16:
-            key = ("vector", *data.tolist())  # the same few shapes and axes are asked for again and again
-            if key not in self.run.folded:
-                self.run.folded[key] = [self.run.canonical(super().constant(data, dtype))]
-            return self.run.folded[key][0]
-        return self.run.canonical(super().constant(data, dtype))
-
-    def emit(
-        self, kind: OpKind, inputs: Sequence[Value | None], attrs: Attributes, count: int = 1
-    ) -> list[Value]:
-        if (
-            kind.version < 8
-            and kind.code in ("Max", "Min", "Sum", "Mean")
-            and len({v and v.type for v in inputs}) > 1
-        ):
-            raise NeedsOpset(f"before opset 8, {kind.code} does not broadcast")
-        op = self._typed(kind, tuple(inputs), attrs, count)
-        if (constants := self.fold(op)) is not None:
-            return constants
-        self.include(op)
-        return op.results
-
-    def include(self, op: Op) -> None:
-        """Add an op that is already typed."""
-        self.ops.append(op)
-        for value in op.outputs:
-            if value is not None:
-                self.run.producers[value] = op
-
-    def call(self, function: Function, *operands: Value) -> Value:
-        """Call a model-local function, which is added to the model."""
-        self.functions.append(function)
-        self.dialect = self.dialect.with_function(function)
-        return self.emit(self.dialect.kind(function.name, function.domain), operands, Attributes())[0]
-
-    def fold(self, op: Op) -> list[Value] | None:
-        """The results as constants, if they are known and the file can afford them."""
-        run, first = self.run, op.outputs[0]
-        if (
-            first is not None
-            and first.content is not None
-            and is_static(first.content)
-            and len(op.outputs) == 1
-        ):
-            tensor = Tensor.of(first.content, first.dtype).reshaped(
-                [d for d in first.shape if isinstance(d, int)]
-            )
-            return [run.canonical(Value.constant(tensor, first.name, first.notes))]
-        if op.kind.code not in FOLDABLE or any(v is not None and v.tensor is None for v in op.inputs):
-            return None
-        key = (op.kind, op.attrs.key, op.inputs, len(op.outputs))
-        if key not in run.folded:
-            growth = self._growth(op)
-            if growth is None or (growth > 0 and self.growth + growth > run.budget):
-                return None
-            if (run.grants.exact and may_round(op)) or (tensors := evaluate(op)) is None:
-                return None
-            self.growth += growth
-            pairs = zip(tensors, op.results, strict=True)
-            run.folded[key] = [run.canonical(Value.constant(t, v.name, v.notes)) for t, v in pairs]
-        return run.folded[key]
-
-    def _growth(self, op: Op) -> int | None:
-        made = count = 0
-        for value in op.results:
-            shape = value.known_shape
-            if shape is None or not is_static(shape):
-                return None
-            size = math.prod(dim for dim in shape if isinstance(dim, int))
-            count, made = count + size, made + (size * value.dtype.bits + 7) // 8
-        tensors = {value: value.tensor for value in op.operands if value.tensor}
-        if self.lowering:
-            converts = op.code in ("Cast", "Not") and count <= sum(t.size for t in tensors.values())
-            if made <= _FREE_BYTES or converts:
-                return 0
-        freed = sum(tensor.nbytes for value, tensor in tensors.items() if not self.is_shared(value))
-        return made - freed - _NODE_BYTES
 
     def cast(self, value: Value, dtype: DType) -> Value:
         """Convert, looking through an earlier Cast that lost nothing."""
@@ -373,8 +142,13 @@ class Builder(GraphBuilder):
     def slice(self, value: Value, axis: int, start: int, end: int, step: int = 1) -> Value:
         if (start, end, step) == (0, value.shape[axis], 1):
             return value
-        steps = None if step == 1 else [step]
-        return self.op("Slice", value, starts=[start], ends=[end], axes=[axis % value.rank], steps=steps)
+        return self.slices(value, {axis % value.rank: (start, end, step)})
+
+    def slices(self, value: Value, bounds: Mapping[int, tuple[int, int, int]]) -> Value:
+        """One Slice, with a start, end and step for each of some axes."""
+        starts, ends, steps = zip(*bounds.values(), strict=True)
+        strided = steps if set(steps) != {1} else None
+        return self.op("Slice", value, starts=starts, ends=ends, axes=list(bounds), steps=strided)
 
     def split(self, value: Value, axis: int, sizes: Sequence[int]) -> list[Value]:
         if len(sizes) == 1:
@@ -388,14 +162,6 @@ class Builder(GraphBuilder):
         """Reduce along `axes`. None at all leaves the value as it is."""
         axes = sorted(axis % value.rank for axis in axes)
         return self.op(code, value, axes=axes, keepdims=int(keep)) if axes else value
-
-
-def real_dtype(handler: BackendHandler | None) -> DType:
-    if handler is None:
-        return FLOAT
-    probes = (("Mul", "A"), ("Add", "A"), ("Conv", "X"), ("MatMul", "A"))
-    single, half = (any(handler.is_dtype_supported(*p, dtype) for p in probes) for dtype in (FLOAT, FLOAT16))
-    return FLOAT16 if half and not single else FLOAT
 
 
 def reshape_entries(source: Value, shape: Sequence[Dim]) -> list[int] | None:

@@ -21,20 +21,6 @@ def _bounds(taken: range) -> tuple[int, int, int]:
     return taken[0], end if end >= 0 else _BEFORE_THE_START, taken.step
 
 
-def sliced(b: Builder, value: Value, bounds: dict[int, tuple[int, int, int]]) -> Value:
-    if not bounds:
-        return value
-    starts, ends, steps = zip(*bounds.values(), strict=True)
-    return b.op(
-        "Slice",
-        value,
-        starts=starts,
-        ends=ends,
-        axes=list(bounds),
-        steps=steps if set(steps) != {1} else None,
-    )
-
-
 @rule("Slice")
 def whole_slice(op: Op, b: Builder) -> Value | None:
     """A forward Slice of everything."""
@@ -56,7 +42,7 @@ def slice_chain(first: Op, second: Op, b: Builder) -> Value | None:
             step = outer.step * inner.step
             later = _bounds(range(start, start + len(inner) * step, step))
         bounds[axis] = later
-    return sliced(b, first.input, bounds)
+    return b.slices(first.input, bounds) if bounds else first.input
 
 
 @rule("Slice")
