@@ -20,7 +20,7 @@ from .plan_json import plain
 from .planner import make_plan
 from .plans import Node, Plan, Source
 from .sandbox import Died, isolated
-from .shape_constants import shape_constants
+from .shape_constants import shape_constants, shape_operands
 from .targets import Target, get_target, target_names
 from .validation import (
     Difference,
@@ -91,6 +91,7 @@ __all__ = [
     "roles",
     "save",
     "shape_constants",
+    "shape_operands",
     "stages",
     "target_names",
     "to_proto",

@@ -32,7 +32,7 @@ from .dtypes import (
     UINT16,
     DType,
 )
-from .errors import Declined, InputError, NeedsOpset, require_text, unknown_name
+from .errors import Declined, InputError, Misspelt, NeedsOpset, require_text, unknown_name
 from .frozen import FrozenMap
 from .graph import NO_ATTRIBUTES, Attributes, Graph, Op, Origin, Port, Value, Verbatim
 from .infer import infer, refined
@@ -40,6 +40,7 @@ from .module import ASSUMPTIONS, FINITE, NO_SIGNED_ZEROS, Module
 from .ordering import live, ordered
 from .parameters import (
     SLOTS,
+    attribute_names,
     axis_of,
     integers,
     normal_axis,
@@ -63,6 +64,7 @@ from .schemas import (
     Function,
     OpKind,
     standard_kind,
+    standard_op_types,
     type_string,
 )
 from .tensor import Tensor
@@ -105,6 +107,7 @@ __all__ = [
     "GraphBuilder",
     "InFile",
     "InputError",
+    "Misspelt",
     "Module",
     "NeedsOpset",
     "Op",
@@ -125,6 +128,7 @@ __all__ = [
     "Type",
     "Value",
     "Verbatim",
+    "attribute_names",
     "axis_of",
     "broadcast",
     "collector_paused",
@@ -158,6 +162,7 @@ __all__ = [
     "slices",
     "softmax_axes",
     "standard_kind",
+    "standard_op_types",
     "static",
     "symbol",
     "type_string",

@@ -6,18 +6,19 @@ from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
+import onnx
 from onnx import AttributeProto
 
 from .dims import Dim, Symbolic, unknown
 from .dtypes import FLOAT, DType
-from .errors import Declined, InputError, NeedsOpset
+from .errors import Declined, InputError, Misspelt, NeedsOpset, unknown_name
 from .frozen import FrozenMap
 from .graph import NO_ATTRIBUTES, Attributes, Graph, Op, Origin, Port, Value, Verbatim
 from .infer import infer
 from .module import Module
-from .parameters import operand_slots
+from .parameters import attribute_names, operand_slots
 from .reader import dim_named
-from .schemas import Dialect, OpKind
+from .schemas import Dialect, OpKind, standard_op_types
 from .tensor import Tensor
 from .types import TensorType
 
@@ -72,6 +73,8 @@ class GraphBuilder:
     def multi(self, code: str, count: int, /, *operands: Operand, **parameters: Any) -> list[Value]:
         """Add a standard op with `count` results."""
         kind = self.dialect.kind(code)
+        if not kind.standard and not onnx.defs.has(code):
+            raise Misspelt(str(unknown_name("op", code, standard_op_types())))
         if not kind.standard:
             raise NeedsOpset(f"opset {self.opset} has no {code}")
         slots = list(operands)
@@ -155,6 +158,8 @@ def _attributes(kind: OpKind, parameters: Mapping[str, Any]) -> Attributes:
             continue
         wanted = kind.attribute_types.get(name)
         if wanted is None and kind.standard:
+            if name not in (known := attribute_names(kind.type)):
+                raise Misspelt(str(unknown_name(f"attribute of {kind.type}", name, known)))
             raise NeedsOpset(f"version {kind.version} of {kind.type} has no {name}")
         if isinstance(given, Value):
             if given.tensor is None:

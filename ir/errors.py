@@ -36,3 +36,7 @@ def require_text(*names: object) -> None:
     for name in names:
         if not isinstance(name, str):
             raise InputError(f"the name {name!r} is not UTF-8 text")
+
+
+class Misspelt(NeedsOpset):
+    """A rewrite asks for an op or attribute that no opset has."""

@@ -13,7 +13,7 @@ from .dtypes import FLOAT, INT64, DType
 from .errors import Declined
 from .families import REDUCTIONS
 from .graph import Op
-from .schemas import OpKind
+from .schemas import NEWEST_OPSET, OpKind, standard_kind
 
 
 class Slot(NamedTuple):
@@ -47,6 +47,13 @@ def operand_slots(kind: OpKind) -> dict[str, Slot]:
     """The parameters that this schema version takes as operands."""
     slots = SLOTS.get(kind.code, {})
     return {name: slot for name, slot in slots.items() if slot.since <= kind.version}
+
+
+@cache
+def attribute_names(code: str) -> set[str]:
+    """Every attribute and parameter that a standard op has in some opset."""
+    kinds = filter(None, (standard_kind(code, opset) for opset in range(1, NEWEST_OPSET + 1)))
+    return {name for kind in kinds for name in kind.attribute_types} | set(SLOTS.get(code, ()))
 
 
 def parameter(op: Op, name: str, default: Any = None) -> Any:

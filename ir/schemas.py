@@ -201,3 +201,7 @@ def type_string(type_: Type | DType | None) -> str | None:
         inner = type_string(type_.element)
         return inner and f"{'seq' if type_.kind == 'sequence' else 'optional'}({inner})"
     return f"opaque({type_.domain},{type_.name})" if isinstance(type_, OpaqueType) else None
+
+
+def standard_op_types() -> set[str]:
+    return {schema.name for schema in onnx.defs.get_all_schemas()}

@@ -110,6 +110,8 @@ def _named(name: str, options: dict[str, str]) -> Pass:
         found = as_pass(_imported(name), name)
     elif entries := entry_points(group=ENTRY_POINT_GROUP, name=name):
         found = as_pass(entries[name].load(), name)
+    elif name.endswith(".py"):
+        raise InputError(f"name the pass or rule in that file too, as in {name}:my_rule")
     else:
         raise unknown_name("pass", name, [*PASSES, "lower", *outside_pass_names()])
     if options and not isinstance(found, Step):

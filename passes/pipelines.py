@@ -8,7 +8,17 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
 
-from onnxlower.ir import DType, FrozenMap, InputError, Module, collector_paused, unknown_name
+from onnxlower.ir import (
+    Declined,
+    DType,
+    FrozenMap,
+    InputError,
+    Misspelt,
+    Module,
+    Op,
+    collector_paused,
+    unknown_name,
+)
 
 from .rewriting import Rule, RuleSet, Run, rewrite
 from .rewriting.run import PassRecord
@@ -199,6 +209,12 @@ class _Outside:
 
 def module_pass(function: Callable[..., Module]) -> Step:
     """Make a pass of a function from Module to Module. Its keyword parameters become options."""
+    try:
+        inspect.signature(function).bind(None)
+    except TypeError:
+        raise InputError(
+            f"the pass {reference(function)} has to take just a module; a rule needs @rule(...)"
+        ) from None
     return Step(reference(function), _Outside(function))
 
 
@@ -207,7 +223,13 @@ class _Rules:
     rules: RuleSet
 
     def __call__(self, module: Module, run: Run) -> Module:
-        return rewrite(module, run, self.rules)
+        def report(name: str, op: Op, declined: Declined) -> None:
+            if isinstance(declined, Misspelt):
+                raise InputError(f"rule {name}: {declined.reason}")
+            advice = f"; {declined.hint}" if declined.hint else ""
+            run.note("stayed", f"{op.code} {op.label!r}: {name} declined: {declined.reason}{advice}")
+
+        return rewrite(module, run, self.rules, on_decline=report)
 
 
 def as_pass(each: PassLike, name: str = "") -> Pass:

@@ -107,6 +107,8 @@ RULES = {
     "from_logarithms": (X, "a=Asinh(x) c=Cosh(a) d=Add(c,#1) y=Acosh(d)", {}),
     "log1p_with_correction": (X, "a=Abs(x) y=Log1p(a)", {"opset": 29}),
     "constant_last": (X, "y=Mul(W(3),x)", {"never": "y=Mul(x,W(3))"}),
+    "division_as_product": (X, "y=Div(x,#3)", {"never": (INTS, "f=Cast<to=1>(x) y=Div(f,#49)")}),
+    "through_negation": (XZ, "s=Sub(x,z) y=Min(s,z)", {"never": (INTS, "y=Min(x,x)")}),
     "negation_as_product": (X, "y=Neg(x)", {}),
     "absolute_as_maximum": (INTS, "y=Abs(x)", {}),
     "reciprocal_as_division": (X, "y=Reciprocal(x)", {}),

@@ -84,3 +84,27 @@ def test_a_rule_cannot_change_a_type_or_loop_for_ever():
 def test_best_of_ranks_candidates():
     ranking = onnxlower.best_of(TWICE, ["", "simplify", planted.relu_as_abs])
     assert [cost for cost, _ in ranking] == [1, 3, 3] and ranking[0][1].report.pipeline == "simplify"
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        (lambda op, b: b.op("TanH", op.input), "did you mean 'Tanh'"),
+        (lambda op, b: b.op("Elu", op.input, alhpa=0.2), "did you mean 'alpha'"),
+        (lambda op, b: op, "has to return a Value"),
+        (lambda op: None, "needs 2 parameters"),
+    ],
+)
+def test_mistakes_in_a_rule_are_named(body, message):
+    with pytest.raises(InputError, match=message):
+        pipeline(rule("Relu")(body))(TWICE)
+
+
+def test_the_reason_of_a_rule_that_declines_is_reported():
+    @rule("Relu")
+    def careful(op, b):
+        b.require_finite(op.input)
+
+    assert "careful declined: 'b' may be NaN" in str(onnxlower.run(TWICE, careful).report)
+    with pytest.raises(InputError, match="needs @rule"):
+        pipeline(careful.function)

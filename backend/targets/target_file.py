@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 
 import onnx
 
-from onnxlower.ir import NEWEST_OPSET, SLOTS, DType, InputError, standard_kind, unknown_name
+from onnxlower.ir import NEWEST_OPSET, DType, InputError, attribute_names, standard_op_types, unknown_name
 
 from ..handler import CompileClass
 from .conditions import CONDITIONS
@@ -125,7 +125,7 @@ def _codes(item: Any) -> list[str]:
     """Op names. One with a dot is in another domain, which cannot be checked."""
     for name in _names(item):
         if "." not in name and not onnx.defs.has(name):
-            raise unknown_name("op", name, {schema.name for schema in onnx.defs.get_all_schemas()})
+            raise unknown_name("op", name, standard_op_types())
     return _names(item)
 
 
@@ -154,6 +154,8 @@ def _limit(item: Any) -> Limit:
     if isinstance(item, dict):
         return _span(item)
     items = item if isinstance(item, list) else [item]
+    if isinstance(item, str):
+        items = [int(each) if each.removeprefix("-").isdecimal() else each for each in _names(item)]
     return frozenset(each if isinstance(each, str) else _number(each) for each in items)
 
 
@@ -178,12 +180,6 @@ def _route(item: Any) -> Route:
         "closed_by_ops": lambda names: frozenset(_codes(names)),
     }
     return Route(**_table(item, readers))
-
-
-@cache
-def _attribute_names(code: str) -> set[str]:
-    kinds = filter(None, (standard_kind(code, opset) for opset in range(1, NEWEST_OPSET + 1)))
-    return {name for kind in kinds for name in kind.attribute_types} | set(SLOTS.get(code, ()))
 
 
 class _Document:
@@ -261,7 +257,7 @@ class _Document:
             return frozenset(_names(item)) if foreign else _among("role", roles)(item)
 
         def attributes(item: Any) -> dict[str, Limit]:
-            known = _typed(item, dict) if foreign else set().union(*map(_attribute_names, codes))
+            known = _typed(item, dict) if foreign else set().union(*map(attribute_names, codes))
             return _table(item, dict.fromkeys(known, _limit), "attribute")
 
         readers: dict[str, Callable[[Any], Any]] = {

@@ -23,6 +23,7 @@ from onnxlower.ir import (
     TensorType,
     Type,
     Value,
+    element_dtype,
     is_static,
     static,
     unknown_name,
@@ -39,7 +40,7 @@ _MAX_ELEMENTS = 1 << 28
 
 
 def draw_feeds(module: Module, style: str, seed: int) -> Iterator[dict[str, Any]]:
-    """Feeds that differ in the sizes of open dimensions, to be tried until the model takes one."""
+    """Feeds that differ in their open dimensions and integers, to be tried until the model takes one."""
     graph = module.graph
     # Every other style leaves defaults in place, since a drawn shape or axis is rarely valid.
     inputs = [
@@ -52,11 +53,16 @@ def draw_feeds(module: Module, style: str, seed: int) -> Iterator[dict[str, Any]
     scales = (
         [v for v in shape_deciding_inputs(graph) if _is_few_floats(v)] if _has_open_shapes(module) else []
     )
-    ranges = {value.name: (0.75, 1.25) for value in scales} | module.grants.ranges
+    ranges: dict[str, Bounds] = {value.name: (0.75, 1.25) for value in scales} | module.grants.ranges
+    # An integer without a range is often an index, so larger ones may not be valid.
+    tame: dict[str, Bounds] = {
+        v.name: (0, 1) for v in inputs if (dtype := element_dtype(v.type)) and dtype.is_integer
+    } | ranges
     for sizes in _SIZES[:1] if fixed else _SIZES:
-        drawer = _Drawer(np.random.default_rng([seed, STYLES.index(style)]), style, sizes)
-        drawer.finite = FINITE in module.grants.assumptions
-        yield {v.name: drawer.value(v.type, ranges.get(v.name)) for v in inputs}
+        for bounds in [ranges] if style == "plain" or tame == ranges else [ranges, tame]:
+            drawer = _Drawer(np.random.default_rng([seed, STYLES.index(style)]), style, sizes)
+            drawer.finite = FINITE in module.grants.assumptions
+            yield {v.name: drawer.value(v.type, bounds.get(v.name)) for v in inputs}
 
 
 def _has_open_shapes(module: Module) -> bool:

@@ -86,7 +86,10 @@ def targets(arguments: Namespace) -> int:
         if (v := getattr(handler.layout, f.name)) != f.default and f.name != "vector_dtypes"
     ]
     limits += ["static shapes"] * handler.static_shapes + ["host fallback"] * handler.has_fallback
-    lines = [f"{handler.name}: {handler.description}", f"{basis[handler.checked]}: {handler.provenance}"]
+    lines = [
+        f"{handler.name}: {handler.description}",
+        f"{basis[handler.checked]}: {handler.provenance}" if handler.provenance else "no provenance is given",
+    ]
     lines += [
         ", ".join([f"opsets {handler.opsets[0]} to {handler.opsets[1]}", *limits]),
         "",

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 from collections import Counter
-from dataclasses import replace
 from typing import Any
 
-from ..backend import Cause, exported_names, io_recipe, stages
+from ..backend import Cause, exported_names, io_recipe, shape_operands, stages
 from ..ir import Graph, Module, Op, Value, element_dtype
 from ..passes import Illegal, Run, dynamic_sources, illegal_ops
 from .data import Leftover, Report, Summary
@@ -37,11 +36,12 @@ def make_report(original: Module, module: Module, run: Run, passes: str) -> Repo
     surroundings = _Surroundings(graph, names)
     refused = {each.op for each in illegal}
     runs = stages(graph, handler, refused) if handler and handler.has_fallback else []
-    dynamic = []
+    dynamic, unpinned = [], None
     if any(each.refusals[0].cause is Cause.DYNAMIC for each in illegal):
         inputs, ops = dynamic_sources(graph)
+        unpinned = next(iter(inputs), None)
         dynamic = [f"input {v.name!r} is {v.type}" for v in inputs] + [
-            f"{op.code} {surroundings.label(op)!r}" for op in ops
+            f"{op.code} {surroundings.label(op)!r}{_misfit(op)}" for op in ops
         ]
     return Report(
         before=summarise(original),
@@ -49,7 +49,7 @@ def make_report(original: Module, module: Module, run: Run, passes: str) -> Repo
         pipeline=passes,
         target=handler.name if handler else None,
         target_checked=bool(handler and handler.checked),
-        illegal=[surroundings.leftover(each, _next_step(each, module, bool(passes))) for each in illegal],
+        illegal=[surroundings.leftover(each, _next_step(each, unpinned, bool(passes))) for each in illegal],
         pieces=[
             {
                 "on_target": side,
@@ -77,13 +77,19 @@ def make_report(original: Module, module: Module, run: Run, passes: str) -> Repo
     )
 
 
-def _next_step(illegal: Illegal, module: Module, lowered: bool) -> str:
-    op, cause = illegal.op, illegal.refusals[0].cause
-    if cause is Cause.DYNAMIC:
-        open_inputs, _ = dynamic_sources(replace(module.graph, ops=()))
-        if open_inputs:
-            return f"pin the input with --shape {open_inputs[0].name}=D0,D1,..., or its dimensions with --dim"
-        return "its shape depends on data: run this part on the host, or export the model with a fixed size"
+def _misfit(op: Op) -> str:
+    """For an op that has no shape though its operands have, those shapes."""
+    if not op.kind.standard or op.attrs.graphs or any(v.tensor is None for v in shape_operands(op)):
+        return ""
+    return f", whose operands may not fit each other: {', '.join(str(value.type) for value in op.operands)}"
+
+
+def _next_step(illegal: Illegal, unpinned: Value | None, lowered: bool) -> str:
+    op = illegal.op
+    if unpinned is not None:  # until then, most other objections are only its consequences
+        return f"pin the input with --shape {unpinned.name}=D0,D1,..., or its dimensions with --dim"
+    if illegal.refusals[0].cause is Cause.DYNAMIC:
+        return "see where shapes stop being static: check the pinned sizes, or run this part on the host"
     if not lowered:
         return "run `onnxlower compile`, which may mend it"
     if hint := next((each.hint for each in illegal.declines if each.hint), ""):

@@ -62,7 +62,10 @@ def by_cause(illegal: Sequence[Leftover]) -> list[list[Leftover]]:
     for each in illegal:
         key = ("",) if each.cause == "dynamic" else (each.op, each.reasons[0])
         groups.setdefault(key, []).append(each)
-    return sorted(groups.values(), key=lambda group: (group[0].op in ("Cast", "Reshape"), -len(group)))
+    return sorted(
+        groups.values(),
+        key=lambda group: (group[0].cause != "dynamic", group[0].op in ("Cast", "Reshape"), -len(group)),
+    )
 
 
 def headline(group: Sequence[Leftover], target: str | None) -> str:
@@ -72,7 +75,7 @@ def headline(group: Sequence[Leftover], target: str | None) -> str:
 
 
 def verdict(report: Report) -> str:
-    basis = "checked against the real backend" if report.target_checked else "derived from documents"
+    basis = f"{'' if report.target_checked else 'not '}checked against the real backend"
     count = len(report.illegal)
     state = (
         "every node is legal" if report.legal else f"{count} node{'s are' if count > 1 else ' is'} not legal"

@@ -8,7 +8,7 @@ from ..api import run
 from ..backend import draw_feeds, to_proto
 from ..frontend import ModelSource, load
 from ..ir import Module
-from ..passes import PassLike
+from ..passes import PassLike, Rule
 from .cases import Case
 from .generator import generate
 from .reduction import reduce
@@ -26,10 +26,12 @@ def assert_preserves(
     """Assert that passes give a valid model with the same results.
 
     `model` is a Module, a ModelProto, a path or ONNX text; without one, `count` models are generated.
-    `changes` also asserts that the passes do, or do not, change some model.
+    `changes` also asserts that the passes do, or do not, change some model. A rule by itself has
+    to, unless told otherwise: one that never fires is not tested.
     """
     __tracebackhide__ = True
-    subject = Subject(passes)
+    subject, declines = Subject(passes), dict[str, None]()
+    changes = isinstance(passes, Rule) or None if changes is None else changes
     cases = (generate(f"{seed}.{i}") for i in range(count)) if model is None else [_case(model, seed)]
     changed = compared = False
     for case in cases:
@@ -44,11 +46,15 @@ def assert_preserves(
         if to_proto(case.module).SerializeToString() != before:
             raise AssertionError("the passes changed the module that they were given")
         compared |= bool(fired.pop("(compared)", 0))
-        changed |= changes is not None and not run(case.module, passes).module.same_as(case.module)
+        if changes is not None:
+            result = run(case.module, passes)
+            changed |= not result.module.same_as(case.module)
+            declines |= dict.fromkeys(note["text"] for note in result.report.notes)
     if not compared:
         raise AssertionError("no model could be run, so nothing was compared")
     if changes is not None and changed != changes:
-        raise AssertionError(f"the passes {'changed a' if changed else 'changed no'} model")
+        verdict = f"the passes {'changed a' if changed else 'changed no'} model"
+        raise AssertionError("\n".join([verdict, *list(declines)[:5]]))
 
 
 def _case(model: Module | ModelSource, seed: int) -> Case:

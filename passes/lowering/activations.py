@@ -230,6 +230,29 @@ def absolute_as_maximum(op: Op, b: Builder) -> Value:
     return b.add(larger, 0) if larger.dtype.is_float else larger
 
 
+@rule("Div", rounds=True, mends=Cause.OP)
+def division_as_product(op: Op, b: Builder) -> Value:
+    """x / y = x (1 / y)."""
+    x, y = _floats_only(op), op.operands[1]
+    if b.range(x).integral and b.range(y).integral:
+        raise Declined("a whole quotient could come out just below itself, and then be truncated")
+    if y.tensor is not None:
+        limit, sizes = x.dtype.bounds[1] / 4, np.abs(y.tensor.array().astype(np.float64))
+        if ((sizes < 1 / limit) | (sizes > limit)).any():
+            raise Declined(f"the reciprocal of {y.name!r} would not fit {x.dtype}")
+    return b.mul(x, b.op("Reciprocal", y))
+
+
+@rule("Sub", "Min", mends=Cause.OP)
+def through_negation(op: Op, b: Builder) -> Value | None:
+    """x - y = x + (-y), and min(x, y) = -max(-x, -y)."""
+    if not op.input.dtype.is_float:
+        return None
+    if op.code == "Sub":
+        return b.add(op.input, b.op("Neg", op.operands[1]))
+    return b.op("Neg", b.op("Max", *(b.op("Neg", each) for each in op.operands)))
+
+
 @rule("Reciprocal")
 def reciprocal_as_division(op: Op, b: Builder) -> Value:
     """1 / x."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from types import ModuleType
@@ -10,7 +11,18 @@ from typing import Any, TypeAlias
 import onnx
 
 from onnxlower.backend import Cause
-from onnxlower.ir import Function, InputError, Op, Value, contradict, families, live, refined, unknown_name
+from onnxlower.ir import (
+    Function,
+    InputError,
+    Op,
+    Value,
+    contradict,
+    families,
+    live,
+    refined,
+    standard_op_types,
+    unknown_name,
+)
 
 from .builder import Builder
 from .run import Note, Run
@@ -76,10 +88,14 @@ def rule(
     links = [tuple(code.strip() for code in link.split("|")) for link in "|".join(patterns).split("->")]
     for code in (code for link in links for code in link if patterns):
         if "." not in code and not onnx.defs.has(code) and code not in families.RECENT:
-            raise unknown_name("op", code, {schema.name for schema in onnx.defs.get_all_schemas()})
+            raise unknown_name("op", code, standard_op_types())
     causes = frozenset([mends] if isinstance(mends, Cause) else mends)
 
     def decorate(function: Callable[..., Replacement]) -> Rule:
+        if len(inspect.signature(function).parameters) != len(links) + 1:
+            raise InputError(
+                f"rule {function.__name__} needs {len(links) + 1} parameters: each op of its pattern, then the builder"
+            )
         roots = links[-1] if patterns else ()
         return Rule(function.__name__, function, roots, tuple(links[:-1]), rounds, causes, last_resort)
 
@@ -146,7 +162,11 @@ def attempt(each: Rule, op: Op, b: Builder, lowering: bool) -> Rewrite | None:
         return None
     if each.rounds:
         b.rounds()
-    results = [found] if isinstance(found, Value) else list(found)
+    results: list[Any] = list(found) if isinstance(found, list | tuple) else [found]
+    if not all(value is None or isinstance(value, Value) for value in results):
+        raise InputError(
+            f"rule {each.name} returned {found!r}, but has to return a Value, a list of them, or None"
+        )
     results += [None] * (len(op.outputs) - len(results))
     for old, new in zip(op.outputs, results, strict=False):
         if old is not None and new is None and b.run.uses.get(old, 1):

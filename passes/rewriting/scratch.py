@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from itertools import islice
 from typing import Any
 
 import numpy as np
 
 from onnxlower.backend import BackendHandler, Cause
 from onnxlower.ir import (
+    BOOL,
     FLOAT,
     FLOAT16,
     INT64,
@@ -26,6 +28,7 @@ from onnxlower.ir import (
     Origin,
     Tensor,
     Value,
+    element_dtype,
     families,
     is_static,
 )
@@ -39,6 +42,7 @@ _NODE_BYTES = 48
 # A lowering may make constants of this size outside the folding budget.
 _FREE_BYTES = 1 << 20
 _MAX_READERS = 32
+_MAX_VALUES_SEARCHED = 512
 
 
 class Scratch(GraphBuilder):
@@ -118,16 +122,20 @@ class Scratch(GraphBuilder):
         self.notes.append(Note(topic, text))
 
     def range_hint(self, value: Value) -> str:
-        """Advice that names an unbounded input which `value` depends on."""
+        """Advice that names an unbounded input whose values flow into `value`, if there is one."""
         seen, pending = {value}, [value]
-        while pending and len(seen) < 256:
-            each = pending.pop()
+        for each in islice(pending, _MAX_VALUES_SEARCHED):
             if op := self.producer(each):
-                pending += [v for v in op.operands if v not in seen and v.tensor is None]
-                seen.update(op.operands)
-            elif each.tensor is None and each.name not in self.run.grants.ranges:
+                sources = op.operands[:1] if op.code in families.REARRANGING else op.operands
+                pending += [v for v in sources if v not in seen and v.tensor is None]
+                seen.update(sources)
+            elif (
+                each.tensor is None
+                and each.name not in self.run.grants.ranges
+                and element_dtype(each.type) is not BOOL
+            ):
                 return f"bound the input with --range {each.name}=LO:HI"
-        return "bound the inputs with --range NAME=LO:HI"
+        return ""
 
     def require_finite(self, *values: Value, infinite_ok: bool = False) -> None:
         for value in values:
@@ -135,7 +143,11 @@ class Scratch(GraphBuilder):
             if found.may_be_nan or (found.may_be_infinite and not infinite_ok):
                 what = "NaN" if infinite_ok else "NaN or infinite"
                 granted = "finite" in self.run.grants.assumptions
-                hint = "" if granted else f"try --assume finite, or {self.range_hint(value)}"
+                hint = (
+                    ""
+                    if granted
+                    else ", or ".join(filter(None, ["try --assume finite", self.range_hint(value)]))
+                )
                 raise Declined(f"{value.name!r} may be {what}", hint)
 
     def require_fit(self, dtype: DType, *values: Value) -> None:

@@ -34,6 +34,7 @@ MAX_REWRITES_PER_OP = 2_000_000
 
 Guard = Callable[[Op, list[Op]], bool]
 Fallback = Callable[[Op], Rewrite | None]
+OnDecline = Callable[[str, Op, Declined], None]
 
 
 def rewrite(
@@ -45,6 +46,7 @@ def rewrite(
     lowering: bool = False,
     guard: Guard | None = None,
     fallback: Callable[[Graph], Fallback] | None = None,
+    on_decline: OnDecline | None = None,
     sweeps: int = MAX_SWEEPS,
 ) -> Module:
     """Apply rules from inputs to outputs until none fires.
@@ -58,6 +60,7 @@ def rewrite(
     for _ in range(sweeps):
         before = run.applications
         sweep = _Sweep(run, rules, tidy, lowering, guard, fallback and fallback(graph))
+        sweep.on_decline = on_decline
         graph = sweep.start(graph)
         if run.applications == before:
             break
@@ -77,6 +80,7 @@ class _Sweep:
     ) -> None:
         self.run, self.rules, self.tidy, self.lowering = run, rules, tidy, lowering
         self.guard, self.fallback = guard, fallback
+        self.on_decline: OnDecline | None = None
         self.builder = Builder(run.dialect, run)
         self.replaced: dict[Value, Value] = {}
         self.seen: dict[Hashable, Op] = {}
@@ -215,6 +219,8 @@ class _Sweep:
             try:
                 found = attempt(each, op, self.builder, self.lowering)
             except Declined as declined:
+                if self.on_decline:
+                    self.on_decline(each.name, op, declined)
                 if self.lowering and op.results:
                     self.run.journal.declines[op.results[0]] = [
                         Decline(each.name, declined.reason, declined.hint)
