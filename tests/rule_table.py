@@ -94,7 +94,7 @@ RULES = {
     "exponential_unit": (X, "a=Selu(x) b=Celu<alpha=2.0>(a) y=Elu(b)", {}),
     "hard_sigmoid_as_clip": (X, "y=HardSigmoid(x)", {}),
     "gated_unit": (X, "a=HardSwish(x) y=Mish(a)", {}),
-    "softplus_without_overflow": (X, "a=Mul(x,#200) y=Softplus(a)", {}),
+    "softplus_without_overflow": (X, "a=Mul(x,#8) s=Softplus(a) y=Log(s)", {}),
     "softsign_as_quotient": (X, "y=Softsign(x)", {}),
     "threshold_as_where": (X, "a=Shrink<bias=0.25>(x) y=ThresholdedRelu<alpha=-1.0>(a)", {}),
     "gelu_spelled_out": (X, 'a=Gelu(x) y=Gelu<approximate="tanh">(a)', {}),

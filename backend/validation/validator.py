@@ -216,7 +216,13 @@ class _Trial:
         by_name = dict(zip(self.names, graph.outputs, strict=True))
         if not (left := [each for each in faults if by_name[each.name] not in random]):
             return f"the original is random, so {faults[0].name!r} cannot be compared"
+        # Float16 is the user's choice, so its rounding excuses only a flipped decision.
+        half = self.narrowed and not families.DECIDING.isdisjoint(self.original.op_counts())
+        nudged = (self.run_original(perturbing.nudged(feed, seed, half)) for seed in range(self._tries(8)))
+        swings = f"the original itself swings as much in {faults[0].name!r} when"
         try:
+            if not (left := self._beyond(expected, left, nudged)):
+                return f"{swings} its inputs move by one ulp"
             seen, assumed = (
                 probes.observed(self.original, feed, self.baseline),
                 self.original.grants.assumptions,
@@ -227,23 +233,28 @@ class _Trial:
                     op, values, assumed, self.narrowed
                 ) or probes.undefined_result(op, values):
                     return f"in the original, {reason}"
-            for what, results in self._variants(feed, seen) if self.tolerance.relative else ():
-                swing = {each.name: each.absolute for each in self._compare(expected, results) if each.fault}
-                if not (left := [each for each in left if 4 * swing.get(each.name, -1) < each.absolute]):
-                    return f"the original itself swings as much in {faults[0].name!r} when {what}"
+            variants = (perturbing.jittered(self.original, seen, seed) for seed in range(self._tries(12)))
+            if not self._beyond(expected, left, (execute(each, feed, self.baseline) for each in variants)):
+                return f"{swings} its ops round differently"
         except (ExecutionError, Declined):
-            return None
+            pass
         return None
 
-    def _variants(self, feed: Feed, seen: dict[Value, Any]) -> Iterator[tuple[str, list[Any]]]:
-        # Float16 is the user's choice, so its rounding excuses only a flipped decision.
-        half = self.narrowed and not families.DECIDING.isdisjoint(self.original.op_counts())
-        small = sum(np.size(array) for array in seen.values()) < 1 << 20
-        for seed in range(8 if small else 2):
-            yield "its inputs move by one ulp", self.run_original(perturbing.nudged(feed, seed, half))
-        for seed in range(12 if small else 1):
-            variant = perturbing.jittered(self.original, seen, seed)
-            yield "its ops round differently", execute(variant, feed, self.baseline)
+    def _tries(self, wanted: int) -> int:
+        """None if no error is allowed, and few for a large model."""
+        if not self.tolerance.relative:
+            return 0
+        return wanted if len(self.original.graph.ops) < 100 else wanted // 4 + 1
+
+    def _beyond(
+        self, expected: list[Any], faults: list[Difference], runs: Iterator[list[Any]]
+    ) -> list[Difference]:
+        """The faults that are far larger than the differences between runs of the original."""
+        for results in runs:
+            swing = {each.name: each.absolute for each in self._compare(expected, results) if each.fault}
+            if not (faults := [each for each in faults if 4 * swing.get(each.name, -1) < each.absolute]):
+                break
+        return faults
 
 
 def _interface_fault(original: Module, result: Module) -> str:

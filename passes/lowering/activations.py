@@ -38,6 +38,12 @@ def _polynomial(b: Builder, x: Value, coefficients: tuple[float, ...]) -> Value:
     return b.mul(b.add(total, coefficients[0]), x)
 
 
+def _lost_to_one(b: Builder, x: Value) -> Value:
+    """How much too large log(1 + x) comes out because 1 + x is rounded. Without it, a tiny x gives 0."""
+    u = b.add(x, 1)
+    return b.div(b.sub(b.sub(u, 1), x), u if b.range(x).low >= 0 else b.op("Max", u, x.dtype.epsilon))
+
+
 def _negative_part(b: Builder, x: Value) -> Value:
     return b.op("Min", x, 0)
 
@@ -99,7 +105,7 @@ def gated_unit(op: Op, b: Builder) -> Value:
 def softplus_without_overflow(op: Op, b: Builder) -> Value:
     """max(x, 0) + log(1 + exp(-|x|))."""
     tail = b.op("Exp", b.op("Neg", b.op("Abs", op.input)))
-    return b.add(b.op("Relu", op.input), b.op("Log", b.add(tail, 1)))
+    return b.add(b.op("Relu", op.input), b.sub(b.op("Log", b.add(tail, 1)), _lost_to_one(b, tail)))
 
 
 @rule("Softsign", rounds=True)
@@ -202,11 +208,8 @@ def from_logarithms(op: Op, b: Builder) -> Value:
 @rule("Log1p", rounds=True)
 def log1p_with_correction(op: Op, b: Builder) -> Value:
     """log(u) less the error that rounding u = 1 + x made."""
-    x, most = op.input, op.input.dtype.bounds[1]
-    bounded = b.op("Min", x, most)
-    u = b.add(bounded, 1)
-    lost = b.div(b.sub(b.sub(u, 1), bounded), b.op("Max", u, x.dtype.epsilon))
-    return b.sub(b.op("Log", b.add(x, 1)), lost)
+    x = op.input
+    return b.sub(b.op("Log", b.add(x, 1)), _lost_to_one(b, b.op("Min", x, x.dtype.bounds[1])))
 
 
 @rule("Add", "Mul", mends=Cause.FORM)
