@@ -150,7 +150,7 @@ RULES = {
     "gemm_as_matmul": (X, "y=Gemm<transA=1,transB=1,alpha=2.0,beta=0.5>(x,W(4,2),W(3,1))", {}),
     "constant_product_as_conv": (X3, "y=MatMul(x,W(4,5))", {**DLA, "never": "y=MatMul(x,W(2,4,5))"}),
     "matmul_in_blocks": ("float[2,5000] x", "y=MatMul(x,W(5000,2))", {"target": "ascend-910b", "never": (X, "y=MatMul(x,W(3,2))")}),
-    "matmul_as_sum_of_products": (X3, "y=MatMul(x,W(4,5))", {}),
+    "matmul_as_sum_of_products": (X3, "y=MatMul(x,W(4,5))", {"never": ("int32[2,2] x", "y=MatMul(x,x)")}),
     "vector_as_matrix": (X3, "y=MatMul(x,W(4))", {"never": "y=MatMul(x,W(4,1))"}),
     "integer_matmul_widened": ("int8[3,2] x", "y=MatMulInteger(x,w,zp,zp)", QDQ),
     "einsum_as_matmuls": ("float[2,3,3] x, float[3,4] z", 'y=Einsum<equation="...ii,ij,jk->k...">(x,z,W(4,2))', {}),

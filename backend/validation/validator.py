@@ -9,15 +9,12 @@ from enum import StrEnum
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from onnxlower.ir import (
     BFLOAT16,
     FLOAT16,
     NO_SIGNED_ZEROS,
     Declined,
     Module,
-    Value,
     element_dtype,
     families,
     live,

@@ -108,6 +108,8 @@ def matmul_as_sum_of_products(op: Op, b: Builder) -> Value | None:
         raise Declined("its products would take too much memory")
     if left.dtype.is_float:
         b.rounds()
+    elif b.range(op.output)[:2] == left.dtype.bounds:  # a ReduceSum may saturate instead
+        raise Declined(f"its sums may wrap around in {left.dtype}", b.range_hint(op.output))
     terms = b.mul(
         b.reshape(left, (*left.shape, 1)), b.reshape(right, (*right.shape[:-2], 1, *right.shape[-2:]))
     )
