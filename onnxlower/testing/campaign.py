@@ -8,7 +8,7 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Executor, Future, ThreadPoolExecutor, wait
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field, replace
 from itertools import islice
 from pathlib import Path
@@ -61,20 +61,17 @@ class Campaign:
 
 def judged(subject: Subject, case: Case, explain: bool = True) -> tuple[Fault | None, Counter[str]]:
     """The verdict, from a child process."""
-    # A command has a time limit of its own, and explaining takes several more runs.
-    seconds = subject.timeout * (2 if subject.command else 1)
     try:
-        verdict = isolated(subject.judge, case, False, seconds=seconds)
+        if subject.command:  # it has a time limit of its own, and is too slow to run again
+            return isolated(subject.judge, case, explain, seconds=3 * subject.timeout)
+        fault, fired = isolated(subject.judge, case, False, seconds=subject.timeout)
     except Died as died:
         return Fault(TIMEOUT if died.timed_out else CRASH, str(died), str(died)), Counter()
-    if explain and verdict[0] and verdict[0].feed is not None:
-        try:
-            return isolated(subject.judge, replace(case, feeds=(verdict[0].feed,)), seconds=30 * seconds)[
-                0
-            ] or verdict[0], verdict[1]
-        except Died:
-            pass
-    return verdict
+    if explain and fault and fault.feed is not None:
+        with suppress(Died):  # bisection runs the passes many times over
+            failing = replace(case, feeds=(fault.feed,))
+            fault = isolated(subject.judge, failing, seconds=30 * subject.timeout)[0] or fault
+    return fault, fired
 
 
 def shrunk(subject: Subject, case: Case, fault: Fault, seconds: float = _SHRINKING_SECONDS) -> Case:
