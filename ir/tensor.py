@@ -118,7 +118,8 @@ class Tensor:
             return self.dtype, self.shape, payload
         if self.dtype is STRING or self.size * self.dtype.bits <= 8 * SMALL_BYTES:
             return self.dtype, self.shape, self.to_bytes()
-        return self.dtype, self.shape, bytes(next(self.pieces())[:SMALL_BYTES])
+        pieces = self.pieces()  # held until the copy is made, since closing it releases the pages
+        return self.dtype, self.shape, bytes(next(pieces)[:SMALL_BYTES])
 
     def same_bits(self, other: Tensor) -> bool:
         """Equality that tells 0.0 from -0.0, and finds a NaN equal to itself."""

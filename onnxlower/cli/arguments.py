@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 from argparse import ArgumentParser, ArgumentTypeError
 from pathlib import Path
@@ -185,7 +186,12 @@ def parser() -> ArgumentParser:
     )
     command.add_argument("--count", type=_positive, default=200, help="cases to run")
     command.add_argument("--seed", type=_count, default=0, help="the same seed gives the same cases")
-    command.add_argument("--jobs", type=_positive, default=1, help="cases at a time")
+    command.add_argument(
+        "--jobs",
+        type=_positive,
+        default=min(os.cpu_count() or 1, 8),
+        help="cases at a time; by default one for each core, up to 8",
+    )
     command.add_argument("--scheduler", metavar="ADDRESS", help="run on a dask cluster")
 
     command = add("reduce", "hunting:reduce", "shrink a model on which passes or a program fail")

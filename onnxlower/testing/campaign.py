@@ -79,7 +79,8 @@ def shrunk(subject: Subject, case: Case, fault: Fault, seconds: float = _SHRINKI
         found, _ = judged(subject, smaller, explain=False)
         return found is not None and found.kind == fault.kind and found.signature in ("", fault.signature)
 
-    return reduce(replace(case, feeds=(fault.feed or case.feeds[0],)), fails, seconds=seconds)
+    near = [op for op in case.module.graph.ops if op.label == fault.node]
+    return reduce(replace(case, feeds=(fault.feed or case.feeds[0],)), fails, seconds=seconds, near=near)
 
 
 def _run_batch(subject: Subject, seeds: list[str]) -> list[_Row]:

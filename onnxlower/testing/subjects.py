@@ -10,7 +10,7 @@ import subprocess
 import tempfile
 import traceback
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -48,6 +48,7 @@ class Fault:
     signature: str
     message: str
     feed: Feed | None = field(default=None, repr=False, compare=False)
+    node: str = field(default="", compare=False)  # where the results part, if that is known
 
 
 class _Failed(Exception):
@@ -117,16 +118,20 @@ class Subject:
             return None, fired
         if fired["narrow_double"] and _is_beyond_float32(case.module, found.feed):
             return None, fired
-        signature, message = self._explained(case.module, result, found) if explain else ("", "")
-        return Fault(WRONG, signature, f"{message}{found.cause}", found.feed), fired
+        fault = Fault(WRONG, "", found.cause, found.feed)
+        return self._explained(fault, case.module, result, found) if explain else fault, fired
 
-    def _explained(self, module: Module, result: Module, found: Validation) -> tuple[str, str]:
-        if self.command is None and (
-            culprit := bisect(module, self._pipeline(), target=self.target, inputs=found.feed)
-        ):
-            return culprit.rule, f"{culprit}; "
-        op = located(module, result, found, tolerance_for(module, result)).op
-        return (op.code, f"the first difference is at {op.code} {op.label!r}; ") if op else ("unlocated", "")
+    def _explained(self, fault: Fault, module: Module, result: Module, found: Validation) -> Fault:
+        if self.command is None:
+            if culprit := bisect(module, self._pipeline(), target=self.target, inputs=found.feed):
+                node = culprit.op.label if culprit.op else ""
+                return replace(
+                    fault, signature=culprit.rule, message=f"{culprit}; {fault.message}", node=node
+                )
+        if (op := located(module, result, found, tolerance_for(module, result)).op) is None:
+            return replace(fault, signature="unlocated")
+        message = f"the first difference is at {op.code} {op.label!r}; {fault.message}"
+        return replace(fault, signature=op.code, message=message, node=op.label)
 
     def _through_passes(self, module: Module, fired: Counter[str]) -> Module:
         try:
