@@ -23,6 +23,7 @@ from .sandbox import Died, isolated
 from .shape_constants import shape_constants, shape_operands
 from .targets import Target, get_target, target_names
 from .validation import (
+    STYLES,
     Difference,
     ExecutionError,
     Executor,
@@ -45,6 +46,7 @@ from .writer import atomic_file, save
 
 __all__ = [
     "FLAT_GATHER",
+    "STYLES",
     "BackendHandler",
     "Cause",
     "CompileClass",

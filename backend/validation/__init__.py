@@ -2,11 +2,12 @@
 
 from .compare import Difference, Tolerance, compare
 from .executors import ExecutionError, Executor, Feed, execute, get_executor
-from .feeds import conformed, draw_feeds, read_feed
+from .feeds import STYLES, conformed, draw_feeds, read_feed
 from .probes import inner_values, observed
 from .validator import Outcome, Validation, tolerance_for, validate
 
 __all__ = [
+    "STYLES",
     "Difference",
     "ExecutionError",
     "Executor",

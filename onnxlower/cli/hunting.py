@@ -11,7 +11,7 @@ from pathlib import Path
 from tqdm import tqdm
 
 from .. import testing
-from ..backend import ExecutionError, Outcome, conformed, draw_feeds, read_feed, save
+from ..backend import STYLES, ExecutionError, Outcome, conformed, draw_feeds, read_feed, save
 from ..frontend import load
 from ..ir import InputError, printable
 from ..testing.campaign import judged, shrunk
@@ -83,7 +83,7 @@ def reduce(arguments: Namespace) -> int:
     require_writable(output, arguments.model)
     module = open_model(arguments, arguments.model)
     try:
-        drawn = (next(draw_feeds(module, style, 0)) for style in ("plain", "wide", "edges", "extremes"))
+        drawn = (next(draw_feeds(module, style, 0)) for style in STYLES)
         case = Case(
             module, (conformed(module, read_feed(arguments.inputs)),) if arguments.inputs else tuple(drawn)
         )

@@ -5,7 +5,7 @@ from __future__ import annotations
 import onnx
 
 from ..api import run
-from ..backend import draw_feeds, to_proto
+from ..backend import STYLES, draw_feeds, to_proto
 from ..frontend import ModelSource, load
 from ..ir import Module
 from ..passes import PassLike, Rule
@@ -64,5 +64,5 @@ def _case(model: Module | ModelSource, seed: int) -> Case:
     module = model if isinstance(model, Module) else load(model)
     return Case(
         module,
-        tuple(next(draw_feeds(module, style, seed)) for style in ("plain", "wide", "edges", "extremes")),
+        tuple(next(draw_feeds(module, style, seed)) for style in STYLES),
     )

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from ..backend import (
+    STYLES,
     Difference,
     ExecutionError,
     Executor,
@@ -82,7 +83,6 @@ def diff(
         if tolerance is None
         else Tolerance(tolerance, signed_zeros=not tolerance)
     )
-    styles = ("plain", "wide", "edges", "extremes")
     found = validate(
         first,
         second,
@@ -91,7 +91,7 @@ def diff(
         baseline=baseline,
         executor=executor,
         tolerance=allowed,
-        styles=styles,
+        styles=STYLES,
     )
     if found.outcome is not Outcome.MISMATCH or found.feed is None:
         return Diff(found)

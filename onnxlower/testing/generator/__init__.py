@@ -5,7 +5,7 @@ from __future__ import annotations
 from random import Random
 from typing import TYPE_CHECKING
 
-from ...backend import ExecutionError, draw_feeds, get_executor, to_proto
+from ...backend import STYLES, ExecutionError, draw_feeds, get_executor, to_proto
 from ...frontend import load
 from ..cases import Case
 from . import arithmetic, layers, movement, structure  # noqa: F401  (they register their moves)
@@ -13,8 +13,6 @@ from .draft import Draft
 
 if TYPE_CHECKING:
     from hypothesis.strategies import SearchStrategy
-
-_STYLES = ("plain", "wide", "edges", "extremes")
 
 
 def _attempt(rng: Random, max_steps: int) -> Case | None:
@@ -29,7 +27,7 @@ def _attempt(rng: Random, max_steps: int) -> Case | None:
     seed = rng.randrange(1 << 16)
     try:
         runner = get_executor("onnxruntime").open(proto.SerializeToString())
-        feeds = tuple(next(draw_feeds(module, style, seed)) for style in _STYLES)
+        feeds = tuple(next(draw_feeds(module, style, seed)) for style in STYLES)
         runner(feeds[0])
     except ExecutionError:
         return None
