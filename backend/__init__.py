@@ -1,48 +1,29 @@
-"""What backends accept, and models on their way out: export, validation and plans."""
+"""What backends accept, and models on their way out: export, execution, validation and plans."""
 
-from .adapters import adapt, edge_adapters, io_recipe, without_adapters
-from .exporter import to_proto
+from .costs import Costs
+from .export.adapters import adapt, edge_adapters, io_recipe, without_adapters
+from .export.exporter import to_proto
+from .export.naming import UniqueNames, exported_names
+from .export.plain import plain
+from .export.regions import extract, region
+from .export.writer import atomic_file, save
 from .flat_gather import FLAT_GATHER, flat_gather_function
-from .handler import (
-    BackendHandler,
-    Cause,
-    CompileClass,
-    Layout,
-    Refusal,
-    Surroundings,
-    Traits,
-    is_parameter,
-    roles,
-)
-from .naming import UniqueNames, exported_names
-from .partitions import Piece, extract, make_pieces, region, stages
-from .plan_json import plain
-from .planner import make_plan
-from .plans import Node, Plan, Source
-from .sandbox import Died, isolated
-from .shape_constants import shape_constants, shape_operands
+from .handler import BackendHandler
+from .limits import Layout, Remembering, Surroundings, form_of, is_parameter, roles
+from .plans.data import Node, Plan, Source
+from .plans.partitions import Piece, make_pieces, stages
+from .plans.planner import make_plan
+from .plans.shape_constants import shape_constants, shape_operands
+from .refusals import Cause, Refusal
+from .routing import CompileClass, Traits
+from .runtime.executors import execute, get_executor
+from .runtime.interface import ExecutionError, Executor, Feed
+from .runtime.sandbox import Died, isolated
 from .targets import Target, get_target, target_names
-from .validation import (
-    STYLES,
-    Difference,
-    ExecutionError,
-    Executor,
-    Feed,
-    Outcome,
-    Tolerance,
-    Validation,
-    compare,
-    conformed,
-    draw_feeds,
-    execute,
-    get_executor,
-    inner_values,
-    observed,
-    read_feed,
-    tolerance_for,
-    validate,
-)
-from .writer import atomic_file, save
+from .validation.compare import Difference, Tolerance, compare
+from .validation.feeds import STYLES, conformed, draw_feeds, read_feed
+from .validation.probes import inner_values, observed
+from .validation.validator import Outcome, Validation, tolerance_for, validate
 
 __all__ = [
     "FLAT_GATHER",
@@ -50,6 +31,7 @@ __all__ = [
     "BackendHandler",
     "Cause",
     "CompileClass",
+    "Costs",
     "Died",
     "Difference",
     "ExecutionError",
@@ -61,6 +43,7 @@ __all__ = [
     "Piece",
     "Plan",
     "Refusal",
+    "Remembering",
     "Source",
     "Surroundings",
     "Target",
@@ -78,6 +61,7 @@ __all__ = [
     "exported_names",
     "extract",
     "flat_gather_function",
+    "form_of",
     "get_executor",
     "get_target",
     "inner_values",

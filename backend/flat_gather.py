@@ -4,6 +4,7 @@ from functools import cache
 
 import onnx
 
+from onnxlower.frontend import local_function
 from onnxlower.ir import Function
 
 FLAT_GATHER = "onnxlower.FlatGather"
@@ -18,4 +19,4 @@ def flat_gather_function(opset: int) -> Function:
             positions = Cast<to = 6>(indices)
             output = Gather<axis = 0>(data, positions)
         }}"""
-    return Function.of(onnx.parser.parse_function(text))
+    return local_function(onnx.parser.parse_function(text))

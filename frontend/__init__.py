@@ -1,5 +1,7 @@
-"""ONNX files and messages to IR."""
+"""All that turns bytes into IR: files, messages and the bodies of functions."""
 
+from . import wire
+from .functions import expand, local_function
 from .model import ModelSource, load
 
-__all__ = ["ModelSource", "load"]
+__all__ = ["ModelSource", "expand", "load", "local_function", "wire"]

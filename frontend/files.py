@@ -7,7 +7,9 @@ from pathlib import Path
 import onnx
 from google.protobuf.message import DecodeError
 
-from onnxlower.ir import InFile, InputError, SourceFile, Tensor, protos, wire
+from onnxlower.ir import InFile, InputError, SourceFile, Tensor, protos
+
+from . import wire
 
 TEXT_SUFFIXES = (".onnxtxt", ".onnxtext")
 

@@ -1,21 +1,10 @@
-"""The immutable, typed SSA form of a model. It imports no other layer."""
+"""The immutable, typed SSA form of a model, and what each operator means. It imports no other layer."""
 
-from . import families, protos, wire
+from . import intervals, ops, protos
 from .builder import GraphBuilder, Operand
 from .collector import collector_paused
-from .dims import (
-    Dim,
-    Shape,
-    Symbolic,
-    broadcast,
-    is_static,
-    padded,
-    product,
-    quotient,
-    static,
-    symbol,
-    unknown,
-)
+from .definition import DEFINITIONS, KNOWN_OPSET, OpDef, Trait, define_op, having
+from .drawing import Body, Draw, Fixed, Instance, Made
 from .dtypes import (
     BFLOAT16,
     BOOL,
@@ -32,30 +21,32 @@ from .dtypes import (
     UINT16,
     DType,
 )
-from .errors import Declined, InputError, Misspelt, NeedsOpset, require_text, unknown_name
+from .errors import Declined, IllTyped, InputError, Misspelt, NeedsOpset, require, require_text, unknown_name
+from .folding import computed, evaluate, is_foldable, may_round, undefined_elements
 from .frozen import FrozenMap
 from .graph import NO_ATTRIBUTES, Attributes, Graph, Op, Origin, Port, Value, Verbatim
-from .infer import infer, refined
-from .module import ASSUMPTIONS, FINITE, NO_SIGNED_ZEROS, Module
-from .ordering import live, ordered
+from .infer import infer, is_disputed, refined
+from .intervals import Range
+from .module import ASSUMPTIONS, FINITE, NO_SIGNED_ZEROS, NONEMPTY, Module
+from .ops.creation import draws_random
+from .ops.elementwise import data_operands
+from .ops.movement import padding, picked, slices
+from .ops.normalisation import softmax_axes
+from .ops.quantization import quantized_axis
+from .ops.reductions import reduced_axes
+from .ops.views import permutation
+from .ordering import Cycle, live, ordered, stable_order
 from .parameters import (
-    SLOTS,
     attribute_names,
     axis_of,
     integers,
+    is_default,
     normal_axis,
-    operand_slots,
-    padding,
     parameter,
-    permutation,
-    picked,
-    reduced_axes,
-    slices,
-    softmax_axes,
+    parameter_operand,
 )
 from .payloads import Array, Converted, InFile, Payload, Raw, SourceFile, Sparse, Transposed
 from .printer import format_graph, printable
-from .reader import Reader, dim_named, expand, nested_graphs
 from .schemas import (
     NEWEST_OPSET,
     OLDEST_REWRITTEN_OPSET,
@@ -67,14 +58,31 @@ from .schemas import (
     standard_op_types,
     type_string,
 )
+from .shapes.dims import (
+    Dim,
+    Shape,
+    Symbolic,
+    broadcast,
+    dim_named,
+    is_static,
+    padded,
+    product,
+    quotient,
+    resized,
+    static,
+    symbol,
+    unknown,
+)
 from .tensor import Tensor
-from .types import ContainerType, TensorType, Type, contradict, element_dtype, map_dims
+from .types import ContainerType, TensorType, Type, contradict, element_dtype, map_dims, without_shape
 from .verifier import verify
+from .versions import restated
 
 __all__ = [
     "ASSUMPTIONS",
     "BFLOAT16",
     "BOOL",
+    "DEFINITIONS",
     "DOUBLE",
     "FINITE",
     "FLOAT",
@@ -83,47 +91,57 @@ __all__ = [
     "INT16",
     "INT32",
     "INT64",
+    "KNOWN_OPSET",
     "NEWEST_OPSET",
+    "NONEMPTY",
     "NO_ATTRIBUTES",
     "NO_SIGNED_ZEROS",
     "OLDEST_REWRITTEN_OPSET",
     "PLAIN",
-    "SLOTS",
     "STRING",
     "UINT8",
     "UINT16",
     "Array",
     "Attributes",
+    "Body",
     "ContainerType",
     "Converted",
+    "Cycle",
     "DType",
     "Declined",
     "Dialect",
     "Dim",
+    "Draw",
+    "Fixed",
     "Formal",
     "FrozenMap",
     "Function",
     "Graph",
     "GraphBuilder",
+    "IllTyped",
     "InFile",
     "InputError",
+    "Instance",
+    "Made",
     "Misspelt",
     "Module",
     "NeedsOpset",
     "Op",
+    "OpDef",
     "OpKind",
     "Operand",
     "Origin",
     "Payload",
     "Port",
+    "Range",
     "Raw",
-    "Reader",
     "Shape",
     "SourceFile",
     "Sparse",
     "Symbolic",
     "Tensor",
     "TensorType",
+    "Trait",
     "Transposed",
     "Type",
     "Value",
@@ -132,42 +150,57 @@ __all__ = [
     "axis_of",
     "broadcast",
     "collector_paused",
+    "computed",
     "contradict",
+    "data_operands",
+    "define_op",
     "dim_named",
+    "draws_random",
     "element_dtype",
-    "expand",
-    "families",
+    "evaluate",
     "format_graph",
+    "having",
     "infer",
     "integers",
+    "intervals",
+    "is_default",
+    "is_disputed",
+    "is_foldable",
     "is_static",
     "live",
     "map_dims",
-    "nested_graphs",
+    "may_round",
     "normal_axis",
-    "operand_slots",
+    "ops",
     "ordered",
     "padded",
     "padding",
     "parameter",
+    "parameter_operand",
     "permutation",
     "picked",
     "printable",
     "product",
     "protos",
+    "quantized_axis",
     "quotient",
     "reduced_axes",
     "refined",
+    "require",
     "require_text",
+    "resized",
+    "restated",
     "slices",
     "softmax_axes",
+    "stable_order",
     "standard_kind",
     "standard_op_types",
     "static",
     "symbol",
     "type_string",
+    "undefined_elements",
     "unknown",
     "unknown_name",
     "verify",
-    "wire",
+    "without_shape",
 ]

@@ -9,16 +9,16 @@ import numpy as np
 import onnx
 from onnx import AttributeProto
 
-from .dims import Dim, Symbolic, unknown
+from .definition import DEFINITIONS, Trait
 from .dtypes import FLOAT, DType
-from .errors import Declined, InputError, Misspelt, NeedsOpset, unknown_name
+from .errors import Declined, IllTyped, InputError, Misspelt, NeedsOpset, unknown_name
 from .frozen import FrozenMap
 from .graph import NO_ATTRIBUTES, Attributes, Graph, Op, Origin, Port, Value, Verbatim
 from .infer import infer
 from .module import Module
-from .parameters import attribute_names, operand_slots
-from .reader import dim_named
-from .schemas import Dialect, OpKind, standard_op_types
+from .parameters import attribute_names
+from .schemas import NEWEST_OPSET, Dialect, OpKind, standard_kind, standard_op_types, type_string
+from .shapes.dims import Dim, Symbolic, dim_named, unknown
 from .tensor import Tensor
 from .types import TensorType
 
@@ -67,28 +67,39 @@ class GraphBuilder:
         return Value.constant(tensor, self._name("const"))
 
     def op(self, code: str, /, *operands: Operand, **parameters: Any) -> Value:
-        """Add a standard op with one result."""
+        """Add an op with one result. One of another domain is `domain.Op`."""
         return self.multi(code, 1, *operands, **parameters)[0]
 
     def multi(self, code: str, count: int, /, *operands: Operand, **parameters: Any) -> list[Value]:
-        """Add a standard op with `count` results."""
-        kind = self.dialect.kind(code)
-        if not kind.standard and not onnx.defs.has(code):
+        """Add an op with `count` results."""
+        return self._make(self._kind(code), count, operands, parameters)
+
+    def _kind(self, code: str) -> OpKind:
+        domain, _, op_type = code.rpartition(".")
+        kind = self.dialect.kind(op_type, domain)
+        if kind.standard or kind.function or kind.code in DEFINITIONS:
+            return kind
+        if domain:
+            raise Misspelt(f"the op {code} is not known; see onnxlower.define_op")
+        if code not in DEFINITIONS and not onnx.defs.has(code):
             raise Misspelt(str(unknown_name("op", code, standard_op_types())))
-        if not kind.standard:
-            raise NeedsOpset(f"opset {self.opset} has no {code}")
-        slots = list(operands)
-        for name, slot in operand_slots(kind).items():
-            if (given := parameters.pop(name, None)) is not None:
+        raise NeedsOpset(f"opset {self.opset} has no {code}")
+
+    def _make(
+        self, kind: OpKind, count: int, operands: Sequence[Operand], parameters: Mapping[str, Any]
+    ) -> list[Value]:
+        slots, attributes = list(operands), dict(parameters)
+        for name, slot in kind.slots.items() if parameters else ():
+            if (given := attributes.pop(name, None)) is not None:
                 slots += [None] * (slot.position + 1 - len(slots))
                 if not isinstance(given, Value):
-                    first = operands[0]
+                    first = slots[0]
                     dtype = slot.dtype or (first.dtype if isinstance(first, Value) else FLOAT)
                     given = self.constant(given if slot.scalar else np.ravel(given), dtype)
                 slots[slot.position] = given
         while slots and slots[-1] is None:
             slots.pop()
-        return self.emit(kind, self._values(kind, slots), _attributes(kind, parameters), count)
+        return self.emit(kind, self._values(kind, slots), _attributes(kind, attributes), count)
 
     def emit(
         self, kind: OpKind, inputs: Sequence[Value | None], attrs: Attributes, count: int = 1
@@ -108,15 +119,27 @@ class GraphBuilder:
 
     def _typed(self, kind: OpKind, inputs: tuple[Value | None, ...], attrs: Attributes, count: int) -> Op:
         try:
-            inferred = infer(kind, inputs, attrs, count, self.dialect)
+            inferred, fault = infer(kind, inputs, attrs, count, self.dialect)
         except InputError as error:
-            raise NeedsOpset(f"{kind.type} in opset {self.opset}: {error}") from None
-        name = self._name(kind.type)
-        outputs = tuple([Value(name, type_, None, content) for type_, content in inferred])
+            inferred, fault = (), str(error)
+        if fault:
+            if _fits_a_later_version(kind, inputs, attrs, count, self.dialect):
+                raise NeedsOpset(f"{kind.type} in opset {self.opset}: {fault}")
+            given = ", ".join(str(value.type) for value in inputs if value)
+            raise IllTyped(f"{kind.type} of {given} is ill-typed: {fault}")
+        if kind.standard and kind.definition.dtype:  # here an attribute may name any type
+            spelt = type_string(inferred[0].type)
+            if spelt and spelt not in kind.result(0).allowed:
+                raise NeedsOpset(f"{kind.type} cannot give {inferred[0].type} in opset {self.opset}")
+        name, derived = self._name(kind.type), self._is_derived()
+        outputs = tuple([Value(name, type_, None, content, b"", derived) for type_, content in inferred])
         return Op(kind, inputs, outputs, attrs, name, self._origin)
 
     def _name(self, what: str) -> str:
         return what
+
+    def _is_derived(self) -> bool:
+        return False
 
     def _values(self, kind: OpKind, slots: Sequence[Operand]) -> list[Value | None]:
         values: list[Value | None] = []
@@ -140,25 +163,40 @@ class GraphBuilder:
         return self.op("Div", left, right)
 
 
+def _fits_a_later_version(
+    kind: OpKind, inputs: tuple[Value | None, ...], attrs: Attributes, count: int, dialect: Dialect
+) -> bool:
+    newest = standard_kind(kind.type, NEWEST_OPSET, kind.domain)
+    if newest is None or newest is kind:
+        return False
+    try:
+        return not infer(newest, inputs, attrs, count, dialect).fault
+    except InputError:
+        return newest.slots.keys() != kind.slots.keys()  # then the two cannot be compared as they stand
+
+
 def _literal_dtype(kind: OpKind, slots: Sequence[Operand], position: int) -> DType | None:
     formal = kind.operand(position)
     for other, given in enumerate(slots):
         if isinstance(given, Value) and kind.operand(other).variable == formal.variable:
             return given.dtype
-    if len(formal.allowed) == 1:
-        return DType.parse(next(iter(formal.allowed)))
     first = slots[0]
-    return first.dtype if kind.type == "Pow" and isinstance(first, Value) else None
+    follows_first = isinstance(first, Value) and (
+        Trait.BROADCASTS in kind.definition.traits or not kind.standard
+    )
+    return formal.only_dtype or (first.dtype if follows_first and isinstance(first, Value) else None)
 
 
 def _attributes(kind: OpKind, parameters: Mapping[str, Any]) -> Attributes:
+    if not parameters:
+        return NO_ATTRIBUTES
     items: dict[str, Any] = {}
     for name, given in parameters.items():
         if given is None:
             continue
         wanted = kind.attribute_types.get(name)
         if wanted is None and kind.standard:
-            if name not in (known := attribute_names(kind.type)):
+            if name not in (known := attribute_names(kind.code)):
                 raise Misspelt(str(unknown_name(f"attribute of {kind.type}", name, known)))
             raise NeedsOpset(f"version {kind.version} of {kind.type} has no {name}")
         if isinstance(given, Value):
@@ -167,6 +205,8 @@ def _attributes(kind: OpKind, parameters: Mapping[str, Any]) -> Attributes:
             given = given.tensor.array().tolist()
         if isinstance(given, Verbatim):
             items[name] = given
+        elif isinstance(given, str) and (name, given) in kind.lacked_values:
+            raise NeedsOpset(f"version {kind.version} of {kind.type} has no {name} {given!r}")
         elif wanted == AttributeProto.INT:
             items[name] = int(given if isinstance(given, int) else np.ravel(given)[0])
         elif wanted == AttributeProto.FLOAT:

@@ -40,3 +40,19 @@ def require_text(*names: object) -> None:
 
 class Misspelt(NeedsOpset):
     """A rewrite asks for an op or attribute that no opset has."""
+
+
+class IllTyped(Declined, InputError):
+    """An op cannot run on its operands in any opset. A rule that makes one has declined."""
+
+
+def require(condition: object, reason: str) -> None:
+    """Decline unless the condition holds."""
+    if not condition:
+        raise Declined(reason)
+
+
+def expect(condition: object, reason: str) -> None:
+    """An op is ill-typed unless the condition holds."""
+    if not condition:
+        raise IllTyped(reason)

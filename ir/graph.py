@@ -8,11 +8,12 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple, TypeAlias
 
-from .dims import Dim, Shape
+from .definition import DEFINITIONS, OPAQUE, OpDef, Trait
 from .dtypes import BOOL, INT32, INT64, DType
 from .errors import Declined
 from .frozen import FrozenMap
 from .schemas import OpKind
+from .shapes.dims import Dim, Shape
 from .tensor import Tensor
 from .types import TensorType, Type
 
@@ -31,6 +32,7 @@ class Value:
     tensor: Tensor | None = None
     content: Content | None = None
     notes: bytes = b""  # serialised fields that no pass reads: doc string, metadata, denotations
+    derived: bool = False  # a rule made it and the model did not, so no grant speaks of it
 
     @staticmethod
     def constant(tensor: Tensor, name: str = "", notes: bytes = b"") -> Value:
@@ -145,6 +147,14 @@ class Op:
         return self.kind.code
 
     @property
+    def definition(self) -> OpDef:
+        """What is known of the operator."""
+        return DEFINITIONS.get(self.kind.code, OPAQUE)
+
+    def has(self, trait: Trait) -> bool:
+        return trait in DEFINITIONS.get(self.kind.code, OPAQUE).traits
+
+    @property
     def label(self) -> str:
         """What to call the op in a message."""
         return self.name or next((value.name for value in self.results), "")
@@ -180,6 +190,12 @@ class Op:
         for graph in self.attrs.graphs:
             values += graph.captures
         return values
+
+    def walk(self) -> Iterator[Op]:
+        """The ops that it holds, at any depth, and then itself."""
+        for graph in self.attrs.graphs:
+            yield from graph.walk()
+        yield self
 
     def optional(self, slot: int) -> Value | None:
         return self.inputs[slot] if slot < len(self.inputs) else None

@@ -20,8 +20,8 @@ from .types import element_dtype
 if TYPE_CHECKING:
     import networkx as nx
 
-FINITE, NO_SIGNED_ZEROS = "finite", "no-signed-zeros"
-ASSUMPTIONS = (FINITE, NO_SIGNED_ZEROS)
+FINITE, NO_SIGNED_ZEROS, NONEMPTY = "finite", "no-signed-zeros", "nonempty"
+ASSUMPTIONS = (FINITE, NO_SIGNED_ZEROS, NONEMPTY)
 
 
 @dataclass(frozen=True, slots=True)

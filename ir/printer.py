@@ -76,7 +76,7 @@ class _Printer:
             items = item if isinstance(item, tuple) else (item,)
             if isinstance(items[0], Graph):
                 nested += [(name, each) for each in items]
-            elif op.code == "Cast" and name == "to":
+            elif name == "to" and op.kind.standard:
                 parts.append(f"to={DType(item)}")
             else:
                 shown = list(item) if isinstance(item, tuple) else item

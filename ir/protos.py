@@ -10,11 +10,11 @@ import numpy as np
 import onnx
 from onnx import AttributeProto, TensorProto, TypeProto
 
-from .dims import Dim, Symbolic, unknown
 from .dtypes import DOUBLE, FLOAT, INT64, STRING, DType
 from .errors import InputError
-from .graph import Graph, Verbatim
+from .graph import Graph, Op, Verbatim
 from .payloads import InMemory, Raw, Sparse
+from .shapes.dims import Dim, Symbolic, unknown
 from .tensor import Tensor
 from .types import ContainerType, OpaqueType, TensorType, Type
 
@@ -184,3 +184,14 @@ def write_attribute(
             items = [_bytes(each) if isinstance(each, str) else each for each in items]
             into.CopyFrom(onnx.helper.make_attribute(name, items if many else items[0]))
     into.name = name
+
+
+def as_node(op: Op) -> onnx.NodeProto:
+    """The op alone, with operands and results named by position."""
+    node = onnx.NodeProto(op_type=op.kind.type, domain=op.kind.domain)
+    node.input.extend(f"in{slot}" if value else "" for slot, value in enumerate(op.inputs))
+    typed = any(op.outputs)  # an op that is being typed has no results yet
+    node.output.extend(f"out{i}" if v or not typed else "" for i, v in enumerate(op.outputs))
+    for name, item in op.attrs.items():
+        write_attribute(name, item, node.attribute.add())
+    return node

@@ -5,19 +5,25 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cache, cached_property
-from typing import Any, NamedTuple, cast
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import onnx
 from onnx.defs import OpSchema
 
-from .dtypes import DType
+from .definition import DEFINITIONS, OPAQUE, OpDef
+from .dtypes import FLOAT, INT64, DType
 from .errors import require_text
 from .frozen import FrozenMap
 from .types import ContainerType, OpaqueType, TensorType, Type
 
+if TYPE_CHECKING:
+    from .graph import Op, Value
+
 # Before this opset, broadcasting and much else worked differently. Such ops only pass through.
 OLDEST_REWRITTEN_OPSET = 7
 NEWEST_OPSET = onnx.defs.onnx_opset_version()
+
+_TENSOR_STRINGS = {each: f"tensor({each.name.lower()})" for each in DType}
 
 
 class Formal(NamedTuple):
@@ -28,20 +34,37 @@ class Formal(NamedTuple):
     allowed: frozenset[str]
     required: bool
     uniform: bool  # False for a variadic whose members may differ in type
+    optional: bool = False
+
+    @property
+    def only_dtype(self) -> DType | None:
+        """The element type, if the schema allows just one."""
+        only = next(iter(self.allowed)) if len(self.allowed) == 1 else ""
+        return DType.parse(only) if only.startswith("tensor(") else None
+
+
+class Slot(NamedTuple):
+    """Where a schema version takes a parameter as an operand."""
+
+    position: int
+    dtype: DType | None  # None: that of the first operand
+    scalar: bool
 
 
 @dataclass(frozen=True, eq=False)
 class Function:
-    """A model-local function. It has no types, so it becomes IR only when it is called."""
+    """A model-local function. It has no types, so the frontend reads it anew for each call."""
 
     domain: str
     name: str
     overload: str
     serialised: bytes
+    calls: frozenset[tuple[str, str, str]]  # the domain, type and overload of each of its nodes
+    draws_random: bool
 
-    @staticmethod
-    def of(proto: onnx.FunctionProto) -> Function:
-        return Function(proto.domain, proto.name, proto.overload, proto.SerializeToString())
+    def expanded(self, call: Op, dialect: Dialect) -> tuple[list[Op], list[Value | None]]:
+        """The body, typed for one call, and its results."""
+        raise NotImplementedError
 
     @property
     def key(self) -> tuple[str, str, str]:
@@ -71,6 +94,67 @@ class OpKind:
     @property
     def schema(self) -> OpSchema | None:
         return _schema(self.domain, self.type, self.version) if self.standard else None
+
+    @property
+    def definition(self) -> OpDef:
+        return DEFINITIONS.get(self.code, OPAQUE)
+
+    @cached_property
+    def deprecated(self) -> bool:
+        return bool(self.schema and self.schema.deprecated)
+
+    @cached_property
+    def slots(self) -> Mapping[str, Slot]:
+        """The parameters that this version takes as operands."""
+        positions = {formal.role: position for position, formal in enumerate(self.operands)}
+        return FrozenMap(
+            {
+                each.name: Slot(position, self._literal_dtype(position), each.scalar)
+                for each in self.definition.parameters
+                if (position := positions.get(each.role or each.name)) is not None
+            }
+        )
+
+    def _literal_dtype(self, position: int) -> DType | None:
+        formal = self.operands[position]
+        if position and formal.variable == self.operands[0].variable:
+            return None
+        return formal.only_dtype or (INT64 if type_string(INT64) in formal.allowed else FLOAT)
+
+    @cached_property
+    def parameter_roles(self) -> frozenset[str]:
+        """The operands that configure the op, as shapes and axes do, rather than being its data."""
+        return frozenset(each.role or each.name for each in self.definition.parameters if not each.is_data)
+
+    @cached_property
+    def shaping_slots(self) -> tuple[int, ...]:
+        """The operands whose values, not only their shapes, decide the shape of a result."""
+        shaping = (each for each in self.definition.parameters if each.decides_shape and not each.is_data)
+        roles = {*self.definition.shaped_by, *(each.role or each.name for each in shaping)}
+        return tuple(slot for slot, formal in enumerate(self.operands) if formal.role in roles)
+
+    @cached_property
+    def lacked_values(self) -> frozenset[tuple[str, Any]]:
+        """Attributes with a value that only other versions of the op have."""
+        return frozenset(
+            (name, item)
+            for step in self.definition.steps
+            for name, items in (step.adds if self.version < step.version else step.drops).items()
+            for item in items
+        )
+
+    @cached_property
+    def operand_counts(self) -> range:
+        return range(self.schema.min_input, self.schema.max_input + 1) if self.schema else range(1 << 31)
+
+    @cached_property
+    def result_counts(self) -> range:
+        return range(self.schema.min_output, self.schema.max_output + 1) if self.schema else range(1 << 31)
+
+    @cached_property
+    def required_attributes(self) -> tuple[str, ...]:
+        attributes = self.schema.attributes if self.schema else {}
+        return tuple(name for name, each in attributes.items() if each.required)
 
     @cached_property
     def has_body(self) -> bool:
@@ -121,9 +205,11 @@ def _python(item: Any) -> Any:
 
 
 def _formals(parameters: Iterable[Any]) -> tuple[Formal, ...]:
-    single = OpSchema.FormalParameterOption.Single
+    single, optional = OpSchema.FormalParameterOption.Single, OpSchema.FormalParameterOption.Optional
     return tuple(
-        Formal(p.name, p.type_str, frozenset(p.types), p.option == single, p.is_homogeneous)
+        Formal(
+            p.name, p.type_str, frozenset(p.types), p.option == single, p.is_homogeneous, p.option == optional
+        )
         for p in parameters
     )
 
@@ -145,13 +231,16 @@ def _interned(domain: str, op_type: str, version: int, code: str) -> OpKind:
     return OpKind(domain, op_type, version, code, standard=True)
 
 
+@cache
 def standard_kind(op_type: str, opset: int, domain: str = "") -> OpKind | None:
     """The kind that an opset gives to an op type, if the standard has one."""
     schema = _schema(domain, op_type, opset)
     if schema is None:
         return None
-    prefix = domain or ("" if OLDEST_REWRITTEN_OPSET <= opset <= NEWEST_OPSET else "foreign")
-    code = f"{prefix}.{op_type}" if prefix else op_type
+    code = f"{domain}.{op_type}" if domain else op_type
+    understood = domain or OLDEST_REWRITTEN_OPSET <= opset <= NEWEST_OPSET
+    if not understood or schema.since_version > DEFINITIONS.get(code, OPAQUE).version:
+        code = f"foreign.{code}"  # so that no definition and no rule applies
     return _interned(domain, op_type, schema.since_version, code)
 
 
@@ -176,11 +265,12 @@ class Dialect:
         return self._kinds[key]
 
     def _resolve(self, domain: str, op_type: str, overload: str) -> OpKind:
-        version = self.opsets.get(domain, 1)
+        code = f"{domain or 'ai.onnx'}.{op_type}"
+        own = DEFINITIONS.get(code) if domain and not domain.startswith("ai.onnx") else None
+        version = self.opsets.get(domain, own.version if own else 1)
         if not overload and (kind := standard_kind(op_type, version, domain)):
             return kind
         function = self.functions.get((domain, op_type, overload))
-        code = f"{domain or 'ai.onnx'}.{op_type}"
         return OpKind(domain, op_type, version, code, overload, function=function)
 
     def with_opsets(self, opsets: Mapping[str, int]) -> Dialect:
@@ -193,10 +283,10 @@ class Dialect:
 
 def type_string(type_: Type | DType | None) -> str | None:
     """A type as schemas spell it, such as `seq(tensor(float))`. None if part of it is unknown."""
-    if isinstance(type_, DType):
-        return f"tensor({type_.name.lower()})"
     if isinstance(type_, TensorType):
-        return f"tensor({type_.dtype.name.lower()})"
+        return _TENSOR_STRINGS[type_.dtype]
+    if isinstance(type_, DType):
+        return _TENSOR_STRINGS[type_]
     if isinstance(type_, ContainerType) and type_.kind in ("sequence", "optional"):
         inner = type_string(type_.element)
         return inner and f"{'seq' if type_.kind == 'sequence' else 'optional'}({inner})"

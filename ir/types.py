@@ -6,8 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeAlias
 
-from .dims import Dim, Shape, unknown
 from .dtypes import DType
+from .shapes.dims import Dim, Shape, unknown
 
 
 class TensorType(NamedTuple):

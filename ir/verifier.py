@@ -53,7 +53,7 @@ def _verify_types(op: Op, dialect: Dialect) -> None:
     kind = op.kind
     if kind.standard and dialect.kind(kind.type, kind.domain) is not kind:
         raise InputError(f"its schema version {kind.version} is not that of the module's opset")
-    inferred = infer(kind, op.inputs, op.attrs, len(op.outputs), dialect)
+    inferred = infer(kind, op.inputs, op.attrs, len(op.outputs), dialect).results
     for value, (type_, _) in zip(op.outputs, inferred, strict=True):
         if value is not None and contradict(value.type, type_):
             raise InputError(f"its result {value.name!r} is typed {value.type}, but is {type_}")

@@ -22,12 +22,25 @@ from .backend import (
     validate,
 )
 from .frontend import load
-from .ir import Declined, DType, Graph, InputError, Module, Op, Tensor, TensorType, Value, parameter, verify
+from .ir import (
+    Declined,
+    DType,
+    Graph,
+    InputError,
+    Module,
+    Op,
+    Range,
+    Tensor,
+    TensorType,
+    Value,
+    define_op,
+    parameter,
+    verify,
+)
 from .passes import (
     Builder,
     Pass,
     Pipeline,
-    Range,
     Ranges,
     lowering_pipeline,
     module_pass,
@@ -68,6 +81,7 @@ __all__ = [
     "Value",
     "best_of",
     "check",
+    "define_op",
     "execute",
     "extract",
     "get_target",

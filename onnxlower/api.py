@@ -8,7 +8,17 @@ from functools import cached_property
 
 from .backend import BackendHandler, Piece, Plan, Target, get_target, make_pieces, make_plan
 from .ir import FLOAT16, InputError, Module, Op, collector_paused
-from .passes import PassLike, Run, illegal_ops, lowering_pipeline, pipeline, real_dtype
+from .passes import (
+    PassLike,
+    Pipeline,
+    RuleSource,
+    Run,
+    configured,
+    illegal_ops,
+    lowering_pipeline,
+    pipeline,
+    real_dtype,
+)
 from .reports import Report, make_report
 
 Observer = Callable[[str, Module, Module], None]
@@ -41,10 +51,13 @@ def run(
     target: Target | None = None,
     after_each: Observer | None = None,
     before_each: Callable[[str], object] | None = None,
+    rules: RuleSource | Iterable[RuleSource] = (),
+    disable: Iterable[str] = (),
+    opset: int | None = None,
 ) -> Result:
     """Run passes and keep their record. `after_each(name, before, after)` sees each pass's work."""
     _require_module(module)
-    steps = pipeline(passes)
+    steps = configured(pipeline(passes), rules, disable, opset)
     with collector_paused():
         state = Run(module, None if target is None else get_target(target))
         state.observers += [after_each] if after_each else []
@@ -52,7 +65,7 @@ def run(
         return Result(steps.apply(module, state), module, state, str(steps))
 
 
-def passes_for(handler: BackendHandler, fp16: bool = False, adapt_io: bool = False) -> PassLike:
+def passes_for(handler: BackendHandler, fp16: bool = False, adapt_io: bool = False) -> Pipeline:
     steps = lowering_pipeline(fp16, half_first=real_dtype(handler) is FLOAT16)
     return steps >> pipeline("adapt-io") if adapt_io else steps
 
@@ -66,11 +79,20 @@ def lower(
     exact: bool = False,
     fp16: bool = False,
     adapt_io: bool = False,
+    rules: RuleSource | Iterable[RuleSource] = (),
+    disable: Iterable[str] = (),
+    opset: int | None = None,
 ) -> Result:
-    """Rewrite a module for a target. Illegal ops are reported, not raised, and nothing is executed."""
+    """Rewrite a module for a target. Illegal ops are reported, not raised, and nothing is executed.
+
+    `rules` are your own, or files of them, and compete with the built-in ones that are not in `disable`.
+    With `opset` the result has exactly that one, or an InputError names the op that cannot.
+    """
     _require_module(module)
     handler = get_target(target)
-    return run(module.granting(ranges, assume, exact), passes_for(handler, fp16, adapt_io), target=handler)
+    passes = passes_for(handler, fp16, adapt_io)
+    granted = module.granting(ranges, assume, exact)
+    return run(granted, passes, target=handler, rules=rules, disable=disable, opset=opset)
 
 
 def check(module: Module, target: Target) -> Report:

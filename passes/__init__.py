@@ -1,29 +1,31 @@
 """Rules, analyses, the legaliser and pipelines."""
 
-from .analysis.interval import Range
 from .analysis.ranges import Ranges
-from .built_in import ALL_RULES, PASSES
-from .checking import Illegal, dynamic_sources, illegal_ops
-from .parsing import outside_pass_names, pipeline, repeat, when
-from .pipelines import Pass, PassLike, Pipeline, Step, module_pass
-from .rewriting import Builder, Rule, RuleSet, Run, rule
-from .rewriting.scratch import real_dtype
-from .stages import lowering_pipeline
+from .engine import Builder, Rule, RuleSet, RuleSource, Run, real_dtype, rule, rules_from
+from .pipelines.built_in import PASSES
+from .pipelines.checking import Illegal, dynamic_sources, illegal_ops
+from .pipelines.choices import configured
+from .pipelines.composition import Pass, PassLike, Pipeline, Step, module_pass
+from .pipelines.parsing import outside_pass_names, pipeline, repeat, when
+from .pipelines.stages import OpsetUnreachable, lowering_pipeline
+from .rules.catalogue import ALL_RULES
 
 __all__ = [
     "ALL_RULES",
     "PASSES",
     "Builder",
     "Illegal",
+    "OpsetUnreachable",
     "Pass",
     "PassLike",
     "Pipeline",
-    "Range",
     "Ranges",
     "Rule",
     "RuleSet",
+    "RuleSource",
     "Run",
     "Step",
+    "configured",
     "dynamic_sources",
     "illegal_ops",
     "lowering_pipeline",
@@ -33,5 +35,6 @@ __all__ = [
     "real_dtype",
     "repeat",
     "rule",
+    "rules_from",
     "when",
 ]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable
+from copy import copy
 from functools import cache
 from importlib import import_module
 from importlib.metadata import entry_points
@@ -18,7 +19,7 @@ from .target_file import BUILT_IN_FOLDER, built_in_files, read_target
 Target: TypeAlias = str | os.PathLike[str] | BackendHandler
 ENTRY_POINT_GROUP = "onnxlower.targets"
 # Targets that ask a real backend, and so are imported only when they are used.
-_CODED = {"onnxruntime": (".runtime", "RuntimeHandler"), "qnn": (".qnn", "QnnHandler")}
+_CODED = {"onnxruntime": (".onnxruntime", "RuntimeHandler"), "qnn": (".qnn", "QnnHandler")}
 
 
 def target_names() -> list[str]:
@@ -31,7 +32,7 @@ def get_target(target: Target) -> BackendHandler:
         return target
     name = os.fspath(target)
     if name in _CODED or name in built_in_files():
-        return _built_in(name)
+        return copy(_built_in(name))  # so that a caller who changes it changes nobody else's
     if name.lower().endswith(".toml") or Path(name).is_file():
         return read_target(Path(name))
     for entry in entry_points(group=ENTRY_POINT_GROUP, name=name):

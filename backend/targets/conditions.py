@@ -5,9 +5,21 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import NamedTuple
 
-from onnxlower.ir import Op, Value, axis_of, integers, product, reduced_axes, slices, softmax_axes, static
+from onnxlower.ir import (
+    Op,
+    Trait,
+    Value,
+    axis_of,
+    integers,
+    parameter_operand,
+    product,
+    reduced_axes,
+    slices,
+    softmax_axes,
+    static,
+)
 
-from ..handler import Cause
+from ..refusals import Cause
 
 IsConstant = Callable[[Value], bool]
 Test = Callable[[Op, IsConstant], bool]
@@ -73,7 +85,7 @@ def keeps_first_axis(op: Op, _: IsConstant) -> bool:
 
 @condition("it needs four whole scales, the first two 1, of at most 32 (nearest) or 4 (linear)")
 def whole_spatial_scales(op: Op, _: IsConstant) -> bool:
-    given = op.optional(2 if op.code == "Resize" and op.kind.version > 10 else 1)
+    given = parameter_operand(op, "scales")
     if given is None or given.tensor is None or given.tensor.shape != (4,):
         return False
     scales = given.tensor.array().tolist()
@@ -105,7 +117,7 @@ def vector_or_constant_indices(op: Op, is_constant: IsConstant) -> bool:
 
 
 def _reduced(op: Op) -> tuple[int, ...]:
-    return (axis_of(op),) if op.code in ("ArgMax", "ArgMin") else reduced_axes(op)
+    return reduced_axes(op) if op.has(Trait.REDUCES) else (axis_of(op),)
 
 
 @condition("only trailing axes can be reduced in this dtype", Cause.DTYPE)

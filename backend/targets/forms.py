@@ -12,18 +12,17 @@ from onnxlower.ir import (
     Formal,
     Op,
     TensorType,
+    Trait,
     Value,
     normal_axis,
     parameter,
     type_string,
 )
 
-from ..handler import Cause, CompileClass, Refusal, dtype_refusal, is_parameter, roles
+from ..limits import is_parameter, roles
+from ..refusals import Cause, Limit, Refusal, Span, dtype_refusal, spell, within
+from ..routing import CompileClass
 from .conditions import CONDITIONS
-
-Span = tuple[float, float]
-# Either the values that are allowed, or their bounds.
-Limit = frozenset[Any] | Span
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,8 +44,8 @@ class Form:
         """The dtypes for a role. One that the schema fixes needs no mention in the file."""
         if formal.role in self.roles:
             return self.roles[formal.role]
-        if len(formal.allowed) == 1 and (only := next(iter(formal.allowed))).startswith("tensor("):
-            return frozenset({DType.parse(only)})
+        if only := formal.only_dtype:
+            return frozenset({only})
         if not formal.allowed:
             return self.dtypes
         return frozenset(each for each in self.dtypes if type_string(each) in formal.allowed)
@@ -54,11 +53,13 @@ class Form:
     def refusals(self, op: Op, opset: int, is_constant: Callable[[Value], bool]) -> Iterator[Refusal]:
         formals = {each.role: each for each in (*op.kind.operands, *op.kind.results)}
         if self.opsets and not self.opsets[0] <= opset <= self.opsets[1]:
-            yield Refusal(Cause.OPSET, f"{op.kind.type} is taken only in opsets {spell(self.opsets)}")
+            yield Refusal(
+                Cause.OPSET, f"{op.kind.type} is taken only in opsets {spell(self.opsets)}", limit=self.opsets
+            )
         for role, value in roles(op):
             constant = is_constant(value)
             if role in self.constant and not constant:
-                yield Refusal(Cause.FORM, f"{role} has to be a constant")
+                yield Refusal(Cause.FORM, f"{role} has to be a constant", role=role)
             if is_parameter(op, role) and role not in self.roles:
                 continue
             allowed = self.allowed(formals.get(role) or Formal(role, role, frozenset(), False, False))
@@ -67,15 +68,31 @@ class Form:
             if (shape := value.known_shape) is None:
                 continue
             if constant and self.constant_rank not in (None, len(shape)):
-                yield Refusal(Cause.LAYOUT, f"the constant {role} has to have rank {self.constant_rank}")
+                yield Refusal(
+                    Cause.LAYOUT,
+                    f"the constant {role} has to have rank {self.constant_rank}",
+                    role=role,
+                    limit=frozenset({self.constant_rank}),
+                )
             if role in self.flat and len(shape) != 1:
-                yield Refusal(Cause.FORM, f"{role} has to be a flat buffer")
-            if role in self.ranks and not _within(len(shape), self.ranks[role]):
-                yield Refusal(Cause.LAYOUT, f"{role} has to have rank {spell(self.ranks[role])}")
+                yield Refusal(Cause.FORM, f"{role} has to be a flat buffer", role=role, limit=(1, 1))
+            if role in self.ranks and not within(len(shape), self.ranks[role]):
+                yield Refusal(
+                    Cause.LAYOUT,
+                    f"{role} has to have rank {spell(self.ranks[role])}",
+                    role=role,
+                    limit=self.ranks[role],
+                )
             for axis, span in self.sizes.get(role, {}).items():
                 size = shape[axis] if -len(shape) <= axis < len(shape) else None
-                if isinstance(size, int) and not _within(size, span):
-                    yield Refusal(Cause.FORM, f"axis {axis} of {role} is {size}, not {spell(span)}")
+                if isinstance(size, int) and not within(size, span):
+                    yield Refusal(
+                        Cause.FORM,
+                        f"axis {axis} of {role} is {size}, not {spell(span)}",
+                        role=role,
+                        axis=axis % len(shape),
+                        limit=span,
+                    )
         try:
             yield from self._setting_refusals(op, is_constant)
         except Declined as unknown:
@@ -83,10 +100,12 @@ class Form:
 
     def _setting_refusals(self, op: Op, is_constant: Callable[[Value], bool]) -> Iterator[Refusal]:
         for name, limit in self.attributes.items():
-            if wrong := [item for item in _setting(op, name) if not _within(item, limit)]:
+            if wrong := [item for item in _setting(op, name) if not within(item, limit)]:
                 # An axis is mended by choosing another layout.
                 cause = Cause.LAYOUT if name in ("axis", "axes") else Cause.FORM
-                yield Refusal(cause, f"{name} has {wrong[0]}, but has to be {spell(limit)}")
+                yield Refusal(
+                    cause, f"{name} has {wrong[0]}, but has to be {spell(limit)}", attribute=name, limit=limit
+                )
         for name in self.conditions:
             condition = CONDITIONS[name]
             if not condition.holds(op, is_constant):
@@ -98,18 +117,6 @@ def _setting(op: Op, name: str) -> tuple[Any, ...]:
     if found is None and name == "kernel_shape" and len(op.operands) > 1:
         found = op.operands[1].shape[2:]
     items = () if found is None else found if isinstance(found, tuple) else (found,)
-    if name in ("axis", "axes") and op.code != "Unsqueeze":
+    if name in ("axis", "axes") and not op.has(Trait.ADDS_AXES):
         return tuple(normal_axis(axis, op.input.rank) for axis in items)
     return items
-
-
-def _within(item: Any, limit: Limit) -> bool:
-    if isinstance(limit, frozenset):
-        return item in limit
-    return isinstance(item, int | float) and limit[0] <= item <= limit[1]
-
-
-def spell(limit: Limit) -> str:
-    if isinstance(limit, frozenset):
-        return " or ".join(sorted(map(str, limit)))
-    return f"{limit[0]}" if limit[0] == limit[1] else f"{limit[0]} to {limit[1]}"

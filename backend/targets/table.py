@@ -2,27 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable, Iterator, Mapping
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
+from typing import Any
 
 import onnx
 
 from onnxlower.ir import DType, Formal, Op, TensorType, standard_kind
 
 from ..flat_gather import FLAT_GATHER
-from ..handler import (
-    BackendHandler,
-    Cause,
-    CompileClass,
-    Layout,
-    Refusal,
-    Surroundings,
-    Traits,
-    is_parameter,
-    roles,
-)
-from .forms import Form, spell
+from ..handler import BackendHandler
+from ..limits import Layout, Remembering, Surroundings, form_of, is_parameter, roles
+from ..refusals import Cause, Refusal, spell
+from ..routing import CompileClass, Traits
+from .forms import Form
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,7 +60,7 @@ class TableHandler(BackendHandler):
     compile_barriers: frozenset[str] = frozenset()
     cpu_stream_for_float64: bool = False
     route_table: Mapping[str, Route] = field(default_factory=dict)
-    _verdicts: dict[Hashable, tuple[Refusal, ...]] = field(default_factory=dict, init=False, repr=False)
+    rules: Sequence[Any] = ()
 
     def _forms(self, code: str) -> tuple[Form, ...]:
         if code != FLAT_GATHER:
@@ -85,25 +80,21 @@ class TableHandler(BackendHandler):
         return "Cast" in self.forms and destination in self.casts.get(source, ())
 
     def refusals(self, op: Op, around: Surroundings) -> Iterable[Refusal]:
-        key: list[Hashable] = [op.kind, op.attrs.key, around.dialect.opset]
-        for value in op.inputs:
-            if value is None:
-                key.append(None)
-            elif value.tensor is None:
-                key += (value.type, value.content, self.is_constant(value, around))
-            else:
-                small = value.content is None and value.tensor.size <= 8
-                key += (value.type, value.tensor.to_bytes() if small else value.content, None)
-        key += [value and value.type for value in op.outputs]
-        frozen = tuple(key)
-        found = self._verdicts.get(frozen)
+        memo = around.memo if isinstance(around, Remembering) else {}
+        form = (self, around.dialect.opset, form_of(op, lambda value: self.is_constant(value, around)))
+        found = memo.get(form)
         if found is None:
-            if len(self._verdicts) > 1 << 15:
-                self._verdicts.clear()
-            found = self._verdicts[frozen] = tuple(dict.fromkeys(self._judge(op, around)))
+            found = memo[form] = tuple(dict.fromkeys(self._judge(op, around)))
         if ("Gather" if op.code == FLAT_GATHER else op.code) in self.non_negative_indices:
             if around.bounds(op.operands[1])[0] < 0:
-                found += (Refusal(Cause.FORM, "its indices are not proved to be 0 or more"),)
+                found += (
+                    Refusal(
+                        Cause.FORM,
+                        "its indices are not proved to be 0 or more",
+                        role="indices",
+                        limit=(0, math.inf),
+                    ),
+                )
         return (*found, *self._overflows(op, around)) if self.computed_as else found
 
     def _judge(self, op: Op, around: Surroundings) -> Iterator[Refusal]:
@@ -115,19 +106,23 @@ class TableHandler(BackendHandler):
             verdicts = [list(form.refusals(op, opset, constants.__contains__)) for form in forms]
             yield from min(verdicts, key=lambda found: sum(_WEIGHTS[each.cause] for each in found))
         else:
-            yield Refusal(Cause.OP, "the op is not supported")
+            yield Refusal(Cause.OP)
         if op.code == "Cast" and forms and self.casts is not None and op.input.type is not None:
             source, destination = op.input.dtype, op.output.dtype
             if not self.is_cast_supported(source, destination):
-                allowed = ", ".join(map(str, sorted(self.casts.get(source, ())))) or "nothing"
-                yield Refusal(Cause.DTYPE, f"Cast does not take {source} to {destination}, only to {allowed}")
+                allowed = self.casts.get(source, frozenset())
+                listed = ", ".join(map(str, sorted(allowed))) or "nothing"
+                message = f"Cast does not take {source} to {destination}, only to {listed}"
+                yield Refusal(Cause.DTYPE, message, role="output", dtype=destination, limit=allowed)
         if not self.opsets[0] <= opset <= self.opsets[1]:
-            yield Refusal(Cause.OPSET, f"the model has opset {opset}, not {spell(self.opsets)}")
+            yield Refusal(
+                Cause.OPSET, f"the model has opset {opset}, not {spell(self.opsets)}", limit=self.opsets
+            )
         for role, value in roles(op):
             if not is_parameter(op, role):
                 yield from self.shape_refusals(role, value, value in constants)
             elif self.static_shapes and value not in constants:
-                yield Refusal(Cause.FORM, f"{role} has to be a constant")
+                yield Refusal(Cause.FORM, f"{role} has to be a constant", role=role)
 
     def _overflows(self, op: Op, around: Surroundings) -> Iterator[Refusal]:
         for role, value in roles(op):
@@ -138,7 +133,7 @@ class TableHandler(BackendHandler):
             low, high = around.bounds(value)
             if low < narrow.bounds[0] or high > narrow.bounds[1]:
                 message = f"{value.dtype} is computed as {narrow}, which {role} is not proved to fit"
-                yield Refusal(Cause.DTYPE, message)
+                yield Refusal(Cause.DTYPE, message, role=role, dtype=value.dtype, limit=narrow.bounds)
 
     def cost(self, op: Op) -> float:
         forms = self._forms(op.code)

@@ -15,9 +15,10 @@ import onnx
 
 from onnxlower.ir import NEWEST_OPSET, DType, InputError, attribute_names, standard_op_types, unknown_name
 
-from ..handler import CompileClass
+from ..refusals import Limit, Span
+from ..routing import CompileClass
 from .conditions import CONDITIONS
-from .forms import Form, Limit, Span
+from .forms import Form
 from .table import Route, TableHandler, formals_by_role
 
 FORMAT_VERSION = 1
@@ -53,7 +54,7 @@ def read_target(path: Path, extended_by: tuple[Path, ...] = ()) -> TableHandler:
             with _at("extends"):
                 base = _parent(_typed(document.pop("extends"), str), (*extended_by, path.resolve()))
         # What was checked of the parent says nothing of the child.
-        return _Document(document).handler(replace(base, name=path.stem, checked=False))
+        return _Document(document, path.parent).handler(replace(base, name=path.stem, checked=False))
 
 
 def _parent(name: str, children: tuple[Path, ...]) -> TableHandler:
@@ -183,8 +184,8 @@ def _route(item: Any) -> Route:
 
 
 class _Document:
-    def __init__(self, document: dict[str, Any]) -> None:
-        self.document = document
+    def __init__(self, document: dict[str, Any], folder: Path) -> None:
+        self.document, self.folder = document, folder
         self.sets: dict[str, frozenset[DType]] = {}
         with _at("dtype_sets"):
             for name, members in _typed(document.pop("dtype_sets", {}), dict).items():
@@ -212,6 +213,7 @@ class _Document:
             "computed_as": lambda item: self.by_dtype(item, lambda name: DType.parse(_typed(name, str))),
             "routes": lambda item: {**base.route_table, **_each(item, _route)},
             "ops": self.forms,
+            "rules": lambda item: (*base.rules, *self.files(item)),
             **dict.fromkeys(("format", "extends", "dtype_sets"), str),  # listed for suggestions
         }
         found = _table(self.document, readers)
@@ -223,6 +225,14 @@ class _Document:
         if layout.max_rank is not None and layout.max_rank < max(layout.min_rank, 1):
             raise InputError("layout: max_rank has to be at least 1, and at least min_rank")
         return handler
+
+    def files(self, item: Any) -> list[Path]:
+        """One path or a list of them, from the target file's own folder."""
+        names = [item] if isinstance(item, str) else _typed(item, list)
+        paths = [(self.folder / _typed(name, str).replace("\\", "/")).resolve() for name in names]
+        for path in (path for path in paths if not path.is_file()):
+            raise InputError(f"there is no file {path}")
+        return paths
 
     def by_dtype(self, item: Any, read: Callable[[Any], T]) -> dict[DType, T]:
         return {dtype: each for key, each in _each(item, read).items() for dtype in self.dtypes(key)}

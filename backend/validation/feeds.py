@@ -29,8 +29,8 @@ from onnxlower.ir import (
     unknown_name,
 )
 
-from ..shape_constants import shape_deciding_inputs
-from .executors import ExecutionError, Feed
+from ..plans.shape_constants import shape_deciding_inputs
+from ..runtime.interface import ExecutionError, Feed
 
 Bounds = tuple[float, float]
 STYLES = ("plain", "wide", "edges", "extremes")

@@ -8,18 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from onnxlower.ir import DOUBLE, FLOAT, FLOAT16, Graph, GraphBuilder, Module, Op, TensorType, Value, families
+from onnxlower.ir import DOUBLE, FLOAT, FLOAT16, Graph, GraphBuilder, Module, Op, TensorType, Trait, Value
 
-from .executors import Feed
+from ..runtime.interface import Feed
 
-# In float32 and float64, every implementation of these gives the same bits.
-_EXACT = families.REARRANGING | frozenset(
-    "Abs Add Cast Ceil Concat Div Floor If Loop Mul Neg Pad Round Scan Sub Trilu Where".split()
-)
-# These are exact but for the sign of a zero.
-_EXACT_BUT_FOR_ZERO = frozenset(
-    "Clip GlobalMaxPool Max MaxPool Min Mod ReduceMax ReduceMin Relu Sign TopK".split()
-)
+
+def _is_exact(op: Op) -> bool:
+    """Whether every implementation gives the same bits. An extreme may differ in the sign of a zero."""
+    return op.has(Trait.CORRECTLY_ROUNDED) or (op.has(Trait.EXACT) and not op.has(Trait.OPEN_ON_NAN))
 
 
 def nudged(feed: Feed, seed: int, half: bool) -> Feed:
@@ -75,16 +71,16 @@ def jittered(module: Module, seen: Mapping[Value, Any], seed: int) -> Module:
 
     def jitter(op: Op, value: Value, b: GraphBuilder) -> Value | None:
         half = value.dtype is FLOAT16
-        if op.code in _EXACT and not half:
+        if _is_exact(op) and not half:
             return None
         dims = [size if isinstance(size, int) else 1 for size in value.known_shape or ()]
         signs = rng.choice([-1.0, 1.0], dims if np.prod(dims) <= 1 << 12 else dims[-1:])
-        if op.code in _EXACT_BUT_FOR_ZERO and not half:
+        if op.has(Trait.EXACT) and not half:
             return b.add(value, signs * np.finfo(value.dtype.numpy).smallest_subnormal)
         step = FLOAT16.epsilon if half else 4 * FLOAT.epsilon
         scale = (
             0
-            if op.code in _EXACT
+            if _is_exact(op)
             else max(peak(op.results[0]), *(min(peak(each), 1) for each in op.operands[:1]), 0)
         )
         noise = step * signs * rng.uniform(0.1, 1)

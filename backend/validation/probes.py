@@ -18,13 +18,15 @@ from onnxlower.ir import (
     Port,
     Tensor,
     TensorType,
+    Trait,
     Value,
-    families,
+    draws_random,
 )
 
-from ..naming import UniqueNames
-from ..partitions import region
-from .executors import Executor, Feed, execute
+from ..export.naming import UniqueNames
+from ..export.regions import region
+from ..runtime.executors import execute
+from ..runtime.interface import Executor, Feed
 
 Seen = Mapping[Value, Any]
 _ITERATIONS_PROBED = 8
@@ -48,16 +50,6 @@ def downstream(graph: Graph, sources: Collection[Value]) -> set[Value]:
         if not reached.isdisjoint(op.reads):
             reached.update(op.results)
     return reached
-
-
-def draws_random(op: Op) -> bool:
-    """Whether an op, or one nested in it, gives other results in each run."""
-    if op.code == "Dropout":
-        training = op.optional(2)
-        return training is not None and training.scalar is not False
-    if op.kind.function:
-        return any(node.op_type in families.RANDOM for node in op.kind.function.proto().node)
-    return op.code in families.RANDOM or any(draws_random(o) for g in op.attrs.graphs for o in g.ops)
 
 
 def random_values(graph: Graph) -> set[Value]:
@@ -155,7 +147,7 @@ def broken_fact(op: Op, seen: Seen, assumed: Collection[str], half: bool) -> str
     if NO_SIGNED_ZEROS in assumed and infinite and op.code in ("Div", "Reciprocal", "Pow"):
         if np.any(_array(op.input if op.code == "Pow" else op.operands[-1], seen) == 0):
             return f"{infinite.name!r} divides by zero, against --assume {NO_SIGNED_ZEROS}"
-    if half and op.code in families.SOFTMAXES and op.input in seen and seen[op.input].size:
+    if half and op.has(Trait.SOFTMAX) and op.input in seen and seen[op.input].size:
         if (seen[op.input].max(op.attr("axis")) < FLOAT16.bounds[0]).any():
             return f"a row of {op.input.name!r} is wholly masked, which float16 cannot keep"
     return None
@@ -164,11 +156,7 @@ def broken_fact(op: Op, seen: Seen, assumed: Collection[str], half: bool) -> str
 def undefined_result(op: Op, seen: Seen) -> str | None:
     """Why the standard leaves an op's result open, for the values that it got."""
     about = f"{op.code} {op.label!r}"
-    if (
-        op.code in families.REDUCTIONS - {"ReduceMax", "ReduceMin"}
-        and op.input in seen
-        and op.input.dtype.is_integer
-    ):
+    if op.has(Trait.REDUCES) and not op.has(Trait.SELECTS) and op.input in seen and op.input.dtype.is_integer:
         if np.abs(seen[op.input].astype(np.float64)).sum() > min(op.input.dtype.bounds[1], 2**53):
             return f"{about} may overflow, and runtimes then wrap, saturate or round"
     for value, given in _floats(op.operands, seen).items():
@@ -177,11 +165,11 @@ def undefined_result(op: Op, seen: Seen) -> str | None:
             low, high = op.output.dtype.bounds
             if not ((array > low - 1) & (array < high + 1)).all():
                 return f"{about} gets a value outside {op.output.dtype}, so its result is undefined"
-        elif op.code in families.OPEN_ON_NAN | families.OPEN_ON_INFINITY and np.isnan(array).any():
+        elif (op.has(Trait.OPEN_ON_NAN) or op.has(Trait.OPEN_ON_INFINITY)) and np.isnan(array).any():
             return f"{about} gets a NaN, for which runtimes differ"
-        elif op.code in families.OPEN_ON_INFINITY and array.size:
+        elif op.has(Trait.OPEN_ON_INFINITY) and array.size:
             # Of a softmax only the largest in a row counts, since masks are common and well defined.
-            sizes = np.abs(array.max(op.attr("axis")) if op.code in families.SOFTMAXES else array)
+            sizes = np.abs(array.max(op.attr("axis")) if op.has(Trait.SOFTMAX) else array)
             if sizes.max() > value.dtype.bounds[1] / 16:
                 return f"{about} gets a value at the end of its type, for which runtimes differ"
     return None

@@ -15,15 +15,18 @@ from onnxlower.ir import (
     NO_SIGNED_ZEROS,
     Declined,
     Module,
+    Trait,
     element_dtype,
-    families,
+    having,
     live,
 )
 
-from ..adapters import adapt, io_recipe
+from ..export.adapters import adapt, io_recipe
+from ..runtime.executors import EXECUTORS, execute, get_executor, opened
+from ..runtime.interface import ExecutionError, Executor, Feed, Runner
+from ..runtime.own_ops import has_own_ops
 from . import perturbing, probes
 from .compare import Difference, Tolerance, compare, worst
-from .executors import EXECUTORS, ExecutionError, Executor, Feed, Runner, execute, get_executor, serialised
 from .feeds import conformed, draw_feeds
 
 COARSE = Tolerance(3e-2, coarse=True)
@@ -116,16 +119,20 @@ class _Trial:
             self.tolerance = replace(tolerance, signed_zeros=False)
 
     def _open(
-        self, model: Path | bytes, chosen: str | Executor | None, lenient: bool
+        self, model: Path | Module, chosen: str | Executor | None, lenient: bool
     ) -> tuple[Executor, Runner]:
-        first = get_executor(chosen or "onnxruntime")
+        def load(executor: Executor) -> tuple[Executor, Runner]:
+            return executor, executor.open(model) if isinstance(model, Path) else opened(
+                model, executor, self.stack
+            )
+
         try:
-            return first, first.open(model)
+            return load(get_executor(chosen or "onnxruntime"))
         except ExecutionError as error:
             if chosen or not (lenient or error.unsupported):
                 raise
             try:
-                return EXECUTORS["reference"], EXECUTORS["reference"].open(model)
+                return load(EXECUTORS["reference"])
             except ExecutionError:
                 raise error from None
 
@@ -136,7 +143,7 @@ class _Trial:
         if self.recipe is None and (fault := _interface_fault(self.original, self.result)):
             return fault
         try:
-            model = file or self.stack.enter_context(serialised(self.original))
+            model = file if file and not has_own_ops(self.original) else self.original
             self.baseline, self.run_original = self._open(model, baseline, lenient=True)
         except ExecutionError as error:
             raise ExecutionError(f"the original does not load: {error}") from None
@@ -145,13 +152,13 @@ class _Trial:
             models.append(perturbing.rounding_each_op(self.result))
         lenient = baseline is None and self.baseline.name == "reference"
         try:
-            opened = [self._open(self.stack.enter_context(serialised(m)), executor, lenient) for m in models]
+            loaded = [self._open(m, executor, lenient) for m in models]
         except ExecutionError as error:
             if error.unsupported or lenient:
                 raise ExecutionError(f"the result does not load: {error}") from None
             return f"the result does not load: {error}"
-        self.executors = " and ".join(dict.fromkeys([self.baseline.name, opened[0][0].name]))
-        self.result_runners = [runner for _, runner in opened]
+        self.executors = " and ".join(dict.fromkeys([self.baseline.name, loaded[0][0].name]))
+        self.result_runners = [runner for _, runner in loaded]
         return ""
 
     def judge(self, groups: Iterator[Iterator[Feed]]) -> Validation:
@@ -214,7 +221,7 @@ class _Trial:
         if not (left := [each for each in faults if by_name[each.name] not in random]):
             return f"the original is random, so {faults[0].name!r} cannot be compared"
         # Float16 is the user's choice, so its rounding excuses only a flipped decision.
-        half = self.narrowed and not families.DECIDING.isdisjoint(self.original.op_counts())
+        half = self.narrowed and not having(Trait.DECIDES).isdisjoint(self.original.op_counts())
         nudged = (self.run_original(perturbing.nudged(feed, seed, half)) for seed in range(self._tries(8)))
         swings = f"the original itself swings as much in {faults[0].name!r} when"
         try:

@@ -71,7 +71,9 @@ def _model_flags(command: ArgumentParser, *models: str) -> None:
     command.add_argument(
         "--range", type=_range, metavar="NAME=LO:HI", help="bounds of an input's values", **repeated
     )
-    command.add_argument("--assume", metavar="FACT", help="grant `finite` or `no-signed-zeros`", **repeated)
+    command.add_argument(
+        "--assume", metavar="FACT", help="grant `finite`, `no-signed-zeros` or `nonempty`", **repeated
+    )
 
 
 def _target_flag(command: ArgumentParser, required: bool) -> None:
@@ -98,6 +100,12 @@ def _rewrite_flags(command: ArgumentParser) -> None:
         "-o", "--output", type=Path, required=True, metavar="OUT", help="written only on success"
     )
     command.add_argument("--exact", action="store_true", help="refuse rewrites that may change rounding")
+    command.add_argument("--opset", type=_positive, metavar="N", help="give the result exactly this opset")
+    repeated: dict[str, Any] = {"action": "append", "default": []}
+    command.add_argument("--rules", metavar="FILE.py", help="rules and operators of your own", **repeated)
+    command.add_argument(
+        "--disable", metavar="RULE", help="turn a rule off; see `onnxlower passes --rules`", **repeated
+    )
     _run_flags(command)
     command.add_argument(
         "--no-validate", action="store_true", help="do not run the result against the original"

@@ -23,7 +23,7 @@ from ..backend import (
     validate,
 )
 from ..ir import InputError, Module, printable, verify
-from ..passes import Pipeline, pipeline
+from ..passes import OpsetUnreachable, Pipeline, configured, pipeline, rules_from
 from ..reports.text import timings
 from .loading import open_model, require_writable
 
@@ -48,6 +48,10 @@ def _rewrite(
 ) -> int:
     require_writable(arguments.output)
     require_writable(arguments.report, arguments.model, arguments.output)
+    # Before the model is read, so that the operators which these files define are typed.
+    rules_from([*arguments.rules, *(handler.rules if handler else ())])
+    disabled = [name.strip() for each in arguments.disable for name in each.split(",")]
+    passes = configured(passes, arguments.rules, disabled, arguments.opset)
     module = open_model(arguments, arguments.model)
     feed = conformed(module, read_feed(arguments.inputs)) if arguments.inputs else None
     executor = arguments.executor and get_executor(arguments.executor)
@@ -77,7 +81,7 @@ def _rewrite(
             result = run(
                 module, passes, target=handler, after_each=after_each, before_each=progress.set_description
             )
-        except _Broken as broken:
+        except (_Broken, OpsetUnreachable) as broken:
             print(printable(str(broken)), file=sys.stderr)
             return 1
         report = result.report

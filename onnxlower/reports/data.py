@@ -10,6 +10,8 @@ from typing import Any
 
 from ..backend import Validation, atomic_file, plain
 from ..ir import InputError
+from .page import as_page
+from .text import as_text
 
 FORMAT_VERSION = 1
 
@@ -74,13 +76,9 @@ class Report:
         return json.dumps({"format": FORMAT_VERSION, "legal": self.legal, **plain(self)}, indent=1)
 
     def to_html(self) -> str:
-        from .page import as_page
-
         return as_page(self)
 
     def __str__(self) -> str:
-        from .text import as_text
-
         return as_text(self)
 
     def __repr__(self) -> str:

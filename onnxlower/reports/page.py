@@ -4,11 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 from xml.etree.ElementTree import Element, SubElement, tostring
 
 from ..ir import printable
 from . import text
-from .data import Leftover, Report
+
+if TYPE_CHECKING:
+    from .data import Leftover, Report
 
 _PICTURES = 300
 _BOX_WIDTH, _BOX_HEIGHT, _ROW, _GAP = 220, 26, 76, 14

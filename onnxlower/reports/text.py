@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..ir import printable
-from .data import Leftover, Report, Summary
+
+if TYPE_CHECKING:
+    from .data import Leftover, Report, Summary
 
 _SHOWN = 5
 _GROUPS_SHOWN = 12

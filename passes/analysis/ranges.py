@@ -3,15 +3,27 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
-from onnxlower.ir import DOUBLE, FINITE, PLAIN, Module, Op, Value, element_dtype, is_static
+from onnxlower.ir import (
+    DOUBLE,
+    FINITE,
+    PLAIN,
+    Declined,
+    Module,
+    Op,
+    Range,
+    Tensor,
+    Trait,
+    Transposed,
+    Value,
+    element_dtype,
+    intervals,
+    is_static,
+)
 
-from . import interval
-from .interval import INF, Range
-from .transfer import ideal_range
-
-_NEEDS_NO_OPERANDS = frozenset({"Shape", "Size", "ArgMax", "ArgMin", "NonZero"})
+_INF = math.inf
+_SMALL = 64  # elements, which are quicker to scan than to remember
 
 
 class Ranges:
@@ -23,21 +35,22 @@ class Ranges:
     def __init__(self, module: Module, producers: Mapping[Value, Op] | None = None) -> None:
         if producers is None:
             producers = {value: op for op in module.graph.walk() for value in op.results}
-        self._producers = producers
-        self._first_producers: dict[Value, Op] = {}
+        self._producers = dict(producers)
         self._finite = FINITE in module.grants.assumptions
         self._known: dict[Value, Range] = {}
-        self._scanned: dict[object, Range] = {}
+        self._equated: dict[Value, Range] = {}
+        self._scanned: dict[object, Range] = {}  # by payload, since a weight is read under many shapes
+        self._beneath: Ranges | None = None
         for value in module.graph.inputs:
             default = module.graph.defaults.get(value)
-            infinite = self._finite and default is not None and interval.of_tensor(default).may_be_infinite
+            infinite = self._finite and default is not None and intervals.of_tensor(default).may_be_infinite
             self._known[value] = self._of_input(value, module.grants.ranges.get(value.name), infinite)
 
     def _of_input(self, value: Value, bounds: tuple[float, float] | None, infinite: bool) -> Range:
         dtype = element_dtype(value.type)
-        found = interval.of_dtype(dtype)
+        found = intervals.of_dtype(dtype)
         if bounds is not None:
-            found = interval.in_dtype(Range(*bounds, may_be_nan=False), dtype) if dtype in PLAIN else found
+            found = intervals.in_dtype(Range(*bounds, may_be_nan=False), dtype) if dtype in PLAIN else found
             found = found._replace(grounds=frozenset({f"--range {value.name}={bounds[0]}:{bounds[1]}"}))
         return self._assumed(value, found, infinite)
 
@@ -49,14 +62,16 @@ class Ranges:
             if current in known:
                 pending.pop()
                 continue
-            op = self._first_producers.get(current) or self._producers.get(current)
-            if current.content and is_static(current.content):
+            op = self._producers.get(current)
+            if op is None and current.tensor is None and self._beneath is not None:
+                known[current] = self._beneath[current]
+            elif current.content and is_static(current.content):
                 entries = [int(entry) for entry in current.content if isinstance(entry, int)]
-                known[current] = interval.integers(min(entries), max(entries))
+                known[current] = intervals.whole(min(entries), max(entries))
             elif current.tensor is not None:
                 known[current] = self._of_constant(current)
             elif op is None:  # an input of a body, into which anything may flow
-                known[current] = self._assumed(current, interval.of_dtype(element_dtype(current.type)), True)
+                known[current] = self._assumed(current, intervals.of_dtype(element_dtype(current.type)), True)
             elif missing := [v for v in _sources(op) if v not in known and v.tensor is None]:
                 pending += missing
             else:
@@ -66,11 +81,12 @@ class Ranges:
     def _of_constant(self, value: Value) -> Range:
         assert value.tensor is not None
         payload = value.tensor.payload
-        while hasattr(payload, "perm"):  # the order of the elements does not matter
-            payload = payload.source  # type: ignore[attr-defined]
+        if value.tensor.size <= _SMALL:
+            return intervals.of_tensor(value.tensor)
+        while isinstance(payload, Transposed):  # the order of the elements does not matter
+            payload = payload.source
         if payload not in self._scanned:
-            tensor = type(value.tensor)(value.dtype, value.tensor.shape, payload)
-            self._scanned[payload] = interval.of_tensor(tensor)
+            self._scanned[payload] = intervals.of_tensor(Tensor(value.dtype, value.tensor.shape, payload))
         return self._scanned[payload]
 
     def ideal(self, op: Op, slot: int = 0) -> Range:
@@ -82,29 +98,37 @@ class Ranges:
             grounds.update(found.grounds)
             return found
 
-        return ideal_range(op, slot, of)._replace(grounds=frozenset(grounds))
+        try:
+            given = op.definition.ranges(op, of) if op.definition.ranges else []
+        except (Declined, OverflowError, IndexError):
+            given = []
+        each_result = given if isinstance(given, list) else [given]
+        known = slot < len(each_result) and each_result[slot].low <= each_result[slot].high
+        return (each_result[slot] if known else intervals.ANYTHING)._replace(grounds=frozenset(grounds))
 
     def _of_result(self, op: Op, value: Value) -> Range:
         dtype = element_dtype(value.type)
         ideal = self.ideal(op, op.outputs.index(value))
-        found = interval.in_dtype(ideal, dtype)
-        if found != interval.of_dtype(dtype):
+        found = intervals.in_dtype(ideal, dtype)
+        if found != intervals.of_dtype(dtype):
             found = found._replace(grounds=ideal.grounds)
         if not self._finite or found.finite:
             return found
-        holds_constants = op.kind.function is not None or op.code == "ConstantOfShape"
+        holds_constants = op.kind.function is not None or any(
+            isinstance(each, Tensor) for each in op.attrs.values()
+        )
         infinite = found.may_be_infinite and (
             holds_constants or any(self[source].may_be_infinite for source in _sources(op))
         )
         return self._assumed(value, found, infinite)
 
     def _assumed(self, value: Value, found: Range, infinity_flows_in: bool) -> Range:
-        if not self._finite or found.finite:
+        if not self._finite or found.finite or value.derived:
             return found
         dtype = element_dtype(value.type)
         least, most = (dtype if dtype and dtype.is_float else DOUBLE).bounds
         if infinity_flows_in:
-            least, most = -INF, INF
+            least, most = -_INF, _INF
         low, high = (min(max(end, least), most) for end in (found.low, found.high))
         return found._replace(
             low=low, high=high, may_be_nan=False, grounds=found.grounds | {f"--assume {FINITE}"}
@@ -112,8 +136,10 @@ class Ranges:
 
     def remember(self, op: Op) -> None:
         """Keep judging these results by `op`: what a lowering replaces it with is harder to bound."""
-        for value in op.results:
-            self._first_producers.setdefault(value, op)
+        for value in op.outputs:
+            earlier = value and self._producers.get(value)
+            if value is not None and (earlier is None or earlier.definition.ranges is None):
+                self._producers[value] = op
 
     def equate(self, carrier: Value, original: Value) -> None:
         """Record that `carrier` holds the same numbers as `original`, up to the sign of zeros."""
@@ -123,12 +149,28 @@ class Ranges:
             if low <= high and not math.isnan(low):
                 integral, nan = own.integral or other.integral, own.may_be_nan and other.may_be_nan
                 negative_zero = own.may_be_negative_zero and low <= 0 <= high
-                self._known[carrier] = Range(
+                self._known[carrier] = self._equated[carrier] = Range(
                     low, high, integral, nan, negative_zero, own.grounds | other.grounds
                 )
 
+    def layer(self) -> Ranges:
+        """Ranges for values that may be thrown away. What is learnt of them leaves no trace here."""
+        above = object.__new__(Ranges)
+        above._finite, above._scanned, above._beneath = self._finite, self._scanned, self
+        above._producers, above._known, above._equated = {}, {}, {}
+        return above
+
+    def adopt(self, layer: Ranges, ops: Iterable[Op]) -> None:
+        """Take over what a layer knows of the results of these ops."""
+        for op in ops:
+            for each in op.walk() if op.attrs.graphs else (op,):
+                self.remember(each)
+            for value in op.outputs if layer._equated else ():
+                if value is not None and value in layer._equated:
+                    self._known[value] = layer._equated[value]
+
 
 def _sources(op: Op) -> list[Value]:
-    if op.code in _NEEDS_NO_OPERANDS:
+    if op.has(Trait.READS_ONLY_SHAPE):
         return []
     return op.operands + [value for graph in op.attrs.graphs for value in graph.outputs]

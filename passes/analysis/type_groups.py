@@ -7,14 +7,9 @@ from dataclasses import dataclass, field
 from functools import cache
 
 from onnxlower.backend import is_parameter
-from onnxlower.ir import DType, Graph, Op, OpKind, TensorType, Value
+from onnxlower.ir import DType, Graph, Op, OpKind, TensorType, Trait, Value
 
 Slots = tuple[tuple[int, ...], tuple[int, ...]]
-# A variable of these is tied to another, or to a type that an attribute names.
-_COUPLED = frozenset(
-    """SequenceInsert SequenceConstruct SplitToSequence Optional QuantizeLinear DequantizeLinear BitCast
-    CastLike EyeLike RandomNormalLike RandomUniformLike Bernoulli""".split()
-)
 _CONTROL_ROLES = frozenset({"indices", "condition", "cond", "position", "sequence_lens"})
 
 
@@ -59,7 +54,7 @@ def why_fixed(op: Op, variable: str) -> str | None:
         return "is opaque"
     if op.attrs.graphs:
         return "passes the type to a nested graph"
-    if kind.code in _COUPLED:
+    if op.has(Trait.COUPLES_TYPES):
         return "couples the type to another"
     formals = [each for each in kind.operands if each.variable == variable]
     if not formals or not any(
@@ -97,7 +92,7 @@ def type_groups(graph: Graph, wanted: Callable[[DType], bool]) -> list[Group]:
         groups.setdefault(sets[value], Group(value.dtype)).values.append(value)
     for op, variable, values in ties:
         for group in {id(g): g for g in (groups[sets[value]] for value in values)}.values():
-            if op.code == "Cast":
+            if op.has(Trait.CONVERTS):
                 group.entries += [op] * (op.output in values)
             elif reason := why_fixed(op, variable):
                 group.pins.append(f"{op.code} {op.label!r} {reason}")

@@ -7,7 +7,8 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import onnx
 
-from ...ir import BOOL, FLOAT, INT64, Attributes, Declined, Function, Graph, Port, TensorType, Value
+from ...frontend import local_function
+from ...ir import BOOL, FLOAT, INT64, Attributes, Declined, Graph, Port, TensorType, Value
 from .draft import Draft, move
 
 
@@ -76,7 +77,7 @@ def call(g: Draft) -> Value:
     x = g.pick([FLOAT])
     if g.depth:
         raise Declined("onnxruntime does not inline into every nested graph")
-    g.b.dialect = g.b.dialect.with_function(Function.of(onnx.parser.parse_function(text)))
+    g.b.dialect = g.b.dialect.with_function(local_function(onnx.parser.parse_function(text)))
     return g.b.emit(
         g.b.dialect.kind("Leak", "local"), [x, g.partner(x)], Attributes({"slope": g.one_of(0.25, 2.0)})
     )[0]

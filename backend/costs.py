@@ -1,0 +1,41 @@
+"""What an op costs on a backend. It decides between lowerings that are all legal."""
+
+from __future__ import annotations
+
+import math
+
+from onnxlower.ir import Declined, Dim, Op, Trait, Value
+
+# Starting a kernel costs about as much as moving this many bytes.
+_LAUNCH = 64.0
+# A matrix unit does about this many multiplications in the time that moving their result takes.
+_PRODUCTS_PER_MOVE = 16
+# What a size that is known only at run time is taken to be.
+_USUAL_SIZE = 16
+
+
+class Costs:
+    def cost(self, op: Op) -> float:
+        """An estimate of run time, to choose between legal lowerings. The unit is a byte moved."""
+        if op.has(Trait.RESHAPES):
+            return 1.0
+        work = sum(map(_bytes, op.results))
+        if op.has(Trait.CONTRACTS):
+            work *= 1 + _terms(op) / _PRODUCTS_PER_MOVE
+        return _LAUNCH + work + sum(map(_bytes, op.operands))
+
+
+def _estimate(dim: Dim) -> int:
+    return dim if isinstance(dim, int) else _USUAL_SIZE * dim.coefficient
+
+
+def _terms(op: Op) -> int:
+    try:
+        return _estimate(op.definition.terms(op)) if op.definition.terms else 1
+    except (Declined, IndexError):
+        return 1
+
+
+def _bytes(value: Value) -> float:
+    shape = value.known_shape
+    return 0.0 if shape is None else math.prod(map(_estimate, shape)) * value.dtype.bits / 8

@@ -1,0 +1,1 @@
+"""IR on its way out: names, order, edge adapters, messages and files."""

@@ -1,0 +1,164 @@
+"""What a backend accepts."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any, Literal, Protocol
+
+from onnxlower.ir import NEWEST_OPSET, Dialect, DType, Op, Shape, TensorType, Value, is_static
+
+from .refusals import Cause, Refusal, Span, dtype_refusal
+
+# Looking further back would make a long chain of views cost its length squared.
+_MAX_FOLDED_CHAIN = 8
+
+
+class Surroundings(Protocol):
+    """What a handler may ask about the graph around an op."""
+
+    @property
+    def dialect(self) -> Dialect: ...
+
+    def producer(self, value: Value) -> Op | None: ...
+
+    def bounds(self, value: Value) -> tuple[float, float]:
+        """Proved bounds of the elements."""
+
+
+class Remembering:
+    """Surroundings in which a handler may keep its verdicts. They last for one pipeline, so a handler may change between two."""
+
+    memo: dict[Hashable, Any]
+
+
+@dataclass(frozen=True, slots=True)
+class Layout:
+    """Limits on the shape of every computed tensor."""
+
+    min_rank: int = 0
+    max_rank: int | None = None
+    # "one": the first dimension is 1. "batch": rewrites leave that axis to the batch.
+    leading: Literal["free", "one", "batch"] = "free"
+    max_dim: int | None = None
+    max_batch: int | None = None
+    vector_dtypes: frozenset[DType] = frozenset()  # these may also have rank 1
+
+    def fault(self, shape: Shape, dtype: DType | None = None) -> str | None:
+        """Why a computed tensor may not have this shape."""
+        found = self.refusal("", shape, dtype)
+        return found and found.message.lstrip()
+
+    def refusal(self, role: str, shape: Shape, dtype: DType | None = None) -> Refusal | None:
+        def refused(why: str, limit: Span, axis: int | None = None) -> Refusal:
+            return Refusal(Cause.LAYOUT, f"{role} has {why}", role=role, axis=axis, limit=limit)
+
+        if not (len(shape) == 1 and dtype in self.vector_dtypes):
+            if len(shape) < self.min_rank:
+                return refused(f"rank {len(shape)}, below {self.min_rank}", self.ranks)
+            if len(shape) > self.ranks[1]:
+                return refused(f"rank {len(shape)}, above {self.max_rank}", self.ranks)
+            if self.leading == "one" and shape and shape[0] != 1:
+                return refused("a batch above 1", (1, 1), 0)
+        if self.max_batch and shape and isinstance(shape[0], int) and shape[0] > self.max_batch:
+            return refused(f"a batch above {self.max_batch}", (0, self.max_batch), 0)
+        for axis, dim in enumerate(shape) if self.max_dim else ():
+            if self.max_dim and isinstance(dim, int) and dim > self.max_dim:
+                return refused(f"a dimension above {self.max_dim}", (0, self.max_dim), axis)
+        return None
+
+    @property
+    def ranks(self) -> Span:
+        return self.min_rank, math.inf if self.max_rank is None else self.max_rank
+
+
+class Limits:
+    """Everything is denied until a subclass allows it."""
+
+    layout = Layout()
+    opsets = (1, NEWEST_OPSET)
+    static_shapes = False
+    mixed_precision = True  # whether a float16 model may keep some ops in float32
+    fuses = True  # whether to move the opset so as to fuse LayerNormalization and GELU
+    adapters: frozenset[str] = frozenset()  # ops that are free at the model's edges
+    folded_ops: frozenset[str] = frozenset()  # ops that the backend folds if they read constants
+
+    def is_dtype_supported(self, op: str, role: str, dtype: DType) -> bool:
+        """Whether some form of `op` takes `dtype` for an operand or result, named as in its schema."""
+        return False
+
+    def is_cast_supported(self, source: DType, destination: DType) -> bool:
+        supported = self.is_dtype_supported
+        return supported("Cast", "input", source) and supported("Cast", "output", destination)
+
+    def supported_dtypes(self, op: str, role: str) -> list[DType]:
+        return [dtype for dtype in DType if self.is_dtype_supported(op, role, dtype)]
+
+    def refusals(self, op: Op, around: Surroundings) -> Iterable[Refusal]:
+        """Everything that is wrong with an op. Nothing, if the backend takes it."""
+        data = [(role, v) for role, v in roles(op) if not (v.tensor and is_parameter(op, role))]
+        if not any(self.supported_dtypes(op.code, role) for role, _ in data):
+            yield Refusal(Cause.OP)
+        else:
+            for role, value in data:
+                dtype = value.type.dtype if isinstance(value.type, TensorType) else None
+                if dtype is None or not self.is_dtype_supported(op.code, role, dtype):
+                    yield dtype_refusal(op, role, value, self.supported_dtypes(op.code, role))
+        for role, value in data:
+            yield from self.shape_refusals(role, value, self.is_constant(value, around))
+
+    def shape_refusals(self, role: str, value: Value, constant: bool) -> Iterator[Refusal]:
+        shape = value.known_shape
+        if constant:
+            if shape and self.layout.max_rank is not None and len(shape) > self.layout.max_rank:
+                yield Refusal(
+                    Cause.LAYOUT,
+                    f"{role} has rank {len(shape)}, above {self.layout.max_rank}",
+                    role=role,
+                    limit=(0, self.layout.max_rank),
+                )
+        elif self.static_shapes and (shape is None or not is_static(shape)):
+            yield Refusal(Cause.DYNAMIC, f"the shape of {role} is not static", role=role)
+        elif self.static_shapes and shape and 0 in shape:
+            yield Refusal(Cause.FORM, f"{role} is empty", role=role)
+        elif shape is not None and (found := self.layout.refusal(role, shape, value.dtype)):
+            yield found
+
+    def is_constant(self, value: Value, around: Surroundings) -> bool:
+        """Whether the backend knows the value when it builds the model."""
+        for _ in range(_MAX_FOLDED_CHAIN):
+            if value.tensor is not None:
+                return True
+            op = around.producer(value)
+            if op is None or op.code not in self.folded_ops or any(v.tensor is None for v in op.operands[1:]):
+                return False
+            value = op.input
+        return False
+
+
+def roles(op: Op) -> list[tuple[str, Value]]:
+    """The operands and results that are present, each with its name in the schema."""
+    kind = op.kind
+    found = [(kind.operand(slot).role, v) for slot, v in enumerate(op.inputs) if v is not None]
+    return found + [(kind.result(slot).role, v) for slot, v in enumerate(op.outputs) if v is not None]
+
+
+def is_parameter(op: Op, role: str) -> bool:
+    """Whether an operand configures the op, as shapes and axes do, rather than being its data."""
+    return role in op.kind.parameter_roles
+
+
+def form_of(op: Op, is_constant: Callable[[Value], bool]) -> Hashable:
+    """Equal for ops that differ only in which values they read, and in the elements of large constants."""
+    key: list[Hashable] = [op.kind, op.attrs.key]
+    for value in op.inputs:
+        if value is None:
+            key.append(None)
+        elif value.tensor is None:
+            key += (value.type, value.content, is_constant(value))
+        else:
+            small = value.content is None and value.tensor.size <= 8
+            key += (value.type, value.tensor.to_bytes() if small else value.content, None)
+    key += [value and value.type for value in op.outputs]
+    return tuple(key)

@@ -1,0 +1,1 @@
+"""A model in a form that a backend can execute, whole or in pieces."""

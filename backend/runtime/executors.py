@@ -1,0 +1,157 @@
+"""Ways to run a model."""
+
+from __future__ import annotations
+
+import ctypes
+import tempfile
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+
+from onnxlower.ir import DType, Module, Raw, Tensor, unknown_name
+
+from ..export.exporter import to_proto
+from ..export.writer import save
+from .importing import onnxruntime
+from .interface import ExecutionError, Executor, Feed, Runner
+from .own_ops import has_own_ops, in_pieces, reference_ops
+from .qnn import Simulator
+
+_IN_MEMORY_BYTES = 1 << 24
+
+
+@contextmanager
+def _reported(unsupported: bool = False) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # runtimes raise many classes with no common base
+        lacking = ("NOT_IMPLEMENTED", "official released onnx opset", "Unsupported model IR version")
+        message = str(error) or type(error).__name__
+        raise ExecutionError(message, unsupported or any(s in message for s in lacking)) from error
+
+
+@dataclass(frozen=True)
+class OnnxRuntime:
+    name: str = "onnxruntime"
+    optimise: bool = False
+    provider: str = "CPUExecutionProvider"
+
+    def open(self, model: Path | bytes) -> Runner:
+        runtime = onnxruntime()
+        options = runtime.SessionOptions()
+        options.log_severity_level = 4
+        if not self.optimise:
+            options.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        if isinstance(model, bytes) and len(model) < 1 << 16:
+            options.intra_op_num_threads = 1  # a thread pool costs more than such a model
+        with _reported():
+            source = str(model) if isinstance(model, Path) else model
+            session = runtime.InferenceSession(source, options, [self.provider], enable_fallback=False)
+        return lambda feed: _run_session(session, feed)
+
+
+def _is_native(dtype: np.dtype[Any]) -> bool:
+    return dtype.type.__module__ == "numpy"
+
+
+def _run_session(session: Any, feed: Feed) -> list[Any]:
+    spelt = [each.type for each in session.get_outputs() if each.type.startswith("tensor(")]
+    dtypes = [DType.parse(each).numpy for each in spelt]
+    dtypes += [item.dtype for item in feed.values() if isinstance(item, np.ndarray)]
+    with _reported():
+        if all(map(_is_native, dtypes)):
+            return list(session.run(None, dict(feed)))
+    # numpy lacks these types, and the runtime's own conversions fail or give wrong values.
+    with _reported(unsupported=True):
+        values = {name: _to_runtime(array) for name, array in feed.items()}
+        return [_from_runtime(value) for value in session.run_with_ort_values(None, values)]
+
+
+def _to_runtime(array: Any) -> Any:
+    tensor = Tensor.of(array)
+    value = onnxruntime().OrtValue.ortvalue_from_shape_and_type(list(tensor.shape), int(tensor.dtype))
+    data = tensor.to_bytes()
+    ctypes.memmove(value.data_ptr(), data, min(len(data), value.tensor_size_in_bytes()))
+    return value
+
+
+def _from_runtime(value: Any) -> Any:
+    dtype, shape = DType(value.element_type()), tuple(value.shape())
+    if _is_native(dtype.numpy):
+        return value.numpy().copy()
+    data = ctypes.string_at(value.data_ptr(), value.tensor_size_in_bytes())
+    return Tensor(dtype, shape, Raw(dtype, int(np.prod(shape)), data)).array()
+
+
+@dataclass(frozen=True)
+class Reference:
+    name: str = "reference"
+
+    def open(self, model: Path | bytes) -> Runner:
+        from onnx.reference import ReferenceEvaluator
+
+        with _reported(unsupported=True):
+            proto = onnx.load(model) if isinstance(model, Path) else onnx.load_from_string(model)
+            evaluator = ReferenceEvaluator(proto, new_ops=reference_ops(proto))
+
+        def evaluate(feed: Feed) -> list[Any]:
+            with _reported(unsupported=True), warnings.catch_warnings(), np.errstate(all="ignore"):
+                warnings.simplefilter("ignore")
+                return list(evaluator.run(None, dict(feed)))
+
+        return evaluate
+
+
+EXECUTORS: dict[str, Executor] = {
+    each.name: each for each in (OnnxRuntime(), OnnxRuntime("onnxruntime-optimised", True), Reference())
+}
+
+
+def get_executor(executor: str | Executor) -> Executor:
+    """An executor by name: a built-in one, `qnn`, or an execution provider of onnxruntime."""
+    if not isinstance(executor, str):
+        return executor
+    if executor in EXECUTORS:
+        return EXECUTORS[executor]
+    if executor == "qnn":
+        return Simulator()
+    providers = onnxruntime().get_available_providers()
+    if executor not in providers:
+        raise unknown_name("executor", executor, [*EXECUTORS, "qnn", *providers])
+    return OnnxRuntime(executor, provider=executor)
+
+
+@contextmanager
+def serialised(module: Module) -> Iterator[Path | bytes]:
+    """The module as bytes if it is small, else as a temporary file."""
+    graph = module.graph
+    tensors = [*(value.tensor for value in graph.captures if value.tensor), *graph.defaults.values()]
+    if sum(tensor.nbytes for tensor in tensors) < _IN_MEMORY_BYTES:
+        yield to_proto(module).SerializeToString()
+        return
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        save(module, Path(folder, "model.onnx"))
+        yield Path(folder, "model.onnx")
+
+
+def opened(module: Module, executor: Executor, stack: ExitStack) -> Runner:
+    """A function that runs the module, for as long as the stack is open."""
+
+    def load(part: Module, chosen: Executor = executor) -> Runner:
+        return chosen.open(stack.enter_context(serialised(part)))
+
+    if has_own_ops(module):
+        return in_pieces(module, load, lambda part: load(part, EXECUTORS["reference"]))
+    return load(module)
+
+
+def execute(module: Module, feed: Feed, executor: str | Executor = "onnxruntime") -> list[Any]:
+    """The outputs of a module for one feed."""
+    with ExitStack() as stack:
+        return opened(module, get_executor(executor), stack)(feed)

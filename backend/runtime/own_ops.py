@@ -1,0 +1,92 @@
+"""Runs a model that has a user's own operators, by their meaning in numpy."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from itertools import groupby
+from typing import Any
+
+import numpy as np
+import onnx
+
+from onnxlower.ir import DEFINITIONS, Declined, GraphBuilder, Module, Op, Tensor, Value, computed
+
+from ..export.regions import region
+from .interface import ExecutionError, Feed, Runner
+
+Loader = Callable[[Module], Runner]
+
+
+def _is_own(op: Op) -> bool:
+    return not op.kind.standard and op.kind.function is None and op.definition.fold is not None
+
+
+def _holds_own(op: Op) -> bool:
+    return any(_is_own(inner) for graph in op.attrs.graphs for inner in graph.walk())
+
+
+def has_own_ops(module: Module) -> bool:
+    return any(map(_is_own, module.graph.walk()))
+
+
+def _results(op: Op, arrays: list[Any]) -> list[Any]:
+    try:
+        return computed(op, arrays)
+    except Declined as declined:
+        raise ExecutionError(f"{op.code} {op.label!r}: {declined.reason}", unsupported=True) from None
+
+
+def in_pieces(module: Module, load: Loader, load_in_python: Loader) -> Runner:
+    """The runtime gets the stretches between those operators. A graph that holds one is interpreted."""
+    graph = module.graph
+    steps: list[Callable[[dict[Value, Any]], None]] = []
+
+    def array(value: Value, known: dict[Value, Any]) -> Any:
+        return value.tensor.array() if value.tensor else known[value]
+
+    def own_step(op: Op) -> Callable[[dict[Value, Any]], None]:
+        return lambda known: known.update(
+            zip(op.results, _results(op, [value and array(value, known) for value in op.inputs]), strict=True)
+        )
+
+    def stretch(ops: list[Op], loader: Loader) -> Callable[[dict[Value, Any]], None]:
+        made = dict.fromkeys(value for op in ops for value in op.results)
+        read = dict.fromkeys(v for op in ops for v in op.reads if v.tensor is None and v not in made)
+        inputs = {f"input{i}": value for i, value in enumerate(read)}
+        runner = loader(region(module, ops, inputs, {f"output{i}": value for i, value in enumerate(made)}))
+        return lambda known: known.update(
+            zip(made, runner({n: known[v] for n, v in inputs.items()}), strict=True)
+        )
+
+    for (own, holds), group in groupby(graph.ops, lambda op: (_is_own(op), _holds_own(op))):
+        ops = list(group)
+        steps += map(own_step, ops) if own else [stretch(ops, load_in_python if holds else load)]
+
+    def run(feed: Feed) -> list[Any]:
+        known = {value: tensor.array() for value, tensor in graph.defaults.items()}
+        known |= {value: feed[value.name] for value in graph.inputs if value.name in feed}
+        for step in steps:
+            step(known)
+        return [array(value, known) for value in graph.outputs]
+
+    return run
+
+
+def reference_ops(model: onnx.ModelProto) -> list[Any]:
+    """The users' operators of the model's domains, as `onnx.reference` takes them."""
+    from onnx.reference.op_run import OpRun
+
+    def run(self: Any, *arrays: Any, **attributes: Any) -> tuple[Any, ...]:
+        node, b = self.onnx_node, GraphBuilder()
+        operands = [None if each is None else Value.constant(Tensor.of(each)) for each in arrays]
+        settings = {name: np.asarray(item).tolist() for name, item in attributes.items()}
+        b.multi(f"{node.domain}.{node.op_type}", len(node.output), *operands, **settings)
+        return tuple(_results(b.ops[-1], list(arrays)))
+
+    domains = {each.domain for each in model.opset_import if not each.domain.startswith("ai.onnx")} - {""}
+    split = (code.rpartition(".") for code, definition in DEFINITIONS.items() if definition.fold)
+    return [
+        type(name, (OpRun,), {"op_domain": domain, "_run": run})
+        for domain, _, name in split
+        if domain in domains
+    ]

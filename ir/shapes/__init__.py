@@ -1,0 +1,1 @@
+"""Dimensions, and the small integer tensors that hold them."""

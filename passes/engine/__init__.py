@@ -1,0 +1,36 @@
+"""The machinery that applies rules. It knows operators only by their definitions."""
+
+from .attempts import attempt
+from .builder import Builder
+from .driver import BUILT_IN_STEPS, rewrite
+from .importing import RuleSource, imported, rules_from
+from .journal import Application, Decline, Journal, Note, PassRecord
+from .legaliser import legalise
+from .legality import Legality, is_stale
+from .rules import Replacement, Rule, RuleSet, rule
+from .run import Run
+from .scratch import real_dtype
+
+__all__ = [
+    "BUILT_IN_STEPS",
+    "Application",
+    "Builder",
+    "Decline",
+    "Journal",
+    "Legality",
+    "Note",
+    "PassRecord",
+    "Replacement",
+    "Rule",
+    "RuleSet",
+    "RuleSource",
+    "Run",
+    "attempt",
+    "imported",
+    "is_stale",
+    "legalise",
+    "real_dtype",
+    "rewrite",
+    "rule",
+    "rules_from",
+]

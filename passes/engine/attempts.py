@@ -1,0 +1,98 @@
+"""One try of one rule, and how its result takes an op's place."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from onnxlower.ir import Function, InputError, Op, Value, contradict, live, refined
+
+from .builder import Builder
+from .journal import Note
+from .rules import Rule
+
+
+@dataclass(slots=True)
+class Rewrite:
+    """A replacement that is still in scratch space, with all that it relied on."""
+
+    rule: str
+    ops: list[Op]
+    results: list[Value | None]
+    history: list[Op]  # every op on the way here, first versions first: ranges are judged by those
+    grounds: dict[str, set[str]]  # by rule
+    rounded: set[str]
+    notes: list[Note]
+    growth: int  # in bytes of folded constants
+    functions: list[Function]
+    inner_rules: list[str] = field(default_factory=list)
+
+    def absorb(self, inner: Rewrite) -> None:
+        """Take on what a rewrite of one of this one's ops relied on."""
+        for name, grounds in inner.grounds.items():
+            self.grounds.setdefault(name, set()).update(grounds)
+        self.history += inner.history
+        self.rounded |= inner.rounded
+        self.notes += inner.notes
+        self.growth += inner.growth
+        self.functions += inner.functions
+        self.inner_rules += [inner.rule, *inner.inner_rules]
+
+
+def attempt(each: Rule, op: Op, b: Builder, lowering: bool) -> Rewrite | None:
+    """Try a rule. It changes nothing outside the builder, and may raise Declined."""
+    b.start(op, each.name, lowering)
+    found = each(op, b)
+    if found is None:
+        return None
+    if each.rounds:
+        b.rounds()
+    results: list[Any] = list(found) if isinstance(found, list | tuple) else [found]
+    if not all(value is None or isinstance(value, Value) for value in results):
+        raise InputError(
+            f"rule {each.name} returned {found!r}, but has to return a Value, a list of them, or None"
+        )
+    results += [None] * (len(op.outputs) - len(results))
+    pairs = [(old, new) for old, new in zip(op.outputs, results, strict=False) if old is not None]
+    for old, new in pairs:
+        if new is old or (new is None and b.space.is_read(old)):
+            return None
+        if new is not None and contradict(old.type, new.type):
+            raise InputError(
+                f"rule {each.name} turned {op.code} {op.label!r} from {old.type} into {new.type}"
+            )
+    ops = live(b.ops, [new for _, new in pairs if new])
+    grounds = {each.name: set(b.grounds)} if b.grounds else {}
+    rounded = {each.name} if b.rounded else set()
+    return Rewrite(
+        each.name, ops, results, list(b.ops), grounds, rounded, list(b.notes), b.growth, list(b.functions)
+    )
+
+
+@dataclass(slots=True)
+class Splice:
+    ops: list[Op]
+    aliases: dict[Value, Value]  # the old results that became other values
+
+
+def splice(rewrite: Rewrite, op: Op) -> Splice:
+    """The new ops, made to define the old op's own results, so that its readers need not change."""
+    made = {value for each in rewrite.ops for value in each.outputs}
+    renamed: dict[Value, Value] = {}
+    aliases: dict[Value, Value] = {}
+    for old, new in zip(op.outputs, rewrite.results, strict=False):
+        if old is None or new is None:
+            continue
+        if new in made and new not in renamed:
+            renamed[new] = refined(old, (new.type, new.content), ())
+        if (final := renamed.get(new, new)) is not old:
+            aliases[old] = final
+    ops = []
+    for each in rewrite.ops:
+        if len(renamed) > 1 or each is not rewrite.ops[-1]:
+            each = each.substituted(renamed)
+        if not renamed.keys().isdisjoint(each.outputs):
+            outputs = tuple(value and renamed.get(value, value) for value in each.outputs)
+            each = Op(each.kind, each.inputs, outputs, each.attrs, op.name, each.origin, op.notes)
+        ops.append(each)
+    return Splice(ops, aliases)

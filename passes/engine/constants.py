@@ -1,0 +1,52 @@
+"""Gives equal constants one value, so that ops which read them can be merged."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+
+from onnxlower.ir import Value
+
+# Weights that start alike but differ are rare. Many of them must not cost their number squared.
+_MAX_COMPARED = 4
+
+
+class Constants:
+    def __init__(self, outer: Constants | None = None) -> None:
+        self._outer = outer  # it is asked first, and never added to
+        self._alike: dict[Hashable, list[Value]] = {}
+        self._first: dict[Value, Value] = {}
+        self.folded: dict[Hashable, list[Value]] = {}  # the results of ops on constants
+
+    def canonical(self, constant: Value) -> Value:
+        """The first constant seen with the same bits."""
+        found = self._first.get(constant) or (self._outer and self._outer._first.get(constant))
+        if found is None:
+            assert constant.tensor is not None
+            fingerprint = constant.tensor.fingerprint()
+            found = (self._outer and self._outer._twin(constant, fingerprint)) or self._twin(
+                constant, fingerprint
+            )
+            if found is None:
+                found = constant
+                self._alike.setdefault(fingerprint, []).append(constant)
+            self._first[constant] = found
+        return found
+
+    def _twin(self, constant: Value, fingerprint: Hashable) -> Value | None:
+        for other in self._alike.get(fingerprint, ())[:_MAX_COMPARED]:
+            if other.tensor and constant.tensor and other.tensor.same_bits(constant.tensor):
+                return other
+        return None
+
+    def results_of(self, key: Hashable) -> list[Value] | None:
+        return self.folded.get(key) or (self._outer.folded.get(key) if self._outer else None)
+
+    def adopt(self, inner: Constants, kept: set[Value]) -> None:
+        """Take over those of the inner constants that are now part of the graph."""
+        for fingerprint, alike in inner._alike.items():
+            for value in filter(kept.__contains__, alike):
+                self._alike.setdefault(fingerprint, []).append(value)
+                self._first[value] = value
+        self.folded.update(
+            (key, results) for key, results in inner.folded.items() if kept.issuperset(results)
+        )

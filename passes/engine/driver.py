@@ -1,0 +1,295 @@
+"""The rule driver. It alone replaces, merges and deletes ops."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, replace
+
+from onnxlower.ir import (
+    OLDEST_REWRITTEN_OPSET,
+    Declined,
+    InputError,
+    Module,
+    Op,
+    Trait,
+    Value,
+    infer,
+    refined,
+)
+
+from .attempts import Rewrite, attempt, splice
+from .builder import Builder
+from .journal import Decline
+from .rules import Rule, RuleSet
+from .run import Run
+from .space import Space
+from .workspace import Node
+
+# How often what one op became may be rewritten again. It stops rules that undo each other.
+MAX_GENERATIONS = 64
+# It stops a rule that makes several ops which it matches again.
+MAX_REWRITES_PER_OP = 2_000_000
+# What the driver does by itself. These can be disabled like rules.
+MERGE, FOLD = BUILT_IN_STEPS = "common_subexpression", "fold_constants"
+
+Guard = Callable[[Op, list[Op], Space], bool]
+Fallback = Callable[[Op, Builder], Rewrite | None]
+OnDecline = Callable[[str, Op, Declined], None]
+
+
+def rewrite(
+    module: Module,
+    run: Run,
+    rules: RuleSet,
+    *,
+    tidy: bool = True,
+    lowering: bool = False,
+    guard: Guard | None = None,
+    fallback: Fallback | None = None,
+    on_decline: OnDecline | None = None,
+    once: bool = False,
+) -> Module:
+    """Apply rules, earliest op first, until none fires.
+
+    `tidy` also folds constants and merges equal ops and constants. `guard` can veto the ops that a rule
+    wants to put in an op's place, and `fallback` gets the ops that no rule took. With `once`, what a rule
+    has made is left alone.
+    """
+    if module.opset < OLDEST_REWRITTEN_OPSET and "" in module.dialect.opsets:
+        rules, tidy, fallback = RuleSet(), False, None
+    run.focus(module)
+    generations = 1 if once else MAX_GENERATIONS
+    _Driver(run, rules, tidy, lowering, guard, fallback, on_decline, generations).work()
+    module = module.with_graph(run.workspace.frozen(run.workspace.main))
+    return module if run.dialect is module.dialect else replace(module, dialect=run.dialect)
+
+
+@dataclass
+class _Driver:
+    run: Run
+    rules: RuleSet
+    tidy: bool
+    lowering: bool
+    guard: Guard | None
+    fallback: Fallback | None
+    on_decline: OnDecline | None
+    generations: int
+
+    def __post_init__(self) -> None:
+        self.workspace = self.run.workspace
+        self.builder = Builder(self.run.dialect, self.run)
+        self.rewrites: Counter[int] = Counter()  # by the op of the main graph that they began at
+
+    def work(self) -> None:
+        run, workspace = self.run, self.workspace
+        # A rule that failed may succeed for another target, in another opset, or once it is enabled.
+        conditions = (id(run.handler), run.dialect.opset, run.disabled)
+        forget, run.conditions = conditions != run.conditions, conditions
+        workspace.prune()
+        for node in workspace.nodes():
+            node.generation = 0
+            if forget:
+                node.settled = ()
+            if self.fallback or self.rules not in node.settled or (self.tidy and FOLD not in node.settled):
+                workspace.enqueue(node)
+        while (waiting := workspace.next()) is not None:
+            self._visit(waiting)
+
+    def _visit(self, node: Node) -> None:
+        active = not self.run.stopped and node.generation < self.generations
+        untidy = active and self.tidy and FOLD not in node.settled
+        if untidy:
+            self._merge_constants(node.op)
+        if node.outdated or self._lacks_types(node.op):
+            self._bring_up_to_date(node)
+        if untidy and (self._merged(node) or self._folded(node)):
+            return
+        if untidy:
+            node.settled += (FOLD,)
+        if active and (self.fallback or self.rules not in node.settled):
+            self._rewrite(node)
+
+    # Keeping ops in step with their operands
+
+    def _lacks_types(self, op: Op) -> bool:
+        """A user's operator may have been defined after the model was read."""
+        return (
+            not op.kind.standard
+            and op.definition.infer is not None
+            and any(v.type is None for v in op.results)
+        )
+
+    def _bring_up_to_date(self, node: Node) -> None:
+        op, workspace = node.op, self.workspace
+        inputs = tuple([value and workspace.current(value) for value in op.inputs])
+        attrs = op.attrs
+        if node.nested:
+            graphs = dict(zip(attrs.graphs, map(workspace.frozen, node.nested), strict=True))
+            attrs = attrs.with_graphs(graphs.__getitem__)
+        outputs = op.outputs
+        if attrs is not op.attrs or not op.kind.standard or any(map(_tells_more, inputs, op.inputs)):
+            inferred = infer(op.kind, inputs, attrs, len(outputs), self.run.dialect).results
+            operands = [value for value in inputs if value]
+            outputs = tuple(
+                old and refined(old, new, operands) for old, new in zip(outputs, inferred, strict=True)
+            )
+        if inputs == op.inputs and outputs == op.outputs and attrs is op.attrs:
+            node.outdated = False
+            return
+        workspace.update(node, op.rewired(inputs, outputs, attrs))
+        self.run.ranges.remember(node.op)
+
+    # Tidying
+
+    def _merge_constants(self, op: Op) -> None:
+        for value in op.inputs:
+            if value is not None and value.tensor is not None and value in self.workspace.readers:
+                if (first := self.run.constants.canonical(value)) is not value:
+                    self.workspace.replace(value, first)
+
+    def _merged(self, node: Node) -> bool:
+        key, twins = _identity(node.op), self.workspace.twins
+        if key is None or MERGE in self.run.disabled:
+            return False
+        twin = twins.setdefault(key, node)
+        if twin is node:
+            return False
+        if twin.alive and not twin.outdated and _identity(twin.op) == key:
+            if twin.precedes(node):
+                return self._aliased(node, twin.op.outputs, MERGE)
+            if node.precedes(twin):
+                self.workspace.disturb(twin)
+        twins[key] = node
+        return False
+
+    def _folded(self, node: Node) -> bool:
+        op, b = node.op, self.builder
+        first, head = op.outputs[0] if op.outputs else None, op.inputs[0] if op.inputs else None
+        promising = (first is not None and first.content is not None) or (
+            head is not None and head.tensor is not None
+        )
+        if not promising or FOLD in self.run.disabled:
+            return False
+        space = b.space = Space(self.run, node)
+        b.start(op, "", self.lowering)
+        if (constants := b.fold(op)) is None:
+            self.workspace.watch(
+                node, (), space.readers_asked
+            )  # it may pay once an operand is no longer shared
+            return False
+        self.run.budget -= b.growth
+        space.keep((), constants)
+        return self._aliased(node, constants, FOLD)
+
+    def _aliased(self, node: Node, results: Sequence[Value | None], name: str) -> bool:
+        aliases = {old: new for old, new in zip(node.op.outputs, results, strict=True) if old and new}
+        if not self._can_alias(aliases):
+            return False
+        self.run.record(name, node.op)
+        self.workspace.put(node, [], aliases)
+        return True
+
+    def _can_alias(self, aliases: dict[Value, Value]) -> bool:
+        """An output that becomes another value may need a second name for it."""
+        return all(self.builder.can_rename(old) or not self.workspace.is_output(old) for old in aliases)
+
+    # Rewriting
+
+    def _rewrite(self, node: Node) -> None:
+        op = node.op
+        candidates = () if self.rules in node.settled else self._candidates(op)
+        if not candidates and not self.fallback:
+            node.settled += (self.rules,)
+            return
+        space = self.builder.space = Space(self.run, node)
+        vetoed = False
+        for each in candidates:
+            if (found := self._attempt(each, op)) is not None:
+                if (self.guard is None or self.guard(op, found.ops, space)) and self._commit(node, found):
+                    return
+                vetoed = True  # another stage's guard may think otherwise
+        if not vetoed and self.rules not in node.settled:
+            node.settled += (self.rules,)
+        if self.fallback and (found := self.fallback(op, self.builder)) and self._commit(node, found):
+            return
+        self.workspace.watch(node, space.producers_asked, space.readers_asked)
+
+    def _candidates(self, op: Op) -> list[Rule]:
+        """The rules for the op, less those whose patterns need an operand that it does not have."""
+        definers, disabled = self.workspace.definers, self.run.disabled
+        return [
+            each
+            for each in self.rules[op.kind.code]
+            if each.name not in disabled
+            if not each.feeders
+            or any(v in definers and definers[v].op.kind.code in each.feeders for v in op.inputs if v)
+        ]
+
+    def _attempt(self, each: Rule, op: Op) -> Rewrite | None:
+        try:
+            return attempt(each, op, self.builder, self.lowering)
+        except Declined as declined:
+            if self.on_decline:
+                self.on_decline(each.name, op, declined)
+            if self.lowering and op.results:
+                self.run.journal.declines[op.results[0]] = [
+                    Decline(each.name, declined.reason, declined.hint)
+                ]
+            return None
+
+    def _commit(self, node: Node, found: Rewrite) -> bool:
+        run, spliced = self.run, splice(found, node.op)
+        if not self._can_alias(spliced.aliases):
+            return False
+        self.rewrites[node.position[0]] += 1
+        if self.rewrites[node.position[0]] > MAX_REWRITES_PER_OP:
+            raise InputError(f"rule {found.rule} does not stop rewriting {node.op.label!r}")
+        run.record(found.rule, node.op)
+        self._account(found)
+        read = [value for op in spliced.ops for value in op.inputs]
+        self.builder.space.keep([*found.history, *spliced.ops], [*read, *found.results])
+        self.workspace.put(node, spliced.ops, spliced.aliases)
+        return True
+
+    def _account(self, found: Rewrite) -> None:
+        run, journal = self.run, self.run.journal
+        run.budget -= found.growth
+        for name in found.inner_rules:
+            journal.fired[name] += 1
+        for name in found.rounded:
+            journal.rounding[name] += 1
+        journal.notes.update(dict.fromkeys(found.notes))
+        for name, grounds in found.grounds.items():
+            for ground in grounds:
+                journal.assumptions.setdefault(ground, Counter())[name] += 1
+        for function in found.functions:
+            if function.key not in run.dialect.functions:
+                run.dialect = run.dialect.with_function(function)
+
+
+def _tells_more(new: Value | None, old: Value | None) -> bool:
+    """Whether inference could get further with the new operand than with the old one."""
+    if new is old or new is None or old is None:
+        return False
+    return (
+        new.type != old.type or new.content != old.content or (new.tensor is not None and old.tensor is None)
+    )
+
+
+def _identity(op: Op) -> Hashable | None:
+    """Equal for ops that give equal results."""
+    kind = op.kind
+    if (
+        not kind.standard
+        or op.attrs.graphs
+        or op.has(Trait.RANDOM)
+        or None in op.outputs
+        or "foreign." in kind.code
+    ):
+        return None
+    first = op.outputs[0]
+    if first is not None and first.content is not None and None not in first.content and len(op.outputs) == 1:
+        return first.type, first.content  # however a shape is computed
+    either_order = len(op.inputs) == 2 and op.has(Trait.COMMUTATIVE)
+    return kind, op.attrs.key, frozenset(op.inputs) if either_order else op.inputs, len(op.outputs)

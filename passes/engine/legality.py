@@ -1,0 +1,87 @@
+"""Whether an op may stay, as one stage of lowering sees it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from onnxlower.backend import BackendHandler, Cause, Refusal, Surroundings
+from onnxlower.ir import Dialect, Op, Trait, Value
+
+from .space import Space
+from .workspace import Block
+
+# An edge has a Cast and a Reshape or two. Following longer chains would make them cost their length squared.
+_MAX_ADAPTERS = 16
+
+
+def is_stale(op: Op, dialect: Dialect) -> bool:
+    """Whether the op is in a version other than the one that the opset has."""
+    kind = op.kind
+    return kind.standard and dialect.kind(kind.type, kind.domain) is not kind
+
+
+def _is_bridge(op: Op) -> bool:
+    return op.has(Trait.RESHAPES) or op.has(Trait.CONVERTS)
+
+
+@dataclass(frozen=True, eq=False)
+class Legality:
+    """A target's objections of some kinds. Staging them keeps layout out of the way until last.
+
+    Without a handler only the opset is judged, and calls are refused too, since their bodies would stay behind.
+    """
+
+    handler: BackendHandler | None
+    causes: frozenset[Cause] = frozenset(Cause)
+
+    def all_refusals(self, op: Op, around: Surroundings) -> list[Refusal]:
+        opset = around.dialect.opset
+        if is_stale(op, around.dialect) or (self.handler is None and op.kind.function):
+            return [Refusal(Cause.OPSET, f"opset {opset} has no such {op.kind.type}", limit=(opset, opset))]
+        return list(self.handler.refusals(op, around)) if self.handler else []
+
+    def refusals(self, op: Op, around: Surroundings) -> list[Refusal]:
+        return [each for each in self.all_refusals(op, around) if each.cause in self.causes]
+
+    def is_legal(self, op: Op, space: Space) -> bool:
+        return not self.refusals(op, space) or self.enters(op, space)
+
+    def enters(self, op: Op, space: Space) -> bool:
+        """Whether the op is one of the adapters behind an input, which are free."""
+        source: Op | None = op
+        for _ in range(_MAX_ADAPTERS):
+            if source is None or not self._adapts(source):
+                return False
+            if source.input in space.run.workspace.inputs:
+                return True
+            source = space.producer(source.input)
+        return False
+
+    def leaves(self, op: Op, space: Space) -> bool:
+        """Whether the op is one of the adapters that feed only outputs."""
+        if not self._adapts(op):
+            return False
+        pending: list[Value] = [op.output]
+        for value in pending:
+            for reader in space.readers(value):
+                if isinstance(reader, Block):
+                    if reader.holder is not None:
+                        return False
+                elif reader.block.holder is None and self._adapts(reader.op) and len(pending) < _MAX_ADAPTERS:
+                    pending.append(reader.op.output)
+                else:
+                    return False
+        return True
+
+    def _adapts(self, op: Op) -> bool:
+        return self.handler is not None and op.kind.code in self.handler.adapters
+
+    def takes_all(self, op: Op, replacements: list[Op], space: Space) -> bool:
+        return all(self.is_legal(each, space) for each in replacements)
+
+    def allows(self, op: Op, replacements: list[Op], space: Space) -> bool:
+        """Clean-up never brings in an illegal op, but for one that was there: a bridge may only become bridges."""
+        illegal = [each for each in replacements if not self.is_legal(each, space)]
+        if not illegal:
+            return True
+        return bool(self.refusals(op, space)) and (not _is_bridge(op) or all(map(_is_bridge, illegal)))

@@ -1,0 +1,82 @@
+"""The scratch space of one op's turn: a layer over the run, which is thrown away unless a rewrite is accepted."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from onnxlower.backend import Remembering
+from onnxlower.ir import Dialect, Op, Range, Symbolic, Value
+
+from .constants import Constants
+from .run import Run
+from .workspace import MAX_READERS, Block, Node
+
+
+class Space(Remembering):
+    """It also records what was looked at, so that the op gets another turn when that changes."""
+
+    def __init__(self, run: Run, node: Node | None = None) -> None:
+        self.run, self.node, self.memo = run, node, run.memo
+        self.made: dict[Value, Op] = {}
+        self.constants = Constants(run.constants)
+        self.ranges = run.ranges.layer()
+        self.producers_asked: list[Value] = []
+        self.readers_asked: list[Value] = []
+        self.facts_asked = 0
+
+    @property
+    def dialect(self) -> Dialect:
+        return self.run.dialect
+
+    def add(self, op: Op) -> None:
+        for value in op.outputs:
+            if value is not None:
+                self.made[value] = op
+        for each in op.walk() if op.attrs.graphs else (op,):
+            self.ranges.remember(each)
+
+    def producer(self, value: Value) -> Op | None:
+        if (op := self.made.get(value)) is not None:
+            return op
+        node = self.run.workspace.definers.get(value)
+        if node is None:
+            return None
+        self.producers_asked.append(value)
+        return node.op
+
+    def range(self, value: Value) -> Range:
+        self.facts_asked += 1
+        return self.ranges[value]
+
+    def bounds(self, value: Value) -> tuple[float, float]:
+        found = self.range(value)
+        return found.low, found.high
+
+    def is_shared(self, value: Value) -> bool:
+        if value in self.made:
+            return False
+        self.readers_asked.append(value)
+        return self.run.workspace.use_count(value) > 1
+
+    def is_read(self, value: Value) -> bool:
+        """A result of an op in scratch space is taken to be."""
+        self.readers_asked.append(value)
+        return value in self.made or self.run.workspace.use_count(value) > 0
+
+    def readers(self, value: Value) -> list[Node | Block]:
+        self.readers_asked.append(value)
+        return [
+            each
+            for each, _ in zip(self.run.workspace.readers.get(value, ()), range(MAX_READERS), strict=False)
+        ]
+
+    def size_source(self, dim: Symbolic) -> tuple[Value, int] | None:
+        """A value that has this size and can be read here, with the axis."""
+        found = self.node and self.run.workspace.size_source(dim, self.node)
+        self.producers_asked += found[:1] if found else ()
+        return found
+
+    def keep(self, history: Iterable[Op], values: Iterable[Value | None]) -> None:
+        """Hand the run what it has to know of an accepted rewrite: its ops' ranges, and its constants."""
+        self.run.ranges.adopt(self.ranges, history)
+        self.run.constants.adopt(self.constants, {value for value in values if value and value.tensor})

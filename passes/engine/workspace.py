@@ -1,0 +1,293 @@
+"""A graph that can be edited in place, and the worklist of the ops that an edit may have affected.
+
+Passes see immutable graphs. Between the first and the last of them the same workspace lives on, so a
+pass costs what it changes: an op on which some rules have failed is not tried again with them until
+something that they looked at is different.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterable, Iterator
+from dataclasses import dataclass, field, replace
+from heapq import heappop, heappush
+
+from onnxlower.ir import Graph, Op, Symbolic, Value, is_static
+
+# Positions sort in running order. What replaces the op at (3, LAST) stands at (3, 0, LAST), (3, 1, LAST)
+# and so on, and what it holds at (3, NESTED, graph, index, LAST). So nothing is ever renumbered.
+Position = tuple[int, ...]
+_LAST, _NESTED = 1 << 29, -1
+# With more readers than this, one more or less changes no rule's mind.
+MAX_READERS = 32
+
+
+@dataclass(eq=False, slots=True)
+class Block:
+    """One graph, the main one or a nested one. It reads its own outputs."""
+
+    graph: Graph  # as it last was
+    holder: Node | None
+    nodes: dict[Position, Node] = field(default_factory=dict)
+    changed: bool = False
+
+
+@dataclass(eq=False, slots=True)
+class Node:
+    """The place of one op."""
+
+    op: Op
+    position: Position
+    block: Block
+    generation: int = 0  # how many rewrites lie between it and an op that its pass began with
+    nested: tuple[Block, ...] = ()
+    settled: tuple[Hashable, ...] = ()  # what has been tried on it in vain since it was last disturbed
+    outdated: bool = False  # an operand has been replaced, or a nested graph has changed
+    alive: bool = True
+
+    def precedes(self, other: Node) -> bool:
+        """Whether its results are defined wherever the other one runs."""
+        return self.position < other.position and encloses(self.block, other.block)
+
+
+def encloses(outer: Block, inner: Block) -> bool:
+    while inner is not outer and inner.holder is not None:
+        inner = inner.holder.block
+    return inner is outer
+
+
+class Workspace:
+    def __init__(self, graph: Graph) -> None:
+        self.definers: dict[Value, Node] = {}
+        self.readers: dict[Value, dict[Node | Block, int]] = {}  # with how often each reads it
+        self.twins: dict[Hashable, Node] = {}  # for merging equal ops
+        self._replaced: dict[Value, Value] = {}
+        self._formals: dict[Value, Block] = {}
+        self._sized: dict[
+            str, dict[Symbolic, dict[Value, int]]
+        ] = {}  # by symbol: who has a size, on which axis
+        # Nodes to wake when a value's producer changes, and when its readers do.
+        self._watching_producer: dict[Value, set[Node]] = {}
+        self._watching_readers: dict[Value, set[Node]] = {}
+        self._heap: list[Position] = []
+        self._queued: dict[Position, Node] = {}
+        self.inputs = frozenset(graph.inputs)
+        self.main = self._opened(graph, None, ())
+
+    # Questions
+
+    def current(self, value: Value) -> Value:
+        while value in self._replaced:
+            value = self._replaced[value]
+        return value
+
+    def nodes(self, block: Block | None = None) -> Iterator[Node]:
+        for node in (block or self.main).nodes.values():
+            for nested in node.nested:
+                yield from self.nodes(nested)
+            yield node
+
+    def use_count(self, value: Value) -> int:
+        """0, 1, or 2 for any more."""
+        readers = self.readers.get(value, {})
+        return min(2, sum(readers.values()) if len(readers) < 2 else 2)
+
+    def is_output(self, value: Value) -> bool:
+        return any(isinstance(reader, Block) for reader in self.readers.get(value, ()))
+
+    def sizes_with(self, symbol: str) -> Iterable[Symbolic]:
+        return self._sized.get(symbol, {}).keys()
+
+    def size_source(self, dim: Symbolic, at: Node) -> tuple[Value, int] | None:
+        """A value that is defined before a node and has this size, with the axis."""
+        for value, axis in self._sized.get(dim.symbols[0], {}).get(dim, {}).items():
+            definer = self.definers.get(value)
+            if definer.precedes(at) if definer else encloses(self._formals[value], at.block):
+                return value, axis
+        return None
+
+    # The worklist
+
+    def enqueue(self, node: Node) -> None:
+        if node.position not in self._queued:
+            heappush(self._heap, node.position)
+        self._queued[node.position] = node
+
+    def next(self) -> Node | None:
+        """The earliest node that waits, so that an op's operands are always done before it."""
+        while self._heap:
+            node = self._queued.pop(heappop(self._heap))
+            if node.alive:
+                return node
+        return None
+
+    def watch(self, node: Node, producers_of: Iterable[Value], readers_of: Iterable[Value]) -> None:
+        for value in producers_of:
+            if value not in node.op.inputs:  # the readers of a value are woken anyway
+                self._watching_producer.setdefault(value, set()).add(node)
+        for value in readers_of:
+            self._watching_readers.setdefault(value, set()).add(node)
+
+    def disturb(self, node: Node) -> None:
+        if node.alive:
+            node.settled = ()
+            self.enqueue(node)
+
+    def _wake_readers(self, value: Value) -> None:
+        for reader in self.readers.get(value, ()):
+            if type(reader) is Node:
+                self.disturb(reader)
+        for node in self._watching_producer.pop(value, ()):
+            self.disturb(node)
+
+    def _readers_changed(self, value: Value) -> None:
+        if value in self._watching_readers and len(self.readers.get(value, ())) <= MAX_READERS:
+            for node in self._watching_readers.pop(value):
+                self.disturb(node)
+
+    # Edits
+
+    def put(self, node: Node, ops: list[Op], aliases: dict[Value, Value]) -> list[Node]:
+        """Let some ops, or some values that exist already, take a node's place."""
+        stem = node.position[:-1]
+        added = [self._added(op, (*stem, index, _LAST), node.block) for index, op in enumerate(ops)]
+        for each in added:
+            each.generation = node.generation + 1
+            for inner in [each] + [inner for block in each.nested for inner in self.nodes(block)]:
+                self.enqueue(inner)
+        for old, new in aliases.items():
+            self.replace(old, new)
+        for value in node.op.results:
+            self._wake_readers(value)
+        self._remove(node)
+        return added
+
+    def replace(self, old: Value, new: Value) -> None:
+        """Make all that read one value read another. Each op is brought up to date on its turn."""
+        self._replaced[old] = new = self.current(new)
+        self._wake_readers(old)
+        for reader, count in self.readers.pop(old, {}).items():
+            self._read(new, reader, count)
+            if isinstance(reader, Node):
+                reader.outdated = True
+            else:
+                self._touch(reader)
+
+    def update(self, node: Node, op: Op) -> None:
+        """Put in the op as it is on the current operands. Its results may have become better typed."""
+        old, node.op, node.outdated = node.op, op, False
+        self._touch(node.block)
+        for before, after in zip(old.outputs, op.outputs, strict=True):
+            if before is not None and after is not None and after is not before:
+                self._undefine(before, node)
+                self._define(after, node)
+                self.replace(before, after)
+            elif after is not None:
+                self._wake_readers(after)
+
+    def prune(self) -> None:
+        """Remove the ops on which no output depends."""
+        for node in list(self.nodes()):
+            if node.alive and self._is_dead(node):
+                self._remove(node)
+
+    def frozen(self, block: Block) -> Graph:
+        if block.changed:
+            ops = tuple(block.nodes[position].op for position in sorted(block.nodes))
+            outputs = tuple(map(self.current, block.graph.outputs))
+            block.graph, block.changed = replace(block.graph, ops=ops, outputs=outputs), False
+        return block.graph
+
+    def _opened(self, graph: Graph, holder: Node | None, stem: Position) -> Block:
+        block = Block(graph, holder)
+        for value in graph.inputs:
+            self._formals[value] = block
+            self._note_sizes(value)
+        for index, op in enumerate(graph.ops):
+            self._added(op, (*stem, index, _LAST), block)
+        for value in graph.outputs:
+            self._read(self.current(value), block, 1)
+            block.changed |= value in self._replaced
+        return block
+
+    def _added(self, op: Op, position: Position, block: Block) -> Node:
+        node = block.nodes[position] = Node(op, position, block)
+        for value in op.inputs:
+            if value is not None:
+                if value in self._replaced:
+                    value, node.outdated = self.current(value), True
+                self._read(value, node, 1)
+        if op.attrs.graphs:
+            stem = (*position[:-1], _NESTED)
+            node.nested = tuple(
+                self._opened(each, node, (*stem, i)) for i, each in enumerate(op.attrs.graphs)
+            )
+            node.outdated |= any(each.changed for each in node.nested)
+        for value in op.outputs:
+            if value is not None:
+                self._define(value, node)
+        return node
+
+    def _define(self, value: Value, node: Node) -> None:
+        if value not in self.definers:
+            self._note_sizes(value)
+        self.definers[value] = node
+
+    def _undefine(self, value: Value, node: Node) -> None:
+        if self.definers.get(value) is node:  # else its replacement has taken the value over
+            del self.definers[value]
+            for dim in (
+                (dim for dim in value.known_shape or () if type(dim) is Symbolic) if self._sized else ()
+            ):
+                for symbol in dim.symbols:
+                    self._sized[symbol][dim].pop(value, None)
+
+    def _note_sizes(self, value: Value) -> None:
+        if not is_static(shape := value.known_shape or ()):
+            for axis, dim in enumerate(shape):
+                for symbol in dim.symbols if type(dim) is Symbolic else ():
+                    self._sized.setdefault(symbol, {}).setdefault(dim, {}).setdefault(value, axis)  # type: ignore[arg-type]
+
+    def _read(self, value: Value, reader: Node | Block, count: int) -> None:
+        readers = self.readers.setdefault(value, {})
+        readers[reader] = readers.get(reader, 0) + count
+        self._readers_changed(value)
+
+    def _is_dead(self, node: Node) -> bool:
+        return self.readers.keys().isdisjoint(node.op.outputs)
+
+    def _remove(self, first: Node) -> None:
+        """Take a node out, and in turn the nodes that only it needed."""
+        self._touch(first.block)
+        pending = [first]
+        while pending:
+            node = pending.pop()
+            if not node.alive:
+                continue
+            node.alive, node.block.changed = False, True
+            del node.block.nodes[node.position]
+            if node.block.holder and node.block.holder.alive:
+                self._touch(node.block)
+            for value in node.op.results:
+                self._undefine(value, node)
+            pending += self._unread(node, node.op.inputs)
+            for block in node.nested:
+                pending += [*block.nodes.values(), *self._unread(block, block.graph.outputs)]
+
+    def _unread(self, reader: Node | Block, values: Iterable[Value | None]) -> list[Node]:
+        """Withdraw a reader, and return the nodes that this leaves dead."""
+        dead = []
+        for value in (self.current(value) for value in values if value is not None):
+            readers = self.readers.get(value)
+            if readers is not None and readers.pop(reader, 0):
+                if not readers:
+                    del self.readers[value]
+                    if (definer := self.definers.get(value)) and self._is_dead(definer):
+                        dead.append(definer)
+                self._readers_changed(value)
+        return dead
+
+    def _touch(self, block: Block) -> None:
+        block.changed = True
+        if block.holder is not None:
+            block.holder.outdated = True
+            self.disturb(block.holder)

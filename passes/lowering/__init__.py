@@ -1,1 +1,0 @@
-"""Rules that take an op apart into others. The legaliser tries them on ops that a target refuses."""

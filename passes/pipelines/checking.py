@@ -1,0 +1,56 @@
+"""Which ops of a module a target refuses, and why."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from onnxlower.backend import BackendHandler, Cause, Refusal, edge_adapters
+from onnxlower.ir import Graph, Module, Op, Value, is_static
+
+from ..engine import Decline, Run
+
+
+@dataclass(frozen=True, slots=True)
+class Illegal:
+    """An op that is left, with the target's objections and the rules that declined."""
+
+    op: Op
+    refusals: tuple[Refusal, ...]
+    declines: tuple[Decline, ...] = ()
+
+
+def illegal_ops(module: Module, handler: BackendHandler, run: Run | None = None) -> list[Illegal]:
+    run = run or Run(module, handler)
+    run.focus(module)
+    entering, leaving = edge_adapters(module.graph, handler.adapters)
+    found = []
+    for op in module.graph.walk():
+        if op not in entering and op not in leaving and (refusals := tuple(handler.refusals(op, run))):
+            declines = run.journal.declines.get(op.results[0], ()) if op.results else ()
+            # A dynamic shape is reported first, since nothing is tried while it stands.
+            ranked = sorted(
+                refusals, key=lambda each: (each.cause is not Cause.DYNAMIC, each.cause is Cause.LAYOUT)
+            )
+            found.append(Illegal(op, tuple(ranked), tuple(declines)))
+    return found
+
+
+def _is_static(value: Value) -> bool:
+    return value.known_shape is not None and is_static(value.shape)
+
+
+def dynamic_sources(graph: Graph) -> tuple[list[Value], list[Op]]:
+    """Where shapes stop being static: the inputs, and the ops whose operands all still are."""
+    tainted = {value for value in graph.inputs if not _is_static(value)}
+    inputs, ops = [value for value in graph.inputs if value in tainted], []
+    for op in graph.ops:
+        if not tainted.isdisjoint(op.reads):
+            if (
+                op.kind.shaping_slots == (0,) and op.definition.shaped_by
+            ):  # its data decides, whatever is pinned
+                ops.append(op)
+            tainted.update(op.results)
+        elif not all(map(_is_static, op.results)):
+            ops.append(op)
+            tainted.update(op.results)
+    return inputs, ops

@@ -1,0 +1,229 @@
+"""The passes that make a module legal for a target, and their order."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+
+from onnxlower.backend import (
+    BackendHandler,
+    Cause,
+    without_adapters,
+)
+from onnxlower.ir import (
+    KNOWN_OPSET,
+    NEWEST_OPSET,
+    OLDEST_REWRITTEN_OPSET,
+    Declined,
+    InputError,
+    Module,
+    NeedsOpset,
+    ordered,
+)
+
+from ..engine import Builder, Legality, Rule, RuleSet, Run, attempt, legalise, rewrite
+from ..rules import catalogue
+from ..rules.simplify import BRIDGES, FUSE, composites, identities
+from ..transforms import promotion
+from ..transforms.opsets import with_opset, without_unused_functions
+from .built_in import BEFORE_LAYOUT, PASSES, built_in
+from .composition import Pipeline
+
+# It has every op that the rules use, and onnxruntime has a kernel for all of its ops.
+_ROOMY_OPSET = 18
+_RICH_OPSET = 13
+
+
+_CANCELLING = BRIDGES + RuleSet(identities.decided_where)
+_legalised = partial(legalise, preferred=catalogue.RESTATING)
+
+
+def _target(run: Run) -> BackendHandler:
+    if run.handler is None:
+        raise InputError(f"the pass {run.pass_name} needs a target; give --target")
+    return run.handler
+
+
+class OpsetUnreachable(InputError):
+    """The opset that was asked for has no way to say some op of the model."""
+
+
+@built_in("move-opset")
+def move_opset(module: Module, run: Run, to: int = 0) -> Module:
+    """Move to opset `to` and stay there, or else to the nearest in which the target has every op."""
+    if to:
+        fix_opset(run, to)
+    if run.fixed_opset is None:
+        return with_opset(module, run, _best_opset(module, run, _target(run)))
+    try:
+        return with_opset(module, run, run.fixed_opset)
+    except Declined as declined:
+        raise OpsetUnreachable("; ".join(filter(None, (declined.reason, declined.hint)))) from None
+
+
+def fix_opset(run: Run, opset: int) -> None:
+    newest = min(KNOWN_OPSET, NEWEST_OPSET)
+    if not OLDEST_REWRITTEN_OPSET <= opset <= newest:
+        raise InputError(f"the opset has to be from {OLDEST_REWRITTEN_OPSET} to {newest}, not {opset}")
+    run.fixed_opset = opset
+
+
+def _best_opset(module: Module, run: Run, handler: BackendHandler) -> int:
+    """The nearest opset that the model can move to, of those to which the target has the fewest objections."""
+    (low, high), opset = handler.opsets, module.opset
+    legality = Legality(handler, frozenset({Cause.OPSET}))
+
+    def objections(candidate: Module, around: Run) -> int:
+        refused = sum(bool(legality.refusals(op, around)) for op in candidate.graph.walk())
+        return refused + (not low <= candidate.opset <= high)
+
+    run.focus(module)
+    if "" not in module.dialect.opsets or not (fewest := objections(module, run)):
+        return opset
+    nearest = min(max(opset, low), high)
+    # Further down, ops are taken apart for want of features, which helps no target that has later opsets.
+    candidates = range(max(low, min(nearest, _RICH_OPSET), OLDEST_REWRITTEN_OPSET), high + 1)
+    best, failure = opset, ""
+    for candidate in sorted(set(candidates) - {opset}, key=lambda each: (abs(each - nearest), each)):
+        trial = run.trial(module)
+        try:
+            if (count := objections(with_opset(module, trial, candidate), trial)) < fewest:
+                best, fewest = candidate, count
+        except Declined as declined:
+            failure = failure or declined.reason
+        if not fewest:
+            break
+    if best == opset and failure:
+        run.note("stayed", failure)
+    return best
+
+
+def _may_move_up(module: Module, run: Run, opset: int) -> bool:
+    return run.fixed_opset is None and module.opset < opset <= _target(run).opsets[1]
+
+
+@built_in("fuse")
+def fuse(module: Module, run: Run) -> Module:
+    """Fuse spelled-out LayerNormalization and GELU. If a target has them, the opset moves as needed."""
+    handler = run.handler
+    if handler is None:
+        return rewrite(module, run, FUSE)
+    if not handler.fuses or run.grants.exact:
+        return module
+    wanted = [(20, "Gelu", composites.fuse_gelu), (17, "LayerNormalization", composites.fuse_layer_norm)]
+    for since, code, each in wanted:
+        if _may_move_up(module, run, since) and handler.supported_dtypes(code, "X"):
+            with suppress(Declined):
+                module = with_opset(module, run, since) if _lacks_opset(each, module, run) else module
+    return rewrite(module, run, FUSE, guard=Legality(handler, BEFORE_LAYOUT).takes_all)
+
+
+def _lacks_opset(each: Rule, module: Module, run: Run) -> bool:
+    """Whether the rule matches somewhere, and only the opset stands in its way."""
+    run.focus(module)
+    b = Builder(run.dialect, run)
+    for op in (op for op in module.graph.walk() if op.code in each.codes):
+        try:
+            attempt(each, op, b, lowering=False)
+        except Declined as declined:
+            if isinstance(declined, NeedsOpset):
+                return True
+    return False
+
+
+@built_in("retype-regions")
+def retype_regions(module: Module, run: Run) -> Module:
+    """Move each region of ops with a refused dtype to one legal dtype."""
+    _target(run)
+    return promotion.retype_regions(module, run)
+
+
+@built_in("legalise-ops")
+def legalise_ops(module: Module, run: Run) -> Module:
+    """Mend ops, dtypes and attributes that the target refuses, whatever their ranks."""
+    handler = _target(run)
+    legality = Legality(handler, BEFORE_LAYOUT)
+
+    def mended(start: Module, borrow: bool = False) -> Module:
+        return _legalised(
+            start, run, legality, catalogue.MENDING, _CANCELLING, bridges={"Cast"}, borrow=borrow
+        )
+
+    def left(result: Module) -> int:
+        return sum(op.code != "Cast" and bool(legality.refusals(op, run)) for op in result.graph.walk())
+
+    run.needs_opset = False
+    module = mended(module)
+    if run.needs_opset and _may_move_up(module, run, _ROOMY_OPSET) and (before := left(module)):
+        with suppress(Declined):
+            if left(moved := mended(with_opset(module, run, _ROOMY_OPSET))) < before:
+                return moved
+            run.adopt(module)
+    # Where a later opset is not to be had, its ops are taken apart in turn.
+    return mended(module, borrow=True) if run.needs_opset else module
+
+
+@built_in("legalise-layout")
+def legalise_layout(module: Module, run: Run) -> Module:
+    """Mend ranks, batches and dimensions, and then the Casts that are left between regions."""
+    mended = partial(_legalised, run=run, legality=Legality(_target(run)), cleanup=BRIDGES, borrow=True)
+    module = mended(
+        module, rules=catalogue.MENDING, bridges={"Cast", "Reshape"}, wanted=lambda op: op.code != "Reshape"
+    )
+    rules = catalogue.LEFTOVER_CASTS + catalogue.MENDING
+    return mended(module, rules=rules, bridges={"Reshape"}, wanted=lambda op: op.code == "Cast")
+
+
+@built_in("finish")
+def finish(module: Module, run: Run) -> Module:
+    """Give each output a value of its own, and order the ops as the target asks."""
+    handler, graph = _target(run), module.graph
+    b = Builder(run.dialect, run)
+    inputs, outputs = {value: value.name for value in graph.inputs}, []
+    for port, value in zip(graph.ports, graph.outputs, strict=True):
+        aliased = value in outputs or inputs.get(value, port.name) != port.name
+        # Otherwise the exporter would add an Identity, which the target may lack.
+        if (
+            aliased
+            and value.known_shape is not None
+            and not handler.is_dtype_supported("Identity", "input", value.dtype)
+        ):
+            value = replace(value) if value.tensor else b.op("Reshape", value, shape=[0] * value.rank)
+        outputs.append(value)
+    graph = replace(graph, ops=(*graph.ops, *b.ops), outputs=tuple(outputs))
+    if priority := handler.priority(graph):
+        graph = replace(graph, ops=ordered(graph.ops, priority))
+    return without_unused_functions(module.with_graph(graph), run)
+
+
+@built_in("adapt-io")
+def adapt_io(module: Module, run: Run) -> Module:
+    """Remove the Casts and Reshapes at the edges. The metadata then says how to feed and read the model."""
+    adapted = without_adapters(module)
+    run.adopt(adapted)
+    return adapted
+
+
+def lowering_pipeline(fp16: bool = False, half_first: bool = False) -> Pipeline:
+    """The passes that `lower` runs. `half_first` is for a target that computes only in float16."""
+    narrow = ["to-fp16"] * fp16
+    names = [
+        "simplify",
+        "move-opset",
+        "fuse",
+        *narrow * half_first,
+        "retype-regions",
+        "legalise-ops",
+        "simplify",
+    ]
+    names += [
+        "choose-layouts",
+        "simplify",
+        *narrow * (not half_first),
+        "legalise-layout",
+        "clean-up",
+        "regroup-qdq",
+        "finish",
+    ]
+    return Pipeline(tuple(PASSES[name] for name in names))

@@ -1,1 +1,0 @@
-"""Moves computations to other element types, where that is proved to keep their results."""

@@ -1,0 +1,196 @@
+"""Mends dtypes that a target refuses: widens, narrows where proved, and routes Casts."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from onnxlower.backend import BackendHandler, Cause
+from onnxlower.ir import (
+    BFLOAT16,
+    BOOL,
+    DOUBLE,
+    FLOAT,
+    FLOAT16,
+    INT8,
+    INT16,
+    INT32,
+    INT64,
+    PLAIN,
+    UINT8,
+    Declined,
+    DType,
+    Op,
+    Tensor,
+    TensorType,
+    Trait,
+    Value,
+    type_string,
+)
+
+from ..analysis.type_groups import bound_values, why_fixed
+from ..engine import Builder, Run, real_dtype, rule
+from .retyping import is_index, prove_retyping, retyped, truncated
+
+_PREFERRED = (INT32, FLOAT, INT64, INT16, FLOAT16, DOUBLE, UINT8, INT8, DType.UINT32, DType.UINT16, BFLOAT16)
+_MAX_HOPS = 4
+
+
+def _routes(run: Run, source: DType, destination: DType) -> list[tuple[DType, ...]]:
+    """The types that legal Casts can pass through on the way, shortest first."""
+    handler, key = run.handler, ("routes", id(run.handler), source, destination)
+    assert handler is not None
+    if key in run.memo:
+        return list(run.memo[key])
+    found: list[tuple[DType, ...]] = run.memo.setdefault(key, [])
+    frontier: list[tuple[DType, ...]] = [(source,)]
+    for _ in range(_MAX_HOPS):
+        found += [path[1:] for path in frontier if handler.is_cast_supported(path[-1], destination)]
+        if len(found) > 32:
+            break
+        frontier = [
+            (*path, step)
+            for path in frontier
+            for step in _PREFERRED
+            if step not in path and step is not destination and handler.is_cast_supported(path[-1], step)
+        ]
+    return found
+
+
+def destinations(run: Run, source: DType) -> list[DType]:
+    """Types to move to, best first: those that the target computes in and can reach by few Casts."""
+
+    handler, key = run.handler, ("destinations", id(run.handler), source)
+    assert handler is not None
+
+    def distance(dtype: DType) -> tuple[bool, bool, int]:
+        ways = (_routes(run, source, dtype), _routes(run, dtype, source))
+        hops = sum(len(way[0]) if way else _MAX_HOPS for way in ways)
+        mask_type = source is BOOL and dtype is real_dtype(handler)
+        return not handler.is_dtype_supported("Add", "A", dtype), not mask_type, hops
+
+    if key not in run.memo:
+        others = (each for each in _PREFERRED if each is not source and each.is_float >= source.is_float)
+        run.memo[key] = sorted(others, key=distance)
+    return list(run.memo[key])
+
+
+def takes(handler: BackendHandler, op: Op, variable: str, dtype: DType) -> bool:
+    formals = [each for each in (*op.kind.operands, *op.kind.results) if each.variable == variable]
+    return type_string(dtype) in formals[0].allowed and handler.is_dtype_supported(
+        op.code, formals[0].role, dtype
+    )
+
+
+def retypable_variables(op: Op) -> dict[str, DType]:
+    """The type variables of an op that Casts could change, with their present types."""
+    return {
+        variable: operands[0].dtype
+        for variable, (operands, _) in bound_values(op).items()
+        if operands and isinstance(operands[0].type, TensorType) and not op.has(Trait.CONVERTS)
+        if is_index(op, variable) or not why_fixed(op, variable)
+    }
+
+
+def _retype(op: Op, b: Builder, narrow: bool) -> Sequence[Value | None] | None:
+    handler = b.handler
+    if handler is None:
+        return None
+    variables = retypable_variables(op)
+    refused = {v: dtype for v, dtype in variables.items() if not takes(handler, op, v, dtype)}
+    # If each role is fine by itself, then it is their combination that is not.
+    wrong = refused or dict(list(variables.items())[:1])
+    chosen: dict[str, DType] = {}
+    for variable, source in wrong.items():
+        options = [each for each in destinations(b.run, source) if takes(handler, op, variable, each)]
+        if not options and not handler.supported_dtypes(op.code, op.kind.operand(0).role):
+            options = [b.real] * (
+                source is not b.real and not is_index(op, variable)
+            )  # where rules can take the op apart
+        if narrow and source is DOUBLE and FLOAT in options:
+            b.rounds()
+            if huge := next(
+                (v for v in op.operands if v.tensor and v.dtype is DOUBLE and _overflows(v.tensor)), None
+            ):
+                raise Declined(f"the constant {huge.name!r} is beyond float32")
+            b.note("narrowed", f"{op.code} {op.label!r} computes in float32 instead of float64")
+            chosen[variable] = FLOAT
+        elif dtype := _first_proved(op, variable, options, b):
+            chosen[variable] = dtype
+    if not chosen or (narrow and DOUBLE not in wrong.values()):
+        return None
+    return retyped(op, b, chosen)
+
+
+def _overflows(tensor: Tensor) -> bool:
+    return any((np.isfinite(block) & (np.abs(block) > FLOAT.bounds[1])).any() for block in tensor.blocks())
+
+
+def _first_proved(op: Op, variable: str, options: list[DType], b: Builder) -> DType | None:
+    reasons = []
+    for dtype in options:
+        grounds = set(b.grounds)
+        try:
+            prove_retyping(op, variable, dtype, b, rounds_back=True)
+        except Declined as declined:
+            b.grounds = grounds
+            half = dtype is FLOAT16 and bound_values(op)[variable][0][0].dtype is FLOAT
+            reasons.append(Declined("float16 would round it", "try --fp16") if half else declined)
+        else:
+            return dtype
+    if reasons:
+        raise reasons[0]
+    return None
+
+
+@rule(mends=(Cause.DTYPE, Cause.OP), within=1)
+def change_dtype(op: Op, b: Builder) -> Sequence[Value | None] | None:
+    """Do the op in a legal type that is proved to hold its values."""
+    return _retype(op, b, narrow=False)
+
+
+@rule(mends=(Cause.DTYPE, Cause.OP), last_resort=True, within=4)
+def narrow_double(op: Op, b: Builder) -> Sequence[Value | None] | None:
+    """As a last resort, compute float64 in float32."""
+    return _retype(op, b, narrow=True)
+
+
+@rule("Cast", mends=Cause.DTYPE)
+def truncate_in_float(op: Op, b: Builder) -> Value | None:
+    """Drop the fraction first, so that the integer is only a bridge."""
+    x, dtype = op.input, op.output.dtype
+    if not (x.dtype.is_float and dtype.is_integer) or b.range(x).integral:
+        return None
+    if b.handler is None or b.handler.is_dtype_supported("Add", "A", dtype):
+        return None
+    if b.range(x).may_be_nan or not b.range(x).within(*dtype.bounds):
+        raise Declined(f"{x.name!r} is {b.range(x)}, which may not fit {dtype}", b.range_hint(x))
+    return b.cast(truncated(b, x), dtype)
+
+
+@rule("Cast", mends=Cause.DTYPE)
+def route_cast(op: Op, b: Builder) -> Value | None:
+    """Pass through legal pairs, by types that lose nothing which the last would keep."""
+    x, dtype = op.input, op.output.dtype
+    if b.handler is None or x.dtype not in PLAIN or dtype not in PLAIN:
+        return None
+
+    def harmless(step: DType) -> bool:
+        wraps_alike = x.dtype.is_integer and step.is_integer and dtype.is_integer and step.bits >= dtype.bits
+        keeps_zero = step.is_float or not (x.dtype.is_float and dtype.is_float)
+        # Out of range, a Cast from float is undefined where one from an integer wraps.
+        ends_alike = dtype.is_float or dtype is BOOL or step.is_float <= x.dtype.is_float or b.fits(x, dtype)
+        truncates_alike = x.dtype.is_float and dtype.is_integer and step.is_integer
+        truncates_alike = truncates_alike and (step.holds(dtype) or b.range(x).within(*step.bounds))
+        return wraps_alike or truncates_alike or (b.fits(x, step) and keeps_zero and ends_alike)
+
+    routes = _routes(b.run, x.dtype, dtype)
+    for route in routes:
+        if route and all(map(harmless, route)):
+            for step in (*route, dtype):
+                x = b.op("Cast", x, to=step)
+            return x
+    if routes:
+        raise Declined(f"every route of legal Casts could change {x.name!r}", b.range_hint(x))
+    return None

@@ -1,0 +1,50 @@
+"""The built-in rules, by what they are for. A new rule in any of these modules is found by itself."""
+
+from __future__ import annotations
+
+from ..engine import RuleSet
+from . import (
+    activations,
+    arithmetic,
+    casts,
+    control,
+    creation,
+    functions,
+    indexing,
+    logic,
+    movement,
+    normalisation,
+    products,
+    quantization,
+    recurrent,
+    reductions,
+    sampling,
+    versions,
+    views,
+    windows,
+)
+from .layout import along_axes, elementwise, matmul, spatial, transposes
+from .simplify import FUSE, SIMPLIFY, identities
+
+
+def _without(rules: RuleSet, others: RuleSet) -> RuleSet:
+    return RuleSet(*(each for each in rules if each not in others.rules))
+
+
+# These wait until the bridges that can cancel have done so.
+LEFTOVER_CASTS = RuleSet(casts.route_cast, logic.cast_of_mask)
+# These change what a model is rather than whether it is legal, so only their own passes run them.
+_ON_REQUEST = RuleSet(logic.carry_in_float, quantization.strip_16_bit_pair, quantization.dequantize_weights)
+RESTATING = RuleSet(versions.change_opset)
+
+_TRIVIAL = RuleSet(identities.identity, identities.dropout_at_inference, identities.cast_like_as_cast)
+_FAMILIES = RuleSet(
+    logic, arithmetic, activations, normalisation, reductions, products, windows, sampling, views, movement, creation,
+    indexing, quantization, recurrent, versions, functions,
+)  # fmt: skip
+_LAYOUT = RuleSet(elementwise, transposes, along_axes, matmul, spatial)
+
+# What needs no target to say an op by others.
+DECOMPOSITIONS = _without(_TRIVIAL + _FAMILIES, LEFTOVER_CASTS + _ON_REQUEST + RESTATING)
+MENDING = _without(RuleSet(casts), LEFTOVER_CASTS) + DECOMPOSITIONS + _LAYOUT + RuleSet(control)
+ALL_RULES = SIMPLIFY + FUSE + MENDING + LEFTOVER_CASTS + _ON_REQUEST + RESTATING

@@ -1,0 +1,159 @@
+"""Control flow, as straight-line code."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from onnxlower.backend import Cause
+from onnxlower.ir import (
+    BOOL,
+    INT64,
+    Declined,
+    Graph,
+    Op,
+    TensorType,
+    Trait,
+    Value,
+    normal_axis,
+    ops,
+    product,
+    require,
+    static,
+)
+
+from ..engine import Builder, rule
+from .functions import replayed
+from .layout.placement import layout_of
+
+MAX_ITERATIONS = 1024
+
+
+def _stacked(b: Builder, values: Sequence[Value], axis: int = 0) -> Value:
+    return b.concat([b.op("Unsqueeze", each, axes=[axis]) for each in values], axis)
+
+
+def _check_count(op: Op, count: int) -> None:
+    require(
+        count == 1 or not ops.creation.is_seeded(op),
+        "each copy of a seeded op would start its sequence afresh",
+    )
+    if not 0 < count <= MAX_ITERATIONS:
+        raise Declined(f"it runs {count} times, and only 1 to {MAX_ITERATIONS} are unrolled")
+
+
+@rule("Loop")
+def unroll_loop(op: Op, b: Builder) -> list[Value]:
+    """Repeat the body, if the number of iterations follows from constants."""
+    body: Graph = op.attr("body")
+    b.faithful = True
+    trips, condition, state = op.inputs[0], op.inputs[1], op.operands[sum(map(bool, op.inputs[:2])) :]
+    limit = trips.scalar if trips else MAX_ITERATIONS + 1
+    going = condition.scalar if condition else True
+    scans: list[list[Value]] = []
+    while going and limit is not None and len(scans) < min(limit, MAX_ITERATIONS + 1):
+        counter, flag = b.constant(len(scans), INT64), b.constant(True, BOOL)
+        header = [
+            b.reshape(value, formal.shape)
+            for value, formal in zip((counter, flag), body.inputs, strict=False)
+        ]
+        again, *results = replayed(body, [*header, *state], b)
+        going, state = again.scalar, results[: len(state)]
+        scans.append(results[len(state) :])
+    if limit is None or (going is None and len(scans) != limit):
+        raise Declined("its number of iterations is known only at run time")
+    _check_count(op, len(scans))
+    return [*state, *(_stacked(b, each) for each in zip(*scans, strict=True))]
+
+
+@rule("Scan")
+def unroll_scan(op: Op, b: Builder) -> list[Value] | None:
+    """Repeat the body for each slice."""
+    if op.kind.version < 9:
+        return None
+    count, b.faithful = op.attr("num_scan_inputs"), True
+    state, scanned = op.operands[:-count], op.operands[-count:]
+    columns = []
+    for i, value in enumerate(scanned):
+        axis = normal_axis((op.attr("scan_input_axes") or [0] * count)[i], value.rank)
+        (length,) = static([value.shape[axis]])
+        _check_count(op, length)
+        parts = [b.op("Squeeze", part, axes=[axis]) for part in b.split(value, axis, [1] * length)]
+        columns.append(parts[:: -1 if (op.attr("scan_input_directions") or [0] * count)[i] else 1])
+    scans = []
+    for row in zip(*columns, strict=True):
+        results = replayed(op.attr("body"), [*state, *row], b)
+        state = results[: len(state)]
+        scans.append(results[len(state) :])
+    axes, backwards = (
+        op.attr(name) or [0] * len(scans[0]) for name in ("scan_output_axes", "scan_output_directions")
+    )
+    rows = zip(zip(*scans, strict=True), axes, backwards, strict=True)
+    return [*state, *(_stacked(b, each[:: -1 if back else 1], axis) for each, axis, back in rows)]
+
+
+@rule("If")
+def if_as_where(op: Op, b: Builder) -> list[Value]:
+    """Compute both branches and select, if neither could fail when it is not taken."""
+    branches = ops.control.branches(op)
+    require(not ops.creation.is_seeded(op), "a seeded op would draw even when its branch is not taken")
+    for each in (inner for branch in branches for inner in branch.walk()):
+        for value in each.results:
+            static(value.shape)
+        risky = (
+            each.has(Trait.CAN_FAIL)
+            and each.operands[1].tensor is None
+            and not each.operands[1].dtype.is_float
+        )
+        if risky or not each.kind.standard or each.code == "Loop":
+            raise Declined(f"{each.code} {each.label!r} could fail in the branch that is not taken")
+    pairs = list(zip(*(replayed(branch, [], b) for branch in branches), strict=True))
+    if any(first.shape != second.shape for first, second in pairs):
+        raise Declined("its branches give different shapes")
+    return [b.op("Where", b.reshape(op.input, ()), first, second) for first, second in pairs]
+
+
+@rule("If", "Loop", mends=Cause.LAYOUT)
+def flatten_across_boundary(op: Op, b: Builder) -> list[Value] | None:
+    """A tensor of high rank enters and leaves a nested graph flat."""
+    limit = layout_of(b).max_rank or 64
+
+    def is_high(value: Value | None) -> bool:
+        return value is not None and len(value.known_shape or ()) > limit
+
+    def flat(value: Value) -> Value:
+        return b.reshape(value, (product(value.shape),))
+
+    # The results of a Loop line up with its body's after the condition.
+    skipped, carried = (1, len(op.inputs) - 2) if op.code == "Loop" else (0, len(op.outputs))
+    high = [slot for slot, value in enumerate(op.outputs) if is_high(value)]
+    if not high or None in op.outputs:
+        return None
+    for slot in high:
+        static(op.results[slot].shape[slot >= carried :])
+
+    b.faithful = True
+
+    def convert(graph: Graph) -> Graph:
+        outer, b.ops = b.ops, []
+        inputs = [
+            Value(v.name, TensorType(v.dtype, (product(v.shape),)))
+            if slot - 2 in high
+            else Value(v.name, v.type)
+            for slot, v in enumerate(graph.inputs)
+        ]
+        arguments = [
+            new if new.type == old.type else b.reshape(new, old.shape)
+            for old, new in zip(graph.inputs, inputs, strict=True)
+        ]
+        outputs = [
+            flat(v) if slot - skipped in high else v for slot, v in enumerate(replayed(graph, arguments, b))
+        ]
+        inner, b.ops = b.ops, outer
+        return replace(graph, inputs=tuple(inputs), ops=tuple(inner), outputs=tuple(outputs))
+
+    operands = [flat(v) if v and skipped and slot - 2 in high else v for slot, v in enumerate(op.inputs)]
+    made = b.emit(op.kind, operands, op.attrs.with_graphs(convert), len(op.outputs))
+    return [
+        b.reshape(new, old.shape) if is_high(old) else new for old, new in zip(op.results, made, strict=True)
+    ]

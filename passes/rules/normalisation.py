@@ -1,0 +1,177 @@
+"""Normalisations and softmaxes, from reductions."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from onnxlower.backend import Cause
+from onnxlower.ir import DOUBLE, Op, Value, axis_of, ops, product, require, softmax_axes, static
+
+from ..engine import Builder, rule
+from .precision import is_half, smallest_normal, wide_enough, widened
+
+
+def _root_mean_square(b: Builder, x: Value, axes: Sequence[int], epsilon: float) -> Value:
+    """sqrt(mean(x^2) + epsilon). In half precision x is scaled first, or its squares would overflow or vanish."""
+    if not is_half(x):
+        return b.op("Sqrt", b.add(b.reduce("ReduceMean", b.mul(x, x), axes), epsilon))
+    least = max(math.sqrt(epsilon), smallest_normal(x.dtype))
+    scale = b.op("Max", b.reduce("ReduceMax", b.op("Abs", x), axes), least)
+    scaled, guard = b.div(x, scale), b.div(b.constant(math.sqrt(epsilon), x.dtype), scale)
+    mean_square = b.add(b.reduce("ReduceMean", b.mul(scaled, scaled), axes), b.mul(guard, guard))
+    return b.mul(b.op("Sqrt", mean_square), scale)
+
+
+class _Standardised(NamedTuple):
+    result: Value
+    mean: Value
+    inverse_deviation: Value
+
+
+def _standardised(b: Builder, x: Value, axes: Sequence[int], epsilon: float) -> _Standardised:
+    """The variance is that of the centred values. The mean square less the squared mean would cancel."""
+    wide = widened(b, x)
+    mean = b.reduce("ReduceMean", wide, axes)
+    centred = b.sub(wide, mean)
+    inverse = b.op("Reciprocal", _root_mean_square(b, centred, axes, epsilon))
+    return _Standardised(b.cast(b.mul(centred, inverse), x.dtype), mean, inverse)
+
+
+def _per_channel(b: Builder, value: Value, like: Value) -> Value:
+    return b.cast(b.reshape(value, (product(value.shape), *(1,) * (like.rank - 2))), like.dtype)
+
+
+# A stash_type only asks for at least that precision.
+@rule(
+    "LayerNormalization(x, scale, optional(bias))", rounds=True, within=4, mends=Cause, ignores="stash_type"
+)
+def layer_norm_spelled_out(
+    op: Op, x: Value, scale: Value, bias: Value | None, b: Builder
+) -> list[Value | None]:
+    """(x - mean) / sqrt(variance + epsilon) scale + bias."""
+    y, *statistics = _standardised(b, x, ops.normalisation.trailing_axes(op), op.attr("epsilon"))
+    y = b.add(b.mul(y, scale), bias) if bias else b.mul(y, scale)
+    return [
+        y,
+        *(old and b.cast(new, old.dtype) for old, new in zip(op.outputs[1:], statistics, strict=False)),
+    ]
+
+
+@rule(
+    "(RMSNormalization | ai.onnx.SimplifiedLayerNormalization)(x, scale)",
+    rounds=True,
+    within=4,
+    mends=Cause,
+    ignores="stash_type",
+)
+def rms_norm_spelled_out(op: Op, x: Value, scale: Value, b: Builder) -> Value:
+    """x / sqrt(mean(x^2) + epsilon) scale."""
+    wide = widened(b, x)
+    root = _root_mean_square(b, wide, ops.normalisation.trailing_axes(op), op.attr("epsilon", 1e-5))
+    return b.mul(b.cast(b.mul(wide, b.op("Reciprocal", root)), scale.dtype), scale)
+
+
+@rule("InstanceNormalization(x, scale, bias, epsilon=epsilon)", rounds=True, within=4)
+def instance_norm_spelled_out(x: Value, scale: Value, bias: Value, epsilon: float, b: Builder) -> Value:
+    """Each plane is standardised, then scaled and shifted by its channel's values."""
+    y = _standardised(b, x, range(2, x.rank), epsilon).result
+    return b.add(b.mul(y, _per_channel(b, scale, x)), _per_channel(b, bias, x))
+
+
+@rule(
+    "GroupNormalization(x, scale, bias, num_groups=groups)",
+    rounds=True,
+    within=4,
+    mends=Cause,
+    ignores="stash_type",
+)
+def group_norm_as_instance_norm(
+    op: Op, x: Value, scale: Value, bias: Value, groups: int, b: Builder
+) -> Value:
+    """A group of channels is one instance. Before opset 21, scale and bias were per group."""
+    (channels,), epsilon = static(x.shape[1:2]), op.attr("epsilon")
+    grouped = b.reshape(x, (x.shape[0], groups, channels // groups, product(x.shape[2:])))
+    if op.kind.version < 21 and scale.shape == (groups,):
+        return b.reshape(b.op("InstanceNormalization", grouped, scale, bias, epsilon=epsilon), x.shape)
+    y = b.op("InstanceNormalization", grouped, np.ones(groups), np.zeros(groups), epsilon=epsilon)
+    return b.add(b.mul(b.reshape(y, x.shape), _per_channel(b, scale, x)), _per_channel(b, bias, x))
+
+
+@rule("BatchNormalization(x, ...)", rounds=True, within=4, mends=Cause, ignores="momentum")
+def batch_norm_as_affine(op: Op, x: Value, b: Builder) -> Value | None:
+    """At inference, a scale and a shift for each channel. They are combined before they are narrowed."""
+    if ops.normalisation.is_training(op):
+        return None
+    given = op.operands[1:]
+    wide = (
+        DOUBLE
+        if all(each.tensor for each in given)
+        else max(widened(b, x).dtype, *(v.dtype for v in given), key=lambda t: t.bits)
+    )
+    shape = (x.shape[1], *(1,) * (x.rank - 2)) if op.attr("spatial", 1) else x.shape[1:]
+    scale, bias, mean, variance = (b.cast(b.reshape(each, shape), wide) for each in given)
+    factor = b.div(scale, b.op("Sqrt", b.add(variance, op.attr("epsilon"))))
+    if is_half(x):  # a shift that holds the scaled mean would lose the digits that are left after centring
+        return b.add(b.mul(b.sub(x, b.cast(mean, x.dtype)), b.cast(factor, x.dtype)), b.cast(bias, x.dtype))
+    return b.add(b.mul(x, b.cast(factor, x.dtype)), b.cast(b.sub(bias, b.mul(mean, factor)), x.dtype))
+
+
+@rule("MeanVarianceNormalization(x)", rounds=True, within=4, mends=Cause)
+def mean_variance_spelled_out(op: Op, x: Value, b: Builder) -> Value:
+    """(x - mean) / (deviation + epsilon)."""
+    wide, axes = widened(b, x), ops.normalisation.variance_axes(op)
+    centred = b.sub(wide, b.reduce("ReduceMean", wide, axes))
+    epsilon = max(op.attr("epsilon", 1e-9), smallest_normal(wide.dtype) * wide.dtype.epsilon)
+    return b.cast(b.div(centred, b.add(_root_mean_square(b, centred, axes, 0), epsilon)), x.dtype)
+
+
+@rule("LpNormalization(x, p=p)", rounds=True, within=4)
+def lp_norm_spelled_out(op: Op, x: Value, p: int, b: Builder) -> Value:
+    """x / norm, and zero where the norm is."""
+    wide = wide_enough(b, x, 1, x.shape[axis_of(op)])
+    norm = b.reduce("ReduceL1" if p == 1 else "ReduceL2", wide, [axis_of(op)])
+    return b.cast(b.div(wide, b.add(norm, b.cast(b.op("Equal", norm, 0), norm.dtype))), x.dtype)
+
+
+@rule("LRN(x, size=size)", rounds=True, within=4)
+def local_response_spelled_out(op: Op, x: Value, size: int, b: Builder) -> Value:
+    """x / (bias + alpha mean(x^2 over neighbouring channels))^beta."""
+    wide = wide_enough(b, x, 2, size)
+    squares = b.reshape(b.mul(wide, wide), (x.shape[0], 1, x.shape[1], product(x.shape[2:])))
+    pads = [(size - 1) // 2, 0, size // 2, 0]
+    mean = b.op("AveragePool", squares, kernel_shape=[size, 1], pads=pads, count_include_pad=1)
+    base = b.add(b.mul(b.reshape(mean, x.shape), op.attr("alpha")), op.attr("bias"))
+    return b.cast(b.div(wide, b.op("Pow", base, op.attr("beta"))), x.dtype)
+
+
+def _shifted(op: Op, b: Builder) -> Value:
+    return b.sub(op.input, b.reduce("ReduceMax", op.input, softmax_axes(op)))
+
+
+@rule("Softmax", rounds=True, within=4)
+def softmax_spelled_out(op: Op, b: Builder) -> Value:
+    """exp(x - max) / sum."""
+    powers = b.op("Exp", _shifted(op, b))
+    return b.div(powers, b.reduce("ReduceSum", powers, softmax_axes(op)))
+
+
+@rule("LogSoftmax", rounds=True, within=4)
+def log_softmax_spelled_out(op: Op, b: Builder) -> Value:
+    """x - max - log(sum(exp(x - max)))."""
+    shifted = _shifted(op, b)
+    return b.sub(shifted, b.op("Log", b.reduce("ReduceSum", b.op("Exp", shifted), softmax_axes(op))))
+
+
+@rule("Hardmax(x)", mends=Cause)
+def hardmax_as_comparison(op: Op, x: Value, b: Builder) -> Value:
+    """1 at the position that ArgMax finds."""
+    axes = softmax_axes(op)
+    require(0 not in x.shape, "the tensor is empty")
+    (length,) = static([product(x.shape[axis] for axis in axes)])
+    rows = b.reshape(x, (product(x.shape[: axes[0]]), length, product(x.shape[axes[-1] + 1 :])))
+    hit = b.op("Equal", b.op("ArgMax", rows, axis=1), np.arange(length).reshape(1, -1, 1))
+    return b.reshape(b.cast(hit, x.dtype), x.shape)

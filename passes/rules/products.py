@@ -1,0 +1,191 @@
+"""Gemm, MatMul and Einsum."""
+
+from __future__ import annotations
+
+from onnxlower.backend import Cause
+from onnxlower.ir import INT32, Declined, Dim, Op, Value, broadcast, ops, product, static
+
+from ..engine import Builder, rule
+from .layout.placement import layout_of
+
+
+def _swapped(b: Builder, x: Value, flag: int) -> Value:
+    return b.transpose(x, (*range(x.rank - 2), x.rank - 1, x.rank - 2)) if flag and x.rank > 1 else x
+
+
+def _scaled(b: Builder, x: Value, factor: float) -> Value:
+    if factor != 1 and not x.dtype.is_float:
+        raise Declined("it scales integers by a float")
+    return x if factor == 1 else b.mul(x, factor)
+
+
+def _bias(op: Op) -> Value | None:
+    bias = op.optional(2)
+    return bias if op.attr("beta") else None
+
+
+@rule("Gemm", rounds=True, within=2, mends=Cause)
+def gemm_as_matmul(op: Op, b: Builder) -> Value:
+    """alpha A' B' + beta C."""
+    left, right = _swapped(b, op.input, op.attr("transA")), _swapped(b, op.operands[1], op.attr("transB"))
+    total = _scaled(b, b.op("MatMul", left, right), op.attr("alpha"))
+    return b.add(total, _scaled(b, bias, op.attr("beta"))) if (bias := _bias(op)) else total
+
+
+def _plane(rows: Dim, limit: int | None) -> tuple[Dim, Dim]:
+    if limit is None or not isinstance(rows, int):
+        return rows, 1
+    width = next(each for each in range(1, rows + 1) if rows % each == 0 and rows // each <= limit)
+    return rows // width, width
+
+
+@rule("MatMul", "Gemm", rounds=True, within=2)
+def constant_product_as_conv(op: Op, b: Builder) -> Value | None:
+    """x W is a 1x1 Conv over an image whose channels are the columns of x."""
+    (x, weights), bias, handler = op.operands[:2], _bias(op), b.handler
+    if handler is None or not handler.is_constant(weights, b.space) or product(weights.shape[:-2]) != 1:
+        return None
+    if not x.dtype.is_float or op.attr("alpha", 1) != 1 or 0 in x.shape:
+        return None
+    x, depth = (
+        _swapped(b, x, op.attr("transA")),
+        weights.shape[-1 if op.attr("transB") or weights.rank == 1 else -2],
+    )
+    columns = static([product(weights.shape)])[0] // static([depth])[0]
+    if bias and (
+        op.attr("beta") != 1
+        or product(bias.shape) != columns
+        or bias.shape[-1:] != (columns,)
+        or not handler.is_constant(bias, b.space)
+    ):
+        return None
+    if not op.attr("transB"):
+        weights = _untransposed(b, b.reshape(weights, (depth, columns)))
+    plane = _plane(product(x.shape[:-1]), layout_of(b).max_dim)
+    image = b.reshape(b.transpose(b.reshape(x, (product(plane), depth)), (1, 0)), (1, depth, *plane))
+    made = b.op(
+        "Conv", image, b.reshape(weights, (columns, depth, 1, 1)), bias and b.reshape(bias, (columns,))
+    )
+    return b.reshape(b.transpose(b.reshape(made, (columns, product(plane))), (1, 0)), op.output.shape)
+
+
+def _untransposed(b: Builder, matrix: Value) -> Value:
+    earlier = b.producer(matrix, "Transpose")
+    return (
+        earlier.input if earlier and earlier.attr("perm", (1, 0)) == (1, 0) else b.transpose(matrix, (1, 0))
+    )
+
+
+@rule("MatMul", mends=Cause.FORM, within=2)
+def matmul_in_blocks(op: Op, b: Builder) -> Value | None:
+    """Halve the longest of rows, depth and columns, until the target takes the sizes."""
+    left, right = op.operands
+    if left.rank < 2 or right.rank < 2:
+        return None
+    sizes = static((left.shape[-2], left.shape[-1], right.shape[-1]))
+    longest = max(sizes)
+    if longest < 256 or all(each.axis is None for each in b.refusals):
+        return None
+    halves = [(0, longest // 2), (longest // 2, longest)]
+    if sizes[0] == longest:
+        return b.concat([b.op("MatMul", b.slice(left, -2, *half), right) for half in halves], -2)
+    if sizes[2] == longest:
+        return b.concat([b.op("MatMul", left, b.slice(right, -1, *half)) for half in halves], -1)
+    b.rounds()
+    return b.add(*(b.op("MatMul", b.slice(left, -1, *half), b.slice(right, -2, *half)) for half in halves))
+
+
+@rule("MatMul", last_resort=True, within=2)
+def matmul_as_sum_of_products(op: Op, b: Builder) -> Value | None:
+    """Broadcast, multiply and sum. It takes memory for every product."""
+    left, right = op.operands
+    if left.rank < 2 or right.rank < 2:
+        return None
+    if static([product(op.output.shape) * left.shape[-1]])[0] > 1 << 24:
+        raise Declined("its products would take too much memory")
+    if left.dtype.is_float:
+        b.rounds()
+    elif b.range(op.output)[:2] == left.dtype.bounds:  # a ReduceSum may saturate instead
+        raise Declined(f"its sums may wrap around in {left.dtype}", b.range_hint(op.output))
+    terms = b.mul(
+        b.reshape(left, (*left.shape, 1)), b.reshape(right, (*right.shape[:-2], 1, *right.shape[-2:]))
+    )
+    return b.reduce("ReduceSum", terms, [-2], keep=False)
+
+
+@rule("MatMul", mends=Cause.LAYOUT)
+def vector_as_matrix(op: Op, b: Builder) -> Value | None:
+    """A vector is a matrix of one row or column."""
+    left, right = op.operands
+    if min(left.rank, right.rank) > 1:
+        return None
+    left = left if left.rank > 1 else b.reshape(left, (1, *left.shape))
+    right = right if right.rank > 1 else b.reshape(right, (*right.shape, 1))
+    return b.reshape(b.op("MatMul", left, right), op.output.shape)
+
+
+@rule("MatMulInteger")
+def integer_matmul_widened(op: Op, b: Builder) -> Value | None:
+    """Subtract the zero points in int32, and multiply there."""
+    if (zero := op.optional(2)) is not None and product(zero.shape) != 1:
+        return None
+    sides = [b.cast(op.operands[side], INT32) for side in (0, 1)]
+    sides = [b.sub(x, b.cast(z, INT32)) if (z := op.optional(2 + i)) else x for i, x in enumerate(sides)]
+    return b.op("MatMul", *sides)
+
+
+def _diagonals(b: Builder, x: Value, labels: str) -> tuple[Value, str]:
+    while repeated := next((label for label in labels if labels.count(label) > 1), ""):
+        first = labels.index(repeated)
+        second = labels.index(repeated, first + 1)
+        others = [axis for axis in range(x.rank) if axis not in (first, second)]
+        (size,) = static([x.shape[first]])
+        flat = b.reshape(
+            b.transpose(x, [*others, first, second]), (*(x.shape[a] for a in others), size * size)
+        )
+        x, labels = b.slice(flat, -1, 0, size * size, size + 1), "".join(labels[a] for a in others) + repeated
+    return x, labels
+
+
+def _summed_out(b: Builder, x: Value, labels: str, needed: str) -> tuple[Value, str]:
+    axes = [axis for axis, label in enumerate(labels) if label not in needed]
+    return b.reduce("ReduceSum", x, axes, keep=False), "".join(label for label in labels if label in needed)
+
+
+def _contracted(b: Builder, left: Value, p: str, right: Value, q: str, needed: str) -> tuple[Value, str]:
+    batch = [label for label in p if label in q and label in needed]
+    inner = [label for label in p if label in q and label not in needed]
+    rows, columns = [label for label in p if label not in q], [label for label in q if label not in p]
+    sizes = {
+        label: broadcast(*([x.shape[s.index(label)]] for x, s in ((left, p), (right, q)) if label in s))[0]
+        for label in p + q
+    }
+
+    def matrices(x: Value, labels: str, first: list[str], second: list[str]) -> Value:
+        x = b.expand(
+            x, [sizes[label] if label in inner else size for label, size in zip(labels, x.shape, strict=True)]
+        )
+        x = b.transpose(x, [labels.index(label) for label in (*batch, *first, *second)])
+        return b.reshape(
+            x, (*x.shape[: len(batch)], *(product(sizes[each] for each in side) for side in (first, second)))
+        )
+
+    made = b.op(
+        "MatMul" if inner else "Mul", matrices(left, p, rows, inner), matrices(right, q, inner, columns)
+    )
+    labels = "".join((*batch, *rows, *columns))
+    return b.reshape(made, [sizes[label] for label in labels]), labels
+
+
+@rule("Einsum", mends=Cause, within=2)
+def einsum_as_matmuls(op: Op, b: Builder) -> Value:
+    """Contract the operands two at a time, from the left."""
+    terms, result, _ = ops.products.equation(op)
+    if op.input.dtype.is_float and (len(terms) > 2 or set("".join(terms)) - set(result)):
+        b.rounds()
+    sides = [_diagonals(b, x, labels) for x, labels in zip(op.operands, terms, strict=True)]
+    total, labels = _summed_out(b, *sides[0], result + "".join(terms[1:]))
+    for position, side in enumerate(sides[1:], 2):
+        needed = result + "".join(terms[position:])
+        total, labels = _contracted(b, total, labels, *_summed_out(b, *side, needed + labels), needed)
+    return b.transpose(total, [labels.index(label) for label in result])

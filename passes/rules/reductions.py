@@ -1,0 +1,196 @@
+"""Reductions and running totals, from one another."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from onnxlower.backend import Cause
+from onnxlower.ir import Declined, Op, Value, axis_of, product, reduced_axes, require, static
+
+from ..engine import Builder, rule
+from .layout.placement import around
+from .precision import is_half, rounds_floats, smallest_normal, wide_enough, widened
+
+MAX_TRIANGLE = 1024
+
+
+def _like(b: Builder, op: Op, code: str, x: Value) -> Value:
+    return b.reduce(code, x, reduced_axes(op), bool(op.attr("keepdims")))
+
+
+def _count(op: Op) -> int:
+    (count,) = static([product(op.input.shape[axis] for axis in reduced_axes(op))])
+    if not count:
+        raise Declined("it reduces an empty tensor")
+    return count
+
+
+def _last(b: Builder, op: Op) -> Value:
+    """The operand as a matrix whose rows are to be reduced."""
+    x, axes = op.input, reduced_axes(op)
+    kept = [axis for axis in range(x.rank) if axis not in axes]
+    return b.reshape(b.transpose(x, [*kept, *axes]), (product(x.shape[axis] for axis in kept), _count(op)))
+
+
+@rule("ReduceMean", rounds=True, within=2)
+def mean_as_global_pool(op: Op, b: Builder) -> Value | None:
+    """Trailing axes are the plane of a pooling."""
+    x, axes = op.input, reduced_axes(op)
+    if not x.dtype.is_float or not axes or product(x.shape[axes[0] :]) != _count(op):
+        return None
+    planes = (
+        x if axes == (2, 3) and x.rank == 4 else b.reshape(x, (1, product(x.shape[: axes[0]]), _count(op), 1))
+    )
+    return b.reshape(b.op("GlobalAveragePool", planes), op.output.shape)
+
+
+@rule("ReduceMean", within=2)
+def mean_as_sum(op: Op, b: Builder) -> Value:
+    """The sum divided by the count. In half precision the division comes first, so that the sum fits."""
+    rounds_floats(op, b)
+    x, count = op.input, _count(op)
+    if x.dtype.is_float and (x.dtype.bits < 32 or count > x.dtype.bounds[1]):
+        return _like(b, op, "ReduceSum", b.mul(x, 1 / count))
+    if count > x.dtype.bounds[1]:
+        raise Declined(f"its count does not fit {x.dtype}")
+    if not x.dtype.is_float and not b.range(x).magnitude * count <= x.dtype.bounds[1]:
+        raise Declined(f"its sum may wrap around in {x.dtype}", b.range_hint(x))
+    return b.div(_like(b, op, "ReduceSum", x), count)
+
+
+@rule("ReduceL1(x)", within=2)
+def l1_norm_as_sum(op: Op, x: Value, b: Builder) -> Value:
+    """sum |x|."""
+    rounds_floats(op, b)
+    return _like(b, op, "ReduceSum", b.op("Abs", x))
+
+
+@rule("ReduceSumSquare(x)", within=2)
+def sum_of_squares(op: Op, x: Value, b: Builder) -> Value:
+    """sum x^2."""
+    rounds_floats(op, b)
+    return _like(b, op, "ReduceSum", b.mul(x, x))
+
+
+@rule("ReduceL2(x)", rounds=True, within=4)
+def l2_norm_as_sum(op: Op, x: Value, b: Builder) -> Value:
+    """sqrt(sum x^2). In half precision x is scaled first, or its squares would overflow or vanish."""
+    wide = widened(b, x)
+    if not is_half(wide):
+        return b.cast(b.op("Sqrt", _like(b, op, "ReduceSum", b.mul(wide, wide))), x.dtype)
+    _count(op)
+    peak = b.reduce("ReduceMax", b.op("Abs", x), reduced_axes(op))
+    scale = b.op("Clip", peak, min=smallest_normal(x.dtype), max=x.dtype.bounds[1])
+    scaled = b.div(x, scale)
+    root = b.op("Sqrt", _like(b, op, "ReduceSum", b.mul(scaled, scaled)))
+    return b.mul(root, b.reshape(scale, root.shape))
+
+
+@rule("ReduceLogSum(x)", rounds=True, within=2)
+def logarithm_of_sum(op: Op, x: Value, b: Builder) -> Value:
+    """log(sum x)."""
+    wide = wide_enough(b, x, 1, product(x.shape[axis] for axis in reduced_axes(op)))
+    return b.cast(b.op("Log", _like(b, op, "ReduceSum", wide)), x.dtype)
+
+
+@rule("ReduceLogSumExp", rounds=True, within=4)
+def log_sum_exp_shifted(op: Op, b: Builder) -> Value:
+    """max + log(sum(exp(x - max))), with a finite max."""
+    x, (low, high) = op.input, op.input.dtype.bounds
+    _count(op)
+    peak = b.op("Clip", b.reduce("ReduceMax", x, reduced_axes(op)), min=low, max=high)
+    total = _like(b, op, "ReduceSum", b.op("Exp", b.sub(x, peak)))
+    return b.add(b.op("Log", total), b.reshape(peak, op.output.shape))
+
+
+@rule("ReduceMin(x)")
+def minimum_as_maximum(op: Op, x: Value, b: Builder) -> Value:
+    """The maximum of the negation, negated."""
+    require(x.dtype.is_float, "the least integer has no negation")
+    return b.op("Neg", _like(b, op, "ReduceMax", b.op("Neg", x)))
+
+
+@rule("ArgMin(x)")
+def least_as_greatest(op: Op, x: Value, b: Builder) -> Value:
+    """Where the negation is greatest."""
+    require(x.dtype.is_float, "the least integer has no negation")
+    return b.op("ArgMax", b.op("Neg", x), **op.attrs)
+
+
+@rule("ReduceSum", rounds=True, within=2)
+def sum_as_product_with_ones(op: Op, b: Builder) -> Value | None:
+    """A matrix product with a column of ones."""
+    if not op.input.dtype.is_float:
+        return None
+    return b.reshape(b.op("MatMul", _last(b, op), np.ones((_count(op), 1))), op.output.shape)
+
+
+@rule("ReduceProd", "ReduceMax", "ReduceMin", "ReduceSum", last_resort=True, within=2)
+def reduce_by_halves(op: Op, b: Builder) -> Value:
+    """Combine one half with the other until one element is left."""
+    code = {"ReduceProd": "Mul", "ReduceSum": "Add"}.get(op.code, op.code.removeprefix("Reduce"))
+    if code in ("Mul", "Add"):
+        rounds_floats(op, b)
+    rows, count = _last(b, op), _count(op)
+    odd: list[Value] = []
+    while count > 1:
+        half = count // 2
+        odd += [b.slice(rows, 1, count - 1, count)] * (count % 2)
+        rows, count = b.op(code, b.slice(rows, 1, 0, half), b.slice(rows, 1, half, 2 * half)), half
+    for each in odd:
+        rows = b.op(code, rows, each)
+    return b.reshape(rows, op.output.shape)
+
+
+@rule("ArgMax", "ArgMin")
+def position_by_comparing(op: Op, b: Builder) -> Value:
+    """The extreme of the positions at which the extreme is reached."""
+    x, axis, last = op.input, axis_of(op), op.attr("select_last_index")
+    b.require_finite(x, infinite_ok=True)
+    (length,) = static(x.shape[axis : axis + 1])
+    if length > b.real.exact_bounds[1]:
+        raise Declined(f"its positions do not fit {b.real}")
+    hit = b.cast(b.op("Equal", x, b.reduce(f"Reduce{op.code[3:]}", x, [axis])), b.real)
+    ranks = np.arange(length) if last else np.arange(length)[::-1]
+    best = b.reduce(
+        "ReduceMax",
+        b.mul(hit, ranks.reshape(-1, *[1] * (x.rank - axis - 1))),
+        [axis],
+        bool(op.attr("keepdims")),
+    )
+    return b.carries(best if last else b.sub(length - 1, best), op.output)
+
+
+@rule("CumSum", within=2)
+def cumulative_sum_as_product(op: Op, b: Builder) -> Value | None:
+    """A product with a triangle of ones. Zero times infinity would be NaN."""
+    x, axis = op.input, axis_of(op)
+    before, length, after = around(x.shape, axis)
+    if not x.dtype.is_float or not isinstance(length, int) or not 0 < length <= MAX_TRIANGLE:
+        return None
+    b.require_finite(x)
+    if not b.range(op.output).fits(x.dtype):
+        b.rounds()
+    triangle = np.triu(np.ones((length, length)), op.attr("exclusive"))
+    rows = b.transpose(b.reshape(x, (before, length, after)), (0, 2, 1))
+    sums = b.op("MatMul", rows, triangle.T if op.attr("reverse") else triangle)
+    return b.reshape(b.transpose(sums, (0, 2, 1)), x.shape)
+
+
+@rule("CumSum", "CumProd", mends=Cause, last_resort=True, within=2)
+def scan_by_doubling(op: Op, b: Builder) -> Value:
+    """Combine with itself shifted by 1, 2, 4 and so on."""
+    rounds_floats(op, b)
+    before, length, after = static(around(op.input.shape, axis_of(op)))
+    code, neutral = ("Add", 0) if op.code == "CumSum" else ("Mul", 1)
+
+    def shifted(rows: Value, by: int) -> Value:
+        if by >= length:
+            return b.expand(b.constant(neutral, rows.dtype), rows.shape)
+        start, pads = (by, [0, 0, 0, 0, by, 0]) if op.attr("reverse") else (0, [0, by, 0, 0, 0, 0])
+        return b.op("Pad", b.slice(rows, 1, start, start + length - by), pads=pads, value=neutral)
+
+    rows = b.reshape(op.input, (before, length, after))
+    for power in range(max(length - 1, 0).bit_length()):
+        rows = b.op(code, rows, shifted(rows, 1 << power))
+    return b.reshape(shifted(rows, 1) if op.attr("exclusive") else rows, op.input.shape)

@@ -1,0 +1,146 @@
+"""Ops that do nothing, or undo each other."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from onnxlower.ir import (
+    NO_SIGNED_ZEROS,
+    Op,
+    Trait,
+    Value,
+    broadcast,
+    having,
+    integers,
+    ops,
+    padding,
+    parameter_operand,
+    reduced_axes,
+)
+
+from ...engine import Builder, rule
+
+_SCANNED_ELEMENTS = 1 << 20
+
+
+def uniform(value: Value | None) -> float | None:
+    """The one number that fills a constant, sign of zero included."""
+    tensor = value and value.tensor
+    if not tensor or not 0 < tensor.size <= _SCANNED_ELEMENTS or tensor.dtype.numpy.kind not in "biuf":
+        return None
+    flat = tensor.array().reshape(-1)
+    if flat.size > 1 and (
+        flat[0] != flat[-1] or (flat != flat[0]).any() or np.signbit(flat).any() != np.signbit(flat).all()
+    ):
+        return None
+    number: float = flat[0].item()
+    return number
+
+
+@rule("Identity(x)")
+def identity(x: Value, b: Builder) -> Value:
+    """Identity(x) = x."""
+    return x
+
+
+@rule("Dropout", ignores="ratio seed")
+def dropout_at_inference(op: Op, b: Builder) -> Value | None:
+    """Outside training, Dropout keeps everything."""
+    training = parameter_operand(op, "training_mode")
+    return op.input if training is None or training.scalar is False else None
+
+
+@rule("Cast")
+def cast_chain(op: Op, b: Builder) -> Value | None:
+    """A Cast to the same type does nothing, and one that lost nothing can be skipped."""
+    return op.input if op.input.dtype is op.output.dtype else b.recast(op.input, op.output.dtype)
+
+
+@rule("CastLike")
+def cast_like_as_cast(op: Op, b: Builder) -> Value:
+    """The type is known, so its example is not needed."""
+    return b.op("Cast", op.input, to=op.operands[1].dtype, **op.attrs)
+
+
+@rule("Add", "Sub", "Mul", "Div", "Pow", "And", "Or", "Xor")
+def neutral_operand(op: Op, b: Builder) -> Value | None:
+    """x + 0, x * 1 and their kin. Adding +0.0 turns -0.0 into +0.0, so it needs a grant."""
+    first, second = op.operands
+    for kept, other in ((first, second), (second, first))[: 1 + (op.has(Trait.COMMUTATIVE))]:
+        number = uniform(other)
+        if number != (op.code in ("Mul", "Div", "Pow", "And")) or kept.shape != op.output.shape:
+            continue
+        changes_sign = (
+            op.code in ("Add", "Sub") and kept.dtype.is_float and np.signbit(number) == (op.code == "Sub")
+        )
+        if not changes_sign or b.assumes(NO_SIGNED_ZEROS):
+            return kept
+    return None
+
+
+@rule("Not(Not(x)) | Neg(Neg(x)) | BitwiseNot(BitwiseNot(x))")
+def double_negation(x: Value, b: Builder) -> Value:
+    """Negating twice changes nothing."""
+    return x
+
+
+@rule(*(f"{code}(inner := {code}(_))" for code in ("Relu", "Abs", "Floor", "Ceil", "Round", "Sign")))
+def idempotent(inner: Op, b: Builder) -> Value:
+    """The second application changes nothing."""
+    return inner.output
+
+
+@rule("Where")
+def decided_where(op: Op, b: Builder) -> Value | None:
+    """A condition that is the same everywhere picks a branch."""
+    condition, chosen, other = op.operands
+    if (truth := True if chosen is other else uniform(condition)) is None:
+        return None
+    return b.expand(chosen if truth else other, op.output.shape)
+
+
+@rule("Where(Not(condition), chosen, other)")
+def where_not(condition: Value, chosen: Value, other: Value, b: Builder) -> Value:
+    """Swap the branches instead."""
+    return b.op("Where", condition, other, chosen)
+
+
+@rule("Concat", "Sum", "Mean", "Min", "Max", "Split", ignores="axis")
+def single_part(op: Op, b: Builder) -> Value | None:
+    """One operand joined, or one part split off, is the whole."""
+    return op.input if len(op.outputs if op.code == "Split" else op.inputs) == 1 else None
+
+
+@rule("Expand", "Tile", "Pad", ignores="mode value constant_value")
+def adds_nothing(op: Op, b: Builder) -> Value | None:
+    """No element is repeated or added."""
+    if op.code == "Pad":
+        return None if any(map(any, padding(op))) else op.input
+    if op.code == "Tile":
+        return op.input if set(integers(op, "repeats")) <= {1} else None
+    before, after = ([size for size in value.shape if size != 1] for value in (op.input, op.output))
+    return b.reshape(op.input, op.output.shape) if before == after else None
+
+
+@rule("ReduceMax", "ReduceMin", "ReduceProd", "ReduceSum", "ReduceMean")
+def reduces_nothing(op: Op, b: Builder) -> Value | None:
+    """Only axes of size 1 are reduced."""
+    if any(op.input.shape[axis] != 1 for axis in reduced_axes(op)):
+        return None
+    if op.code in ("ReduceSum", "ReduceMean") and op.input.dtype.is_float and not b.assumes(NO_SIGNED_ZEROS):
+        return None  # a sum may start from +0.0
+    return b.reshape(op.input, op.output.shape)
+
+
+@rule(*sorted(having(Trait.BROADCASTS) - {"PRelu"}))
+def broadcast_does_the_expand(op: Op, b: Builder) -> Value | None:
+    """An operand need not be expanded if the op would broadcast it anyway."""
+    for slot, operand in enumerate(op.operands):
+        source = b.producer(operand, "Expand", "ConstantOfShape")
+        if source is None:
+            continue
+        small = source.input if source.code == "Expand" else b.constant(ops.creation.fill_of(source))
+        operands = [small if i == slot else each for i, each in enumerate(op.operands)]
+        if broadcast(*(each.shape for each in operands)) == op.output.shape:
+            return b.like(op, *operands)[0]
+    return None

@@ -1,9 +1,0 @@
-"""Rewrites that make any model smaller, whatever its target."""
-
-from ..rewriting import RuleSet
-from . import calls, composites, fusions, identities, reshapes, slicing
-
-# What cancels the Casts and Reshapes that lowering rules leave between them.
-BRIDGES = RuleSet(identities.cast_chain, reshapes.reshape_chain, reshapes.view_of_quantized_weights)
-SIMPLIFY = RuleSet(identities, reshapes, slicing, fusions, calls)
-FUSE = RuleSet(composites)

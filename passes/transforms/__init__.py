@@ -1,0 +1,1 @@
+"""Passes that decide something for a whole graph at once."""

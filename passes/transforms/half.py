@@ -1,0 +1,218 @@
+"""A strongly typed float16 model behind a float32 interface."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from onnxlower.ir import (
+    FLOAT,
+    FLOAT16,
+    PLAIN,
+    Array,
+    DType,
+    InputError,
+    Module,
+    Op,
+    Tensor,
+    Trait,
+    Value,
+    element_dtype,
+    having,
+    type_string,
+)
+
+from ..analysis.type_groups import bound_values, type_groups, why_fixed
+from ..engine import Builder, RuleSet, Run, rewrite, rule
+from ..rules.retyping import retyped
+from ..rules.simplify import BRIDGES
+
+_LARGEST = FLOAT16.bounds[1]
+_MASK = 1e8
+_SMALLEST, _SMALLEST_NORMAL = 2.0**-24, 2.0**-14
+_HEAVY = frozenset({"Conv", "ConvTranspose", "MatMul", "Gemm", "Einsum", *having(Trait.RECURRENT)})
+_SUMS = frozenset({"ReduceSum", "ReduceMean", "GlobalAveragePool", "CumSum"})
+_LIGHT = having(Trait.ELEMENTWISE) | having(Trait.REARRANGES) | _SUMS | {"Concat", "ReduceMax", "ReduceMin"}
+
+
+def saturated(array: Array, dtype: DType) -> Array:
+    """Finite values stay finite. An infinity stays one."""
+    return np.where(np.isinf(array), array, np.clip(array, -_LARGEST, _LARGEST)).astype(dtype.numpy)
+
+
+def _narrowed(constant: Value, b: Builder) -> Value:
+    tensor, found = constant.tensor, b.space.ranges[constant]
+    assert tensor is not None
+    if found.magnitude <= _LARGEST and tensor.size > 16:
+        return b.space.constants.canonical(Value.constant(tensor.cast(FLOAT16), constant.name))
+    if any((np.isfinite(block) & (np.abs(block) > _LARGEST)).any() for block in tensor.blocks()):
+        b.note("saturated", f"constant {constant.name!r}, {found}, was saturated to ±{_LARGEST:g}")
+    if tensor.size <= 16:  # an epsilon must not vanish
+        array = tensor.array()
+        tensor = Tensor.of(
+            np.where(array == 0, array, np.copysign(np.maximum(np.abs(array), _SMALLEST), array)), FLOAT
+        )
+    return b.space.constants.canonical(Value.constant(tensor.cast(FLOAT16, saturated), constant.name))
+
+
+def _counting_ops(ops: Sequence[Op], run: Run) -> set[Op]:
+    """Float ops on indices and positions that float16 could not hold or divide exactly."""
+    counted: set[Value] = set()  # floats made from integers and constants alone
+    wide: set[Value] = set()
+    kept = set()
+    for op in ops:
+        if not op.results or not (op.code in _LIGHT or op.code == "MatMul"):
+            continue
+        floats = [v for v in op.operands if element_dtype(v.type) is FLOAT]
+        live = [v for v in floats if v.tensor is None]
+        if op.code == "Cast" and op.input.type and not op.input.dtype.is_float:
+            live = []
+        elif (
+            not counted.issuperset(live)
+            or (not live and not all(run.ranges[v].integral for v in floats))
+            or (op.code == "MatMul" and not all(run.ranges[v].integral for v in floats))
+        ):
+            continue
+        results = [v for v in op.results if element_dtype(v.type) is FLOAT]
+        spans = [run.ranges[v] for v in results]
+        if any(v.tensor and run.ranges[v].magnitude > _MASK for v in floats) or (
+            op.code == "Mul"
+            and all(run.ranges[v].magnitude <= 1 for v in live)
+            and any((v.scalar or 0) < 0 for v in floats)
+        ):
+            continue  # a mask, not a count
+        counted.update(results)
+        inexact = any(run.ranges[v].magnitude > 1 for v in live) and not all(span.integral for span in spans)
+        large = any(run.ranges[v].magnitude > FLOAT16.exact_bounds[1] for v in (*floats, *results))
+        if inexact or large or not wide.isdisjoint(live):
+            kept.add(op)
+            settled = op.code in ("Sin", "Cos") or all(span.fits(FLOAT16) for span in spans)
+            wide.update(() if settled else results)
+    return kept
+
+
+def _overflowing_ops(module: Module, ops: Sequence[Op], run: Run) -> dict[Op, str]:
+    """Ops whose results may pass float16's largest value though their operands do not, and what follows them."""
+    summed = {op.input for op in ops if op.code in _SUMS}
+    for op in reversed(ops):
+        if op.code in having(Trait.RESHAPES) | {"Transpose"} and op.output in summed:
+            summed.add(op.input)
+    large = {v: "is bounded beyond float16" for v in module.graph.inputs if v.name in module.grants.ranges}
+    large = {
+        v: why
+        for v, why in large.items()
+        if element_dtype(v.type) is FLOAT and run.ranges[v].magnitude > _LARGEST
+    }
+    kept: dict[Op, str] = {}
+    for op in ops:
+        if (
+            op.code in _HEAVY
+            or op.code == "Cast"
+            or not op.results
+            or element_dtype(op.results[0].type) is not FLOAT
+        ):
+            continue
+        reason = next((large[v] for v in op.operands if v in large), None) or _starts_overflow(
+            op, summed, run
+        )
+        if reason is not None:
+            kept[op] = reason
+            shrinks = op.code not in _LIGHT or op.code in (
+                "Sqrt",
+                "Log",
+                "Div",
+                "Reciprocal",
+                "Tanh",
+                "Sigmoid",
+            )
+            if not shrinks and run.ranges[op.results[0]].magnitude > _LARGEST:
+                large.update(dict.fromkeys(op.results, reason))
+    return kept
+
+
+def _starts_overflow(op: Op, summed: set[Value], run: Run) -> str | None:
+    factor = (
+        next((abs(v.scalar) for v in op.operands if v.scalar), None) if op.code in ("Mul", "Div") else None
+    )
+    mask = op.code == "Mul" and any(
+        (v.scalar or 0) < -_LARGEST or (v.scalar or 0) > 1e30 for v in op.operands
+    )
+    if factor and not mask and not _SMALLEST_NORMAL <= factor <= _LARGEST and np.isfinite(factor):
+        return f"scales by {factor:g}"
+    squares = (op.code == "Pow" and op.operands[1].scalar == 2) or (
+        op.code == "Mul" and len(set(op.inputs)) == 1
+    )
+    if (squares or op.code == "Exp") and op.output in summed:
+        return "feeds a sum and may overflow" if run.ranges[op.output].magnitude > _LARGEST / 4096 else None
+    if op.code in ("ReduceSumSquare", "ReduceL2"):
+        return "squares its operand and may overflow"
+    if op.code in ("Mul", "Pow", "Exp", "Add", "Sub", "ReduceSum") and run.grants.ranges:
+        fits = all(run.ranges[v].magnitude <= _LARGEST for v in op.operands)
+        return "may overflow" if fits and run.ranges[op.output].magnitude > _LARGEST else None
+    return None
+
+
+def to_fp16(module: Module, run: Run) -> Module:
+    """Compute in float16, but for indices, and for what would overflow where the target allows."""
+    if run.grants.exact:
+        raise InputError("float16 changes rounding, which --exact forbids")
+    ops = list(module.graph.walk())
+    kept = _counting_ops(ops, run)
+    mixed = run.handler is None or run.handler.mixed_precision
+    for op, reason in _overflowing_ops(module, ops, run).items():
+        if op not in kept:
+            where = "it stays float32" if mixed else "the target has no float32 to keep it in"
+            run.note("overflow", f"{op.code} {op.label!r}: it, or what it reads, {reason}; {where}")
+            kept.update([op] * mixed)
+    chosen: dict[Value, dict[str, DType]] = {}
+    for group in type_groups(module.graph, lambda dtype: dtype is FLOAT):
+        for op, variable in group.members:
+            if op not in kept and _has_half_form(op, variable, run):
+                chosen[op.results[0]] = {
+                    v: FLOAT16 for v in _float_variables(op) if _has_half_form(op, v, run)
+                }
+
+    @rule(rounds=True)
+    def compute_in_half(op: Op, b: Builder) -> Sequence[Value | None] | None:
+        """Do an op in float16."""
+        if not op.results or (dtypes := chosen.pop(op.results[0], None)) is None:
+            return None
+        b.faithful = True
+        return retyped(op, b, dtypes, lambda value, _: _entering(value, b))
+
+    module = rewrite(module, run, RuleSet(compute_in_half), tidy=False, lowering=True, once=True)
+    run.adopt(module)
+    return rewrite(module, run, BRIDGES, lowering=True)
+
+
+def _float_variables(op: Op) -> list[str]:
+    bound = bound_values(op).items()
+    return [
+        v
+        for v, (operands, _) in bound
+        if operands and element_dtype(operands[0].type) is FLOAT and not why_fixed(op, v)
+    ]
+
+
+def _has_half_form(op: Op, variable: str, run: Run) -> bool:
+    formal = next(each for each in op.kind.operands if each.variable == variable)
+    if type_string(FLOAT16) not in formal.allowed or op.has(Trait.RANDOM) or op.code == "Range":
+        return False
+    handler = run.handler
+    takes = handler and [
+        handler.is_dtype_supported(op.code, formal.role, dtype) for dtype in (FLOAT, FLOAT16)
+    ]
+    return takes != [True, False]
+
+
+def _entering(value: Value, b: Builder) -> Value:
+    if value.tensor is not None:
+        return _narrowed(value, b)
+    source = b.producer(value, "Cast", "ConstantOfShape")
+    if source and source.code == "ConstantOfShape":
+        fill = _narrowed(Value.constant(source.attr("value") or Tensor.of([0], FLOAT), value.name), b)
+        return b.op("ConstantOfShape", source.input, value=fill.tensor)
+    if source and source.input.type and source.input.dtype in PLAIN:
+        return b.cast(source.input, FLOAT16)
+    return b.cast(value, FLOAT16)
