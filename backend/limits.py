@@ -131,8 +131,11 @@ class Limits:
             if value.tensor is not None:
                 return True
             op = around.producer(value)
-            if op is None or op.code not in self.folded_ops or any(v.tensor is None for v in op.operands[1:]):
+            if op is None or op.kind.code not in self.folded_ops:
                 return False
+            for parameter in op.inputs[1:]:
+                if parameter is not None and parameter.tensor is None:
+                    return False
             value = op.input
         return False
 

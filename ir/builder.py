@@ -18,7 +18,7 @@ from .infer import infer
 from .module import Module
 from .parameters import attribute_names
 from .schemas import NEWEST_OPSET, Dialect, OpKind, standard_kind, standard_op_types, type_string
-from .shapes.dims import Dim, Symbolic, dim_named, unknown
+from .shapes.dims import Dim, Symbolic, dim_named, is_static, unknown
 from .tensor import Tensor
 from .types import TensorType
 
@@ -95,7 +95,8 @@ class GraphBuilder:
                 if not isinstance(given, Value):
                     first = slots[0]
                     dtype = slot.dtype or (first.dtype if isinstance(first, Value) else FLOAT)
-                    given = self.constant(given if slot.scalar else np.ravel(given), dtype)
+                    listed = slot.scalar or (type(given) in (list, tuple) and is_static(given))
+                    given = self.constant(given if listed else np.ravel(given), dtype)
                 slots[slot.position] = given
         while slots and slots[-1] is None:
             slots.pop()

@@ -176,8 +176,9 @@ class Draw:
     def sizes(self, items: Any) -> Fixed:
         return Fixed(np.asarray(items, INT64.numpy))
 
-    def instance(self, *operands: Array | Fixed | Made | None, results: int = 1, **settings: Any) -> Instance:
-        """Operands, results and settings that this version lacks are left out."""
+    def instance(self, *operands: Array | Fixed | Made | None, **settings: Any) -> Instance:
+        """Operands, `results` (their count) and settings that this version lacks are left out."""
+        results = settings.pop("results", 1)
         kept = {name: item for name, item in settings.items() if item is not None and self.has(name)}
         most_operands, most_results = self.kind.operand_counts[-1], self.kind.result_counts[-1]
         return Instance(operands[:most_operands], kept, min(results, most_results))

@@ -79,7 +79,7 @@ class DType(IntEnum):
     @property
     def bits(self) -> int:
         """Stored width. Narrow types are packed in a file, though numpy gives each a byte."""
-        return _PACKED_BITS.get(self) or 8 * self.numpy.itemsize
+        return _bits(self)
 
     @property
     def bounds(self) -> tuple[float, float]:
@@ -137,6 +137,11 @@ _SPELLINGS |= {"half": FLOAT16, "boolean": BOOL}
 @cache
 def _to_numpy(dtype: DType) -> np.dtype[Any]:
     return np.dtype(tensor_dtype_to_np_dtype(dtype))
+
+
+@cache
+def _bits(dtype: DType) -> int:
+    return _PACKED_BITS.get(dtype) or 8 * dtype.numpy.itemsize
 
 
 @cache

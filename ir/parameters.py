@@ -8,16 +8,14 @@ from typing import Any
 from .definition import DEFINITIONS, OPAQUE
 from .errors import Declined, IllTyped
 from .graph import Op, Value
-from .schemas import NEWEST_OPSET, standard_kind
+from .schemas import every_version
 
 
 @cache
 def attribute_names(code: str) -> set[str]:
     """Every attribute and parameter that a standard op has in some opset."""
-    domain, _, op_type = code.rpartition(".")
-    kinds = filter(None, (standard_kind(op_type, opset, domain) for opset in range(1, NEWEST_OPSET + 1)))
     parameters = {each.name for each in DEFINITIONS.get(code, OPAQUE).parameters}
-    return {name for kind in kinds for name in kind.attribute_types} | parameters
+    return {name for kind in every_version(code) for name in kind.attribute_types} | parameters
 
 
 def parameter_operand(op: Op, name: str) -> Value | None:

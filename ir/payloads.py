@@ -23,6 +23,7 @@ Array: TypeAlias = NDArray[Any]
 BLOCK_BYTES = 1 << 20
 # A smaller file is simply read, which also makes it safe from being overwritten in place.
 MAP_ABOVE_BYTES = 1 << 22
+_CACHED_BYTES = 1 << 19  # a block of this size and its transpose fit the second-level cache
 _HUGE_PAGE = 1 << 21
 
 
@@ -160,7 +161,7 @@ class Transposed(Payload):
 
     def blocks(self) -> Iterator[Array]:
         view = self._view()
-        rows = max(1, BLOCK_BYTES // max(1, math.prod(view.shape[1:]) * view.itemsize))
+        rows = max(1, _CACHED_BYTES // max(1, math.prod(view.shape[1:]) * view.itemsize))
         try:
             for start in range(0, len(view), rows):
                 # Gathering in the source's order first keeps the transposition inside the cache.

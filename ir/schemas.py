@@ -244,6 +244,18 @@ def standard_kind(op_type: str, opset: int, domain: str = "") -> OpKind | None:
     return _interned(domain, op_type, schema.since_version, code)
 
 
+@cache
+def every_version(code: str) -> tuple[OpKind, ...]:
+    """The kinds that a standard op has had, oldest first."""
+    domain, _, op_type = code.rpartition(".")
+    newest = standard_kind(op_type, NEWEST_OPSET, domain)
+    found = []
+    while newest is not None:
+        found.append(newest)
+        newest = standard_kind(op_type, newest.version - 1, domain)
+    return tuple(reversed(found))
+
+
 @dataclass(frozen=True, eq=False)
 class Dialect:
     """The opsets and local functions that give op types their meaning."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from .definition import Statement, Trait
+from .definition import DEFINITIONS, OPAQUE, Statement, Trait
 from .errors import Declined, NeedsOpset
 from .graph import Op, Value, Verbatim
 from .intervals import Lookup
@@ -23,8 +23,7 @@ def restated(op: Op, opset: int, ranges: Lookup) -> Statement:
     low, high = sorted((op.kind.version, opset))
     # A step may turn the op into its successor, whose own later steps then apply.
     for version in range(low + 1, high + 1) if upward else range(high, low, -1):
-        kind = standard_kind(statement.code, version - 1 if upward else version)
-        for step in kind.definition.steps if kind else ():
+        for step in DEFINITIONS.get(statement.code, OPAQUE).steps:
             if step.version == version and (change := step.up if upward else step.down):
                 change(statement)
     kind = standard_kind(statement.code, opset)

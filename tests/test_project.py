@@ -20,7 +20,12 @@ from onnxlower.testing import Case, Subject
 
 ROOT = Path(__file__).parent.parent
 FORMATS = ROOT / "tests" / "formats"
-LAYERS = {"ir": [], "frontend": ["ir"], "backend": ["ir", "frontend"], "passes": ["ir", "frontend", "backend"]}
+LAYERS = {
+    "ir": [],
+    "frontend": ["ir"],
+    "backend": ["ir", "frontend"],
+    "passes": ["ir", "frontend", "backend"],
+}
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 

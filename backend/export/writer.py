@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import os
 import secrets
+import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -82,20 +84,47 @@ def _write_model(
         heads.append(wire.field_header(wire.INITIALIZER_FIELD, len(head) + tensor.nbytes) + head)
     length = len(graph) + sum(map(len, heads)) + sum(tensor.nbytes for _, tensor in weights)
     file.writelines([rest, wire.field_header(wire.GRAPH_FIELD, length), graph])
+    placed = []
     for head, (_, tensor) in zip(heads, weights, strict=True):
         file.write(head)
-        file.writelines(tensor.pieces())
+        placed.append((file.tell(), tensor))
+        file.seek(tensor.nbytes, os.SEEK_CUR)
+    _fill_in(file, placed)
+
+
+def _fill_in(file: BinaryIO, placed: list[tuple[int, Tensor]]) -> None:
+    """Write each tensor at its offset. With two threads, one transposes or converts while the other writes."""
+    lock = threading.Lock()
+    if placed and hasattr(os, "posix_fallocate"):  # a file that has its blocks already fills much faster
+        with suppress(OSError):
+            os.posix_fallocate(file.fileno(), 0, placed[-1][0] + placed[-1][1].nbytes)
+
+    def write(job: tuple[int, Tensor]) -> None:
+        offset, tensor = job
+        for piece in tensor.pieces():
+            with lock:
+                file.seek(offset)
+                offset += file.write(piece)
+
+    pool = ThreadPoolExecutor(2)
+    try:
+        list(pool.map(write, placed))
+    finally:
+        pool.shutdown(cancel_futures=True)
 
 
 def _write_external(file: BinaryIO, location: str, weights: list[tuple[onnx.TensorProto, Tensor]]) -> bytes:
     """Write the payloads, and return the part of the graph message that points to them."""
+    placed, end = [], 0
     for header, tensor in weights:
-        file.write(bytes(-file.tell() % (_PAGE if tensor.nbytes >= 16 * _PAGE else 64)))
+        offset = end + -end % (_PAGE if tensor.nbytes >= 16 * _PAGE else 64)
+        placed.append((offset, tensor))
+        end = offset + tensor.nbytes
         header.data_location = onnx.TensorProto.EXTERNAL
-        entries = {"location": location, "offset": file.tell(), "length": tensor.nbytes}
+        entries = {"location": location, "offset": offset, "length": tensor.nbytes}
         for key, item in entries.items():
             header.external_data.add(key=key, value=str(item))
-        file.writelines(tensor.pieces())
+    _fill_in(file, placed)
     return onnx.GraphProto(initializer=[header for header, _ in weights]).SerializeToString()
 
 

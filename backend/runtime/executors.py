@@ -31,7 +31,12 @@ def _reported(unsupported: bool = False) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # runtimes raise many classes with no common base
-        lacking = ("NOT_IMPLEMENTED", "official released onnx opset", "Unsupported model IR version")
+        lacking = (
+            "NOT_IMPLEMENTED",
+            "official released onnx opset",
+            "Unsupported model IR version",
+            "is not a registered",
+        )
         message = str(error) or type(error).__name__
         raise ExecutionError(message, unsupported or any(s in message for s in lacking)) from error
 

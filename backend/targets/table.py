@@ -8,9 +8,7 @@ from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
 
-import onnx
-
-from onnxlower.ir import DType, Formal, Op, TensorType, standard_kind
+from onnxlower.ir import DType, Formal, Op, TensorType, every_version
 
 from ..flat_gather import FLAT_GATHER
 from ..handler import BackendHandler
@@ -32,10 +30,7 @@ class Route:
 @cache
 def formals_by_role(code: str) -> Mapping[str, Formal]:
     """Every role that a standard op has had, with the types of its newest schema."""
-    domain, _, op_type = code.rpartition(".")
-    opsets = range(1, onnx.defs.onnx_opset_version() + 1)
-    kinds = filter(None, (standard_kind(op_type, opset, domain) for opset in opsets))
-    return {each.role: each for kind in kinds for each in (*kind.operands, *kind.results)}
+    return {each.role: each for kind in every_version(code) for each in (*kind.operands, *kind.results)}
 
 
 @dataclass(eq=False)

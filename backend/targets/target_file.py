@@ -256,15 +256,17 @@ class _Document:
         with _at("names"):
             codes = _codes(row.get("names", []))
         foreign = not codes or any("." in code for code in codes)
-        roles = {role for code in codes for role in formals_by_role(code)}
+
+        def roles() -> set[str]:
+            return {role for code in codes for role in formals_by_role(code)}
 
         def by_role(read: Callable[[Any], T]) -> Callable[[Any], dict[str, T]]:
             return lambda item: (
-                _each(item, read) if foreign else _table(item, dict.fromkeys(roles, read), "role")
+                _each(item, read) if foreign else _table(item, dict.fromkeys(roles(), read), "role")
             )
 
         def role_list(item: Any) -> frozenset[str]:
-            return frozenset(_names(item)) if foreign else _among("role", roles)(item)
+            return frozenset(_names(item)) if foreign else _among("role", roles())(item)
 
         def attributes(item: Any) -> dict[str, Limit]:
             known = _typed(item, dict) if foreign else set().union(*map(attribute_names, codes))

@@ -60,7 +60,7 @@ define(
 
 def element_index(op: Op, indices: Array) -> tuple[Array, ...]:
     """The numpy index that GatherElements reads and ScatterElements writes."""
-    index = list(np.indices(indices.shape, sparse=True))
+    index: list[Any] = list(np.indices(indices.shape, sparse=True))
     index[axis_of(op)] = indices
     return tuple(index)
 
@@ -226,7 +226,7 @@ def _one_hots(d: Draw) -> Instance:
         d.dtypes.setdefault("T1", INT64)
         d.dtypes.setdefault("T2", INT64)
     indices = d.fixed(d.numpy.integers(-depth - 1 if d.dtype().bounds[0] else 0, depth + 2, shape), 0)
-    values = d.one_of(d.fixed([0, 1], 2), d.data([2], 2))
+    values = d.fixed([0, 1], 2) if d.chance() else d.data([2], 2)
     return d.instance(indices, d.fixed(depth, 1), values, axis=d.maybe(d.axis(len(shape) + 1)))
 
 

@@ -85,7 +85,8 @@ def _choices(d: Draw) -> Instance:
     operands = [d.data(d.broadcastable(full), slot) for slot in range(3)]
     if d.chance(0.4):  # a mask
         fills = (0, 0, -0.0, -np.inf, -1e4) if d.dtype(1).is_float else (0, 1)
-        return d.instance(operands[0], *[operands[1], d.fixed(d.one_of(*fills), 1)][:: d.one_of(1, -1)])
+        mask, kept, fill = operands[0], operands[1], d.fixed(d.one_of(*fills), 1)
+        return d.instance(mask, kept, fill) if d.chance() else d.instance(mask, fill, kept)
     return d.instance(*operands)
 
 

@@ -150,7 +150,7 @@ def _labels(d: Draw, count: int, name: str = "classlabels_ints") -> dict[str, An
 
 
 def _dictionaries(d: Draw) -> Instance:
-    keys = d.one_of({"int64_vocabulary": [1, 0]}, {"string_vocabulary": ["1", "0"]})
+    keys: dict[str, Any] = d.one_of({"int64_vocabulary": [1, 0]}, {"string_vocabulary": ["1", "0"]})
     return d.instance(Made("map", (INT64 if "int64_vocabulary" in keys else STRING,)), **keys)
 
 

@@ -41,7 +41,7 @@ def spread(op: Op, per_group: Array) -> Array:
         return per_group.reshape(())
     axis = axis_of(op)
     if blocks:
-        return np.take(per_group, np.arange(static(op.input.shape)[axis]) // blocks, axis)
+        return np.asarray(np.take(per_group, np.arange(static(op.input.shape)[axis]) // blocks, axis))
     return per_group.reshape(-1, *[1] * (op.input.rank - axis - 1))
 
 

@@ -49,7 +49,7 @@ def _common_scale(op: Op) -> float | None:
     if policy == "stretch" or _given(op, "sizes") is None:
         return None
     before = static(op.input.shape[axis] for axis in resized_axes(op))
-    ratios = np.float32(parameter(op, "sizes")) / np.float32(before)
+    ratios = np.array(parameter(op, "sizes"), np.float32) / np.array(before, np.float32)
     return float(np.min(ratios) if policy == "not_larger" else np.max(ratios))
 
 
@@ -74,7 +74,9 @@ def _resized_shape(op: Op) -> Shape:
         if (scale := _common_scale(op)) is not None:
             axes = resized_axes(op)
             return tuple(
-                int(np.floor(np.float32(scale) * np.float32(size) + 0.5)) if axis in axes else size
+                int(np.floor(np.float32(scale) * np.float32(static([size])[0]) + 0.5))
+                if axis in axes
+                else size
                 for axis, size in enumerate(shape)
             )
         if (sizes := _given(op, "sizes")) is not None:

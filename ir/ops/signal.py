@@ -144,7 +144,13 @@ _WINDOW: dict[str, Any] = {
     "told_by_types": ("output_datatype",),
 }
 define("HannWindow BlackmanWindow", Trait.SOUND_BODY, Trait.CANCELS, **_WINDOW)
-define("HammingWindow", Trait.SOUND_BODY, Trait.CANCELS, steps=[Step(29, _old_coefficients_named, _only_old_coefficients)], **_WINDOW)
+define(
+    "HammingWindow",
+    Trait.SOUND_BODY,
+    Trait.CANCELS,
+    steps=[Step(29, _old_coefficients_named, _only_old_coefficients)],
+    **_WINDOW,
+)
 define(
     "MelWeightMatrix",
     Trait.CANCELS,

@@ -137,7 +137,7 @@ class Ranges:
     def remember(self, op: Op) -> None:
         """Keep judging these results by `op`: what a lowering replaces it with is harder to bound."""
         for value in op.outputs:
-            earlier = value and self._producers.get(value)
+            earlier = self._producers.get(value) if value else None
             if value is not None and (earlier is None or earlier.definition.ranges is None):
                 self._producers[value] = op
 
@@ -160,14 +160,13 @@ class Ranges:
         above._producers, above._known, above._equated = {}, {}, {}
         return above
 
-    def adopt(self, layer: Ranges, ops: Iterable[Op]) -> None:
+    def adopt(self, layer: Ranges | None, ops: Iterable[Op]) -> None:
         """Take over what a layer knows of the results of these ops."""
         for op in ops:
             for each in op.walk() if op.attrs.graphs else (op,):
                 self.remember(each)
-            for value in op.outputs if layer._equated else ():
-                if value is not None and value in layer._equated:
-                    self._known[value] = layer._equated[value]
+            if layer is not None and layer._equated:
+                self._known.update((v, layer._equated[v]) for v in op.results if v in layer._equated)
 
 
 def _sources(op: Op) -> list[Value]:

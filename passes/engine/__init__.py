@@ -7,12 +7,13 @@ from .importing import RuleSource, imported, rules_from
 from .journal import Application, Decline, Journal, Note, PassRecord
 from .legaliser import legalise
 from .legality import Legality, is_stale
-from .rules import Replacement, Rule, RuleSet, rule
+from .rules import CALL, Replacement, Rule, RuleSet, rule
 from .run import Run
 from .scratch import real_dtype
 
 __all__ = [
     "BUILT_IN_STEPS",
+    "CALL",
     "Application",
     "Builder",
     "Decline",

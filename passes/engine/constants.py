@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable
 
-from onnxlower.ir import Value
+from onnxlower.ir import INT64, Tensor, TensorType, Value, static
 
 # Weights that start alike but differ are rare. Many of them must not cost their number squared.
 _MAX_COMPARED = 4
@@ -19,22 +19,39 @@ class Constants:
 
     def canonical(self, constant: Value) -> Value:
         """The first constant seen with the same bits."""
-        found = self._first.get(constant) or (self._outer and self._outer._first.get(constant))
+        outer = self._outer or self
+        found = self._first.get(constant) or outer._first.get(constant)
         if found is None:
             assert constant.tensor is not None
-            fingerprint = constant.tensor.fingerprint()
-            found = (self._outer and self._outer._twin(constant, fingerprint)) or self._twin(
-                constant, fingerprint
+            fingerprint = (
+                (constant.type, constant.content) if constant.content else constant.tensor.fingerprint()
             )
+            found = outer._twin(constant, fingerprint)
+            if found is None and outer is not self:
+                found = self._twin(constant, fingerprint)
             if found is None:
                 found = constant
                 self._alike.setdefault(fingerprint, []).append(constant)
             self._first[constant] = found
         return found
 
+    def with_content(self, value: Value) -> Value:
+        """The constant that a value equals, if inference has worked out all its elements."""
+        key = (value.type, value.content)
+        if alike := self._alike.get(key) or (self._outer and self._outer._alike.get(key)):
+            return alike[0]
+        tensor = Tensor.of(value.content, value.dtype).reshaped(static(value.shape))
+        return self.canonical(Value.constant(tensor, value.name, value.notes))
+
+    def vector(self, items: tuple[int, ...]) -> Value:
+        """An int64 vector. The same few shapes and axes are asked for again and again."""
+        return self.with_content(Value("const", TensorType(INT64, (len(items),)), None, items))
+
     def _twin(self, constant: Value, fingerprint: Hashable) -> Value | None:
         for other in self._alike.get(fingerprint, ())[:_MAX_COMPARED]:
-            if other.tensor and constant.tensor and other.tensor.same_bits(constant.tensor):
+            if constant.content or (
+                other.tensor and constant.tensor and other.tensor.same_bits(constant.tensor)
+            ):
                 return other
         return None
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
+from typing import Protocol
 
 from onnxlower.ir import (
     OLDEST_REWRITTEN_OPSET,
@@ -34,8 +35,13 @@ MAX_REWRITES_PER_OP = 2_000_000
 MERGE, FOLD = BUILT_IN_STEPS = "common_subexpression", "fold_constants"
 
 Guard = Callable[[Op, list[Op], Space], bool]
-Fallback = Callable[[Op, Builder], Rewrite | None]
 OnDecline = Callable[[str, Op, Declined], None]
+
+
+class Fallback(Protocol):
+    def takes_up(self, node: Node) -> bool: ...
+
+    def mend(self, op: Op, b: Builder) -> Rewrite | None: ...
 
 
 def rewrite(
@@ -82,26 +88,23 @@ class _Driver:
         self.rewrites: Counter[int] = Counter()  # by the op of the main graph that they began at
 
     def work(self) -> None:
-        run, workspace = self.run, self.workspace
-        # A rule that failed may succeed for another target, in another opset, or once it is enabled.
-        conditions = (id(run.handler), run.dialect.opset, run.disabled)
-        forget, run.conditions = conditions != run.conditions, conditions
+        workspace, rules, fallback = self.workspace, self.rules, self.fallback
         workspace.prune()
         for node in workspace.nodes():
             node.generation = 0
-            if forget:
-                node.settled = ()
-            if self.fallback or self.rules not in node.settled or (self.tidy and FOLD not in node.settled):
+            untried = rules not in node.settled and rules.matching(node.op)
+            if untried or (self.tidy and FOLD not in node.settled) or (fallback and fallback.takes_up(node)):
                 workspace.enqueue(node)
         while (waiting := workspace.next()) is not None:
             self._visit(waiting)
+        workspace.prune()
 
     def _visit(self, node: Node) -> None:
         active = not self.run.stopped and node.generation < self.generations
         untidy = active and self.tidy and FOLD not in node.settled
         if untidy:
             self._merge_constants(node.op)
-        if node.outdated or self._lacks_types(node.op):
+        if node.outdated or (not node.op.kind.standard and self._lacks_types(node.op)):
             self._bring_up_to_date(node)
         if untidy and (self._merged(node) or self._folded(node)):
             return
@@ -114,11 +117,7 @@ class _Driver:
 
     def _lacks_types(self, op: Op) -> bool:
         """A user's operator may have been defined after the model was read."""
-        return (
-            not op.kind.standard
-            and op.definition.infer is not None
-            and any(v.type is None for v in op.results)
-        )
+        return op.definition.infer is not None and any(v.type is None for v in op.results)
 
     def _bring_up_to_date(self, node: Node) -> None:
         op, workspace = node.op, self.workspace
@@ -144,8 +143,10 @@ class _Driver:
 
     def _merge_constants(self, op: Op) -> None:
         for value in op.inputs:
-            if value is not None and value.tensor is not None and value in self.workspace.readers:
-                if (first := self.run.constants.canonical(value)) is not value:
+            if value is not None and value.tensor is not None:
+                if (
+                    first := self.run.constants.canonical(value)
+                ) is not value and value in self.workspace.readers:
                     self.workspace.replace(value, first)
 
     def _merged(self, node: Node) -> bool:
@@ -166,10 +167,11 @@ class _Driver:
     def _folded(self, node: Node) -> bool:
         op, b = node.op, self.builder
         first, head = op.outputs[0] if op.outputs else None, op.inputs[0] if op.inputs else None
-        promising = (first is not None and first.content is not None) or (
-            head is not None and head.tensor is not None
-        )
-        if not promising or FOLD in self.run.disabled:
+        known = first is not None and first.content is not None
+        if (
+            not (known or (head is not None and all(v is None or v.tensor for v in op.inputs)))
+            or FOLD in self.run.disabled
+        ):
             return False
         space = b.space = Space(self.run, node)
         b.start(op, "", self.lowering)
@@ -199,8 +201,9 @@ class _Driver:
     def _rewrite(self, node: Node) -> None:
         op = node.op
         candidates = () if self.rules in node.settled else self._candidates(op)
-        if not candidates and not self.fallback:
-            node.settled += (self.rules,)
+        fallback = self.fallback if self.fallback and self.fallback.takes_up(node) else None
+        if not candidates and not fallback:
+            node.settled += (self.rules,) * (self.rules not in node.settled)
             return
         space = self.builder.space = Space(self.run, node)
         vetoed = False
@@ -211,19 +214,22 @@ class _Driver:
                 vetoed = True  # another stage's guard may think otherwise
         if not vetoed and self.rules not in node.settled:
             node.settled += (self.rules,)
-        if self.fallback and (found := self.fallback(op, self.builder)) and self._commit(node, found):
+        if fallback and (found := fallback.mend(op, self.builder)) and self._commit(node, found):
             return
         self.workspace.watch(node, space.producers_asked, space.readers_asked)
 
     def _candidates(self, op: Op) -> list[Rule]:
         """The rules for the op, less those whose patterns need an operand that it does not have."""
-        definers, disabled = self.workspace.definers, self.run.disabled
+        if not (rules := self.rules.matching(op)):
+            return []
+        definers = self.workspace.definers
+        feeders = [node.op.kind.code for node in map(definers.get, op.inputs) if node]  # type: ignore[arg-type]
+        has_constant = any(value.tensor for value in op.inputs if value)
         return [
             each
-            for each in self.rules[op.kind.code]
-            if each.name not in disabled
-            if not each.feeders
-            or any(v in definers and definers[v].op.kind.code in each.feeders for v in op.inputs if v)
+            for each in rules
+            if not (each.feeders and each.feeders.isdisjoint(feeders))
+            if (has_constant or not each.needs_constant) and each.name not in self.run.disabled
         ]
 
     def _attempt(self, each: Rule, op: Op) -> Rewrite | None:

@@ -22,6 +22,7 @@ from .journal import Decline
 from .legality import Legality, is_stale
 from .rules import Rule, RuleSet
 from .run import Run
+from .workspace import Node
 
 # Limits on the search for one op. The longest way among the built-in rules is about half as deep.
 MAX_DEPTH = 24
@@ -49,8 +50,7 @@ def legalise(
     A rule may leave illegal ops of the types in `bridges`: `cleanup` cancels those that meet. A `preferred`
     rule is taken whatever it costs. With `borrow`, a rule may make an op of a later opset, to be lowered in turn.
     """
-    run.focus(module)
-    if not any(wanted(op) and legality.refusals(op, run) for op in module.graph.walk()):
+    if not any(map(wanted, legality.refused(module, run))):
         return module
     offered = RuleSet(*run.own_rules, rules_from(run.handler.rules if run.handler else ()), rules)
     tiers = [
@@ -59,9 +59,7 @@ def legalise(
         RuleSet(*(each for each in offered if each.last_resort)),
     ]
     search = _Search(run, legality, tiers, bridges, wanted, borrow)
-    return rewrite(
-        module, run, cleanup, tidy=tidy, lowering=True, guard=legality.allows, fallback=search.mend
-    )
+    return rewrite(module, run, cleanup, tidy=tidy, lowering=True, guard=legality.allows, fallback=search)
 
 
 class Way(NamedTuple):
@@ -118,8 +116,11 @@ class _Search:
         self.asking_facts: set[Hashable] = set()  # forms whose answer depends on the operands' ranges
         self.turn = _Turn()
 
+    def takes_up(self, node: Node) -> bool:
+        return self.wanted(node.op) and self.legality.refuses(node, self.run)
+
     def mend(self, op: Op, b: Builder) -> Rewrite | None:
-        if not self.wanted(op) or not (refusals := self._to_mend(op, b)):
+        if not (refusals := self._to_mend(op, b)):
             return None
         self.b, self.turn, b.borrows = b, _Turn(), self.borrow
         try:
@@ -140,7 +141,8 @@ class _Search:
 
     def _to_mend(self, op: Op, b: Builder) -> list[Refusal]:
         legality, handler = self.legality, self.legality.handler
-        everything = legality.all_refusals(op, b.space)
+        assert b.space.node is not None
+        everything = legality.of_node(b.space.node, self.run)
         refusals = [each for each in everything if each.cause in legality.causes]
         if not refusals or legality.enters(op, b.space) or legality.leaves(op, b.space):
             return []
@@ -257,7 +259,7 @@ class _Search:
         return [
             each
             for tier in tiers
-            for each in tier[op.kind.code]
+            for each in tier.matching(op)
             if not causes.isdisjoint(each.mends)
             and each.name not in self.run.disabled
             and history.count(each.name) < 2

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from onnxlower.backend import BackendHandler, Cause, Refusal, Surroundings
-from onnxlower.ir import Dialect, Op, Trait, Value
+from onnxlower.ir import Dialect, Module, Op, Trait, Value
 
+from .run import Run
 from .space import Space
-from .workspace import Block
+from .workspace import Block, Node
 
 # An edge has a Cast and a Reshape or two. Following longer chains would make them cost their length squared.
 _MAX_ADAPTERS = 16
@@ -42,6 +44,22 @@ class Legality:
 
     def refusals(self, op: Op, around: Surroundings) -> list[Refusal]:
         return [each for each in self.all_refusals(op, around) if each.cause in self.causes]
+
+    def of_node(self, node: Node, run: Run) -> list[Refusal]:
+        """All the objections to an op of the graph. The target is asked again only once the op is disturbed."""
+        if self.handler is not run.handler or self.handler is None:
+            return self.all_refusals(node.op, run)
+        if node.refusals is None:
+            node.refusals = self.all_refusals(node.op, run)
+        return node.refusals
+
+    def refuses(self, node: Node, run: Run) -> bool:
+        found = self.of_node(node, run)
+        return bool(found) and any(each.cause in self.causes for each in found)
+
+    def refused(self, module: Module, run: Run) -> Iterator[Op]:
+        run.focus(module)
+        return (node.op for node in run.workspace.nodes() if self.refuses(node, run))
 
     def is_legal(self, op: Op, space: Space) -> bool:
         return not self.refusals(op, space) or self.enters(op, space)

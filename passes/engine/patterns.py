@@ -235,3 +235,9 @@ class Parser:
         except ValueError:
             raise InputError(f"the pattern {self.text!r} cannot have {ast.unparse(keyword)!r}") from None
         return keyword.arg or "", tuple(item) if isinstance(item, list) else item
+
+
+def is_constant(pattern: Pattern) -> bool:
+    return isinstance(pattern, Number) or (
+        isinstance(pattern, Leaf) and pattern.accepts in (_LEAVES["const"], _LEAVES["scalar"])
+    )

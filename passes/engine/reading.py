@@ -31,7 +31,7 @@ class _Operands(list[Any]):
         return super().__getitem__(index)
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self[:])
+        return iter(list(self[:]))
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, list | tuple) and self[:] == list(other)
@@ -51,19 +51,23 @@ class Watched(Op):
     unread: set[str]
 
     def __init__(self, op: Op, unread: set[str]) -> None:
-        for name in ("kind", "outputs", "name", "origin", "notes"):
-            object.__setattr__(self, name, getattr(op, name))
-        object.__setattr__(self, "plain", op)
-        object.__setattr__(self, "unread", unread)
+        put = object.__setattr__  # an op is frozen
+        put(self, "kind", op.kind)
+        put(self, "outputs", op.outputs)
+        put(self, "plain", op)
+        put(self, "unread", unread)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.plain, name)
 
     @property
-    def attrs(self) -> Attributes:  # type: ignore[override]
+    def attrs(self) -> Attributes:
         """Whoever takes them all, as `b.like` does, passes them all on."""
         self.unread.difference_update(self.plain.attrs)
         return self.plain.attrs
 
     @property
-    def inputs(self) -> Any:  # type: ignore[override]
+    def inputs(self) -> Any:
         return _Operands(self, range(len(self.plain.inputs)))
 
     @property
@@ -81,7 +85,3 @@ class Watched(Op):
     def attr(self, name: str, default: Any = None) -> Any:
         self.unread.discard(name)
         return self.plain.attr(name, default)
-
-
-def unwatched(op: Op) -> Op:
-    return op.plain if isinstance(op, Watched) else op

@@ -13,11 +13,13 @@ from onnxlower.backend import Cause
 from onnxlower.ir import Declined, InputError, Op, Trait, Value, having, unknown_name
 
 from .builder import Builder
-from .patterns import MATCHED, Context, Parser, Tree, chain
+from .patterns import MATCHED, Context, Parser, Tree, chain, is_constant
 from .reading import Watched, settings_in_use
 
 # None means that the op is not the rule's pattern. To give a reason, raise Declined.
 Replacement: TypeAlias = Value | Sequence[Value | None] | None
+# As a pattern, it matches a call of any of the model's own functions.
+CALL = "local function.call"
 _BUILT_IN = __name__.removesuffix("engine.rules")
 
 
@@ -54,6 +56,11 @@ class Rule:
         return frozenset(code for trees in inner for code in trees[0].codes) if all(inner) else frozenset()
 
     @cached_property
+    def needs_constant(self) -> bool:
+        """Whether the pattern asks for a constant among the root's operands."""
+        return bool(self.trees) and all(any(map(is_constant, tree.operands)) for tree in self.trees)
+
+    @cached_property
     def _takes_the_root_alone(self) -> bool:
         return (
             all(tree.open_ended and not tree.operands and not tree.settings for tree in self.trees)
@@ -63,7 +70,8 @@ class Rule:
     def __call__(self, op: Op, b: Builder) -> Replacement:
         if self._takes_the_root_alone:
             seen = self._watched(op)
-            return self._checked(self.function(seen, b), [seen])
+            found = self.function(seen, b)
+            return found if seen is op else self._checked(found, [seen])
         for tree in self.trees:
             if op.kind.code in tree.codes and (found := self._first_match(tree, op, b)) is not None:
                 return found
@@ -196,6 +204,11 @@ class RuleSet:
 
     def __iter__(self) -> Iterator[Rule]:
         return iter(self.rules)
+
+    def matching(self, op: Op) -> tuple[Rule, ...]:
+        """The rules whose patterns may have this op at their root."""
+        found = self[op.kind.code]
+        return tuple(dict.fromkeys(found + self[CALL])) if op.kind.function else found
 
     def __getitem__(self, code: str) -> tuple[Rule, ...]:
         if code not in self._by_code:

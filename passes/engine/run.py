@@ -52,7 +52,7 @@ class Run(Remembering):
         self.constants = Constants()
         self.ranges = Ranges(module)
         self.workspace = Workspace(module.graph)
-        self.conditions: Hashable = None  # under which the workspace's ops were settled
+        self._conditions: Hashable = None  # under which the workspace's ops were judged
 
     def trial(self, module: Module) -> Run:
         """A run with the same choices, whose work does not count."""
@@ -66,10 +66,15 @@ class Run(Remembering):
             self.workspace = Workspace(module.graph)
             for op in module.graph.walk():
                 self.ranges.remember(op)
+        # A rule that failed may succeed for another target, in another opset, or once it is enabled.
+        if (conditions := (id(self.handler), self.dialect.opset, self.disabled)) != self._conditions:
+            self._conditions = conditions
+            for node in self.workspace.nodes():
+                node.settled, node.refusals = (), None
 
     def producer(self, value: Value) -> Op | None:
         node = self.workspace.definers.get(value)
-        return node and node.op
+        return node.op if node else None
 
     def bounds(self, value: Value) -> tuple[float, float]:
         found = self.ranges[value]

@@ -4,11 +4,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from functools import lru_cache
 from itertools import islice
 from typing import Any
-
-import numpy as np
 
 from onnxlower.backend import BackendHandler, Cause, Refusal
 from onnxlower.ir import (
@@ -33,7 +30,6 @@ from onnxlower.ir import (
     OpKind,
     Origin,
     Range,
-    Tensor,
     Trait,
     Value,
     element_dtype,
@@ -43,7 +39,6 @@ from onnxlower.ir import (
     is_static,
     may_round,
     standard_kind,
-    static,
 )
 
 from .journal import Note
@@ -213,8 +208,8 @@ class Scratch(GraphBuilder):
     # Making ops
 
     def constant(self, data: Any, dtype: DType | None = None) -> Value:
-        if dtype is INT64 and isinstance(data, np.ndarray) and data.ndim == 1 and data.size <= 16:
-            return self.space.constants.canonical(_vector(tuple(data.tolist())))
+        if dtype is INT64 and type(data) in (list, tuple) and is_static(data):
+            return self.space.constants.vector(tuple(data))
         return self.space.constants.canonical(super().constant(data, dtype))
 
     def multi(self, code: str, count: int, /, *operands: Operand, **parameters: Any) -> list[Value]:
@@ -259,8 +254,7 @@ class Scratch(GraphBuilder):
             and is_static(first.content)
             and len(op.outputs) == 1
         ):
-            tensor = Tensor.of(first.content, first.dtype).reshaped(static(first.shape))
-            return [constants.canonical(Value.constant(tensor, first.name, first.notes))]
+            return [constants.with_content(first)]
         if any(value is not None and value.tensor is None for value in op.inputs) or not is_foldable(op):
             return None
         key = (op.kind, op.attrs.key, op.inputs, len(op.outputs))
@@ -293,12 +287,6 @@ class Scratch(GraphBuilder):
                 return 0
         freed = sum(tensor.nbytes for value, tensor in tensors.items() if not self.is_shared(value))
         return made - freed - _NODE_BYTES
-
-
-@lru_cache(maxsize=1 << 12)
-def _vector(items: tuple[int, ...]) -> Value:
-    """The same few shapes and axes are asked for again and again."""
-    return Value.constant(Tensor.of(items, INT64), "const")
 
 
 def real_dtype(handler: BackendHandler | None) -> DType:

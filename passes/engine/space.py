@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from onnxlower.backend import Remembering
 from onnxlower.ir import Dialect, Op, Range, Symbolic, Value
 
+from ..analysis.ranges import Ranges
 from .constants import Constants
 from .run import Run
 from .workspace import MAX_READERS, Block, Node
@@ -18,11 +19,30 @@ class Space(Remembering):
     def __init__(self, run: Run, node: Node | None = None) -> None:
         self.run, self.node, self.memo = run, node, run.memo
         self.made: dict[Value, Op] = {}
-        self.constants = Constants(run.constants)
-        self.ranges = run.ranges.layer()
         self.producers_asked: list[Value] = []
         self.readers_asked: list[Value] = []
         self.facts_asked = 0
+        self._constants: Constants | None = None
+        self._ranges: Ranges | None = None
+        self._unseen: list[Op] = []  # ops that the ranges have not been told of yet
+
+    # Most turns need neither of these, so they are made on demand.
+
+    @property
+    def constants(self) -> Constants:
+        if self._constants is None:
+            self._constants = Constants(self.run.constants)
+        return self._constants
+
+    @property
+    def ranges(self) -> Ranges:
+        if self._ranges is None:
+            self._ranges = self.run.ranges.layer()
+        for op in self._unseen:
+            for each in op.walk() if op.attrs.graphs else (op,):
+                self._ranges.remember(each)
+        self._unseen.clear()
+        return self._ranges
 
     @property
     def dialect(self) -> Dialect:
@@ -32,8 +52,7 @@ class Space(Remembering):
         for value in op.outputs:
             if value is not None:
                 self.made[value] = op
-        for each in op.walk() if op.attrs.graphs else (op,):
-            self.ranges.remember(each)
+        self._unseen.append(op)
 
     def producer(self, value: Value) -> Op | None:
         if (op := self.made.get(value)) is not None:
@@ -72,11 +91,12 @@ class Space(Remembering):
 
     def size_source(self, dim: Symbolic) -> tuple[Value, int] | None:
         """A value that has this size and can be read here, with the axis."""
-        found = self.node and self.run.workspace.size_source(dim, self.node)
+        found = self.run.workspace.size_source(dim, self.node) if self.node else None
         self.producers_asked += found[:1] if found else ()
         return found
 
     def keep(self, history: Iterable[Op], values: Iterable[Value | None]) -> None:
         """Hand the run what it has to know of an accepted rewrite: its ops' ranges, and its constants."""
-        self.run.ranges.adopt(self.ranges, history)
-        self.run.constants.adopt(self.constants, {value for value in values if value and value.tensor})
+        self.run.ranges.adopt(self._ranges, history)
+        if self._constants is not None:
+            self.run.constants.adopt(self._constants, {value for value in values if value and value.tensor})

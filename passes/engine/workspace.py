@@ -11,6 +11,7 @@ from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from heapq import heappop, heappush
 
+from onnxlower.backend import Refusal
 from onnxlower.ir import Graph, Op, Symbolic, Value, is_static
 
 # Positions sort in running order. What replaces the op at (3, LAST) stands at (3, 0, LAST), (3, 1, LAST)
@@ -43,6 +44,7 @@ class Node:
     settled: tuple[Hashable, ...] = ()  # what has been tried on it in vain since it was last disturbed
     outdated: bool = False  # an operand has been replaced, or a nested graph has changed
     alive: bool = True
+    refusals: list[Refusal] | None = None  # the target's, once it has been asked
 
     def precedes(self, other: Node) -> bool:
         """Whether its results are defined wherever the other one runs."""
@@ -68,6 +70,7 @@ class Workspace:
         # Nodes to wake when a value's producer changes, and when its readers do.
         self._watching_producer: dict[Value, set[Node]] = {}
         self._watching_readers: dict[Value, set[Node]] = {}
+        self._pruned = False
         self._heap: list[Position] = []
         self._queued: dict[Position, Node] = {}
         self.inputs = frozenset(graph.inputs)
@@ -129,7 +132,7 @@ class Workspace:
 
     def disturb(self, node: Node) -> None:
         if node.alive:
-            node.settled = ()
+            node.settled, node.refusals = (), None
             self.enqueue(node)
 
     def _wake_readers(self, value: Value) -> None:
@@ -152,12 +155,16 @@ class Workspace:
         added = [self._added(op, (*stem, index, _LAST), node.block) for index, op in enumerate(ops)]
         for each in added:
             each.generation = node.generation + 1
-            for inner in [each] + [inner for block in each.nested for inner in self.nodes(block)]:
-                self.enqueue(inner)
+            self.enqueue(each)
+            for block in each.nested:
+                self._pruned = False
+                for inner in self.nodes(block):
+                    self.enqueue(inner)
         for old, new in aliases.items():
             self.replace(old, new)
-        for value in node.op.results:
-            self._wake_readers(value)
+        for value in node.op.outputs:
+            if value is not None and value not in aliases:
+                self._wake_readers(value)
         self._remove(node)
         return added
 
@@ -186,9 +193,10 @@ class Workspace:
 
     def prune(self) -> None:
         """Remove the ops on which no output depends."""
-        for node in list(self.nodes()):
+        for node in () if self._pruned else list(self.nodes()):  # later, each edit removes what it strands
             if node.alive and self._is_dead(node):
                 self._remove(node)
+        self._pruned = True
 
     def frozen(self, block: Block) -> Graph:
         if block.changed:
@@ -250,7 +258,8 @@ class Workspace:
     def _read(self, value: Value, reader: Node | Block, count: int) -> None:
         readers = self.readers.setdefault(value, {})
         readers[reader] = readers.get(reader, 0) + count
-        self._readers_changed(value)
+        if value in self._watching_readers:
+            self._readers_changed(value)
 
     def _is_dead(self, node: Node) -> bool:
         return self.readers.keys().isdisjoint(node.op.outputs)
@@ -276,7 +285,8 @@ class Workspace:
     def _unread(self, reader: Node | Block, values: Iterable[Value | None]) -> list[Node]:
         """Withdraw a reader, and return the nodes that this leaves dead."""
         dead = []
-        for value in (self.current(value) for value in values if value is not None):
+        for given in filter(None, values):
+            value = self.current(given)
             readers = self.readers.get(value)
             if readers is not None and readers.pop(reader, 0):
                 if not readers:

@@ -52,7 +52,7 @@ def configured(
     opset: int | None = None,
 ) -> Pipeline:
     """The passes with these choices made before them. They end in the opset, if one is given."""
-    sources = [rules] if isinstance(rules, str | os.PathLike | Rule | ModuleType) else rules
+    sources: Any = [rules] if isinstance(rules, str | os.PathLike | Rule | ModuleType) else rules
     listed = _Listed(
         each for one in sources for each in (RuleSet(one) if isinstance(one, ModuleType) else [one])
     )

@@ -75,10 +75,9 @@ def _best_opset(module: Module, run: Run, handler: BackendHandler) -> int:
     legality = Legality(handler, frozenset({Cause.OPSET}))
 
     def objections(candidate: Module, around: Run) -> int:
-        refused = sum(bool(legality.refusals(op, around)) for op in candidate.graph.walk())
+        refused = len(list(legality.refused(candidate, around)))
         return refused + (not low <= candidate.opset <= high)
 
-    run.focus(module)
     if "" not in module.dialect.opsets or not (fewest := objections(module, run)):
         return opset
     nearest = min(max(opset, low), high)
@@ -151,7 +150,7 @@ def legalise_ops(module: Module, run: Run) -> Module:
         )
 
     def left(result: Module) -> int:
-        return sum(op.code != "Cast" and bool(legality.refusals(op, run)) for op in result.graph.walk())
+        return sum(op.code != "Cast" for op in legality.refused(result, run))
 
     run.needs_opset = False
     module = mended(module)

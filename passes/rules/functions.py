@@ -9,7 +9,7 @@ from onnxlower.backend import Cause
 from onnxlower.frontend import expand
 from onnxlower.ir import Declined, Graph, IllTyped, InputError, Op, Trait, Value, require
 
-from ..engine import Builder, is_stale, rule
+from ..engine import CALL, Builder, is_stale, rule
 from .versions import in_this_opset, softmax_on_the_last_axis
 
 Results = Sequence[Value | None]
@@ -88,10 +88,10 @@ def inlined(op: Op, b: Builder) -> Results:
     return [value and copier.of(value) for value in results]
 
 
-@rule(mends=Cause, last_resort=True)
-def expand_call(op: Op, b: Builder) -> Results | None:
+@rule(CALL, mends=Cause, last_resort=True)
+def expand_call(op: Op, b: Builder) -> Results:
     """Replace a call by the body that the model gives its function."""
-    return inlined(op, b) if op.kind.function else None
+    return inlined(op, b)
 
 
 # Many of the standard's bodies only say what an op means: Softplus's overflows and LayerNormalization's cancels.

@@ -28,7 +28,7 @@ def with_opset(module: Module, run: Run, opset: int) -> Module:
         )
     finally:
         run.fuel = fuel
-    if stuck := next((op for op in moved.graph.walk() if legality.refusals(op, run)), None):
+    if stuck := next((op for op in moved.graph.walk() if legality.all_refusals(op, run)), None):
         declines = [each for value in stuck.results for each in run.journal.declines.pop(value, ())]
         run.adopt(module)
         reason = f"{stuck.code} {stuck.label!r} cannot move to opset {opset}"

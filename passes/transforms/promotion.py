@@ -9,7 +9,7 @@ from onnxlower.backend import Cause
 from onnxlower.ir import BOOL, FLOAT, PLAIN, Declined, DType, Module, Op, Value
 
 from ..analysis.type_groups import Group, bound_values, type_groups
-from ..engine import Builder, RuleSet, Run, real_dtype, rewrite, rule
+from ..engine import Builder, Legality, RuleSet, Run, real_dtype, rewrite, rule
 from ..rules.casts import destinations, retypable_variables, takes
 from ..rules.retyping import carrier_of, prove_retyping, retyped
 from ..rules.simplify import BRIDGES
@@ -85,10 +85,7 @@ def retype_regions(module: Module, run: Run) -> Module:
     """Move the refused ops of a group, with all that lie between them, to one legal type."""
     handler = run.handler
     assert handler is not None
-    run.focus(module)
-    refused = {
-        op for op in module.graph.walk() if any(r.cause is Cause.DTYPE for r in handler.refusals(op, run))
-    }
+    refused = set(Legality(handler, frozenset({Cause.DTYPE})).refused(module, run))
     dtypes = {dtype for op in refused for dtype in retypable_variables(op).values()} - {real_dtype(handler)}
     moves = Moves(run)
     for group in type_groups(module.graph, dtypes.__contains__) if dtypes else ():

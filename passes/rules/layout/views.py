@@ -28,8 +28,13 @@ from ...engine import Builder
 Tag = TypeVar("Tag", bound=Hashable)
 
 
-def refine(first: Sequence[Dim], second: Sequence[Dim]) -> list[tuple[Dim, int, int]] | None:
+def refine(first: Sequence[Dim], second: Sequence[Dim]) -> Sequence[tuple[Dim, int, int]] | None:
     """The digits that both shapes are made of, each with the axis that it is part of in either."""
+    return _refined(tuple(first), tuple(second))
+
+
+@lru_cache(maxsize=4096)
+def _refined(first: Shape, second: Shape) -> tuple[tuple[Dim, int, int], ...] | None:
     if 0 in first or 0 in second:
         return None
     left = [(size, axis) for axis, size in enumerate(first) if size != 1][::-1]
@@ -46,7 +51,7 @@ def refine(first: Sequence[Dim], second: Sequence[Dim]) -> list[tuple[Dim, int, 
             else:
                 return None
         digits.append((a, i, j))
-    return None if left or right else digits
+    return None if left or right else tuple(digits)
 
 
 def runs(shape: Iterable[Dim], tags: Iterable[Tag]) -> tuple[list[Dim], list[Tag]]:
@@ -80,6 +85,11 @@ class View(NamedTuple):
 
     @staticmethod
     def of(shape: Sequence[Dim], perm: Sequence[int]) -> View:
+        return View._of(tuple(shape), tuple(perm))
+
+    @staticmethod
+    @lru_cache(maxsize=4096)  # the layers of a model repeat the same few views
+    def _of(shape: Shape, perm: tuple[int, ...]) -> View:
         rank = {axis: i for i, axis in enumerate(a for a, size in enumerate(shape) if size != 1)}
         blocks: list[list[int]] = []
         for axis in (axis for axis in perm if axis in rank):
@@ -115,6 +125,10 @@ class View(NamedTuple):
         """Both views as one, if their digits allow it."""
         if not self.moves or not later.moves:
             return self if self.moves else later
+        return self._composed(later)
+
+    @lru_cache(maxsize=4096)  # noqa: B019  (a view is a small value)
+    def _composed(self, later: View) -> View | None:
         if (digits := refine(self.shape, later.digits)) is None:
             return None
         source = sorted(range(len(digits)), key=lambda i: self.perm[digits[i][1]])

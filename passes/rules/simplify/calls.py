@@ -6,15 +6,13 @@ from collections.abc import Sequence
 
 from onnxlower.ir import Op, Value, ops
 
-from ...engine import Builder, rule
+from ...engine import CALL, Builder, rule
 from ..functions import inlined
 
 
-@rule()
+@rule(CALL)
 def inline_function(op: Op, b: Builder) -> Sequence[Value | None] | None:
     """Replace a call by its body, unless the target takes the call as an op of its own."""
-    if op.kind.function is None:
-        return None
     handler = b.handler
     if handler and handler.supported_dtypes(op.code, op.kind.operand(0).role) and b.accepts(op.output):
         return None

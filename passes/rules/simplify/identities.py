@@ -62,20 +62,19 @@ def cast_like_as_cast(op: Op, b: Builder) -> Value:
     return b.op("Cast", op.input, to=op.operands[1].dtype, **op.attrs)
 
 
-@rule("Add", "Sub", "Mul", "Div", "Pow", "And", "Or", "Xor")
-def neutral_operand(op: Op, b: Builder) -> Value | None:
-    """x + 0, x * 1 and their kin. Adding +0.0 turns -0.0 into +0.0, so it needs a grant."""
-    first, second = op.operands
-    for kept, other in ((first, second), (second, first))[: 1 + (op.has(Trait.COMMUTATIVE))]:
-        number = uniform(other)
-        if number != (op.code in ("Mul", "Div", "Pow", "And")) or kept.shape != op.output.shape:
-            continue
-        changes_sign = (
-            op.code in ("Add", "Sub") and kept.dtype.is_float and np.signbit(number) == (op.code == "Sub")
-        )
-        if not changes_sign or b.assumes(NO_SIGNED_ZEROS):
-            return kept
-    return None
+@rule("(Add | Sub | Or | Xor)(x, const(zero))")
+def neutral_zero(op: Op, x: Value, zero: Value, b: Builder) -> Value | None:
+    """x + 0 and its kin. Adding +0.0 turns -0.0 into +0.0, so it needs a grant."""
+    if x.shape != op.output.shape or (number := uniform(zero)) != 0:
+        return None
+    changes_sign = x.dtype.is_float and np.signbit(number) == (op.code == "Sub")
+    return x if not changes_sign or b.assumes(NO_SIGNED_ZEROS) else None
+
+
+@rule("(Mul | Div | Pow | And)(x, const(one))")
+def neutral_one(op: Op, x: Value, one: Value, b: Builder) -> Value | None:
+    """x 1 and its kin."""
+    return x if x.shape == op.output.shape and uniform(one) == 1 else None
 
 
 @rule("Not(Not(x)) | Neg(Neg(x)) | BitwiseNot(BitwiseNot(x))")

@@ -10,7 +10,7 @@ from ..layout.placement import free_axes, layout_of
 from ..layout.transposes import permuted
 from ..layout.views import IN_ORDER, View, axis_after, traced
 
-_VIEWS = ("Transpose", *having(Trait.RESHAPES))
+_VIEWS = ("Transpose", *sorted(having(Trait.RESHAPES)))
 
 
 @rule(Trait.RESHAPES)
@@ -46,16 +46,18 @@ def transpose_chain(op: Op, b: Builder) -> Value | None:
     return None
 
 
-@rule(Trait.RESHAPES, "Transpose")
+@rule(*_VIEWS)
 def view_chain(op: Op, b: Builder) -> Value | None:
     """Transposes compose through Reshapes, and one Transpose may stand for a whole chain."""
-    if b.producer(op.input, *_VIEWS) is None or not is_static(shape := op.output.shape):
+    feeder = b.producer(b.unreshaped(op.input) if op.has(Trait.RESHAPES) else op.input, *_VIEWS)
+    if feeder is None or not is_static(shape := op.output.shape):
         return None
     own = View.of(op.input.shape, permutation(op)) if op.code == "Transpose" else IN_ORDER
-    source, earlier, _ = traced(b, op.input)
-    if (whole := earlier.then(own)) is not None and earlier.moves and not whole.moves:
-        return b.reshape(source, shape)
     source, earlier, passed = traced(b, op.input, private=True)
+    # Views that cancel are dropped even if something else reads what lies between them.
+    first, longest, _ = traced(b, op.input) if b.producer(source, *_VIEWS) else (source, earlier, passed)
+    if (whole := longest.then(own)) is not None and longest.moves and not whole.moves:
+        return b.reshape(first, shape)
     if (
         source is op.input
         or (whole := earlier.then(own)) is None

@@ -51,8 +51,8 @@ def slices_as_split(op: Op, b: Builder) -> Value | None:
     if not b.is_shared(op.input) or (own := _stretch(op)) is None:
         return None
     axis, taken = own
-    siblings = (_stretch(each) for each in b.readers(op.input) if each.code == "Slice")
-    parts = sorted({(r.start, r.stop) for a, r in filter(None, siblings) if a == axis})
+    siblings = (stretch for each in b.readers(op.input) for stretch in _stretches(each))
+    parts = sorted({(r.start, r.stop) for a, r in siblings if a == axis})
     ends = [0, *(stop for _, stop in parts)]
     if len(parts) < 2 or parts != list(pairwise(ends)) or ends[-1] != op.input.shape[axis]:
         return None
@@ -61,6 +61,15 @@ def slices_as_split(op: Op, b: Builder) -> Value | None:
     return b.split(op.input, axis, [stop - start for start, stop in parts])[
         parts.index((taken.start, taken.stop))
     ]
+
+
+def _stretches(op: Op) -> list[tuple[int, range]]:
+    """What a Slice takes, or a Split that another Slice has become already."""
+    if op.code != "Split":
+        return [stretch] if op.code == "Slice" and (stretch := _stretch(op)) else []
+    axis = axis_of(op)
+    ends = [0, *accumulate(static(part.shape[axis] for part in op.results))]
+    return [(axis, range(*pair)) for pair in pairwise(ends)]
 
 
 def _stretch(op: Op) -> tuple[int, range] | None:

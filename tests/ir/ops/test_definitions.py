@@ -118,7 +118,9 @@ def test_shapes_are_known_and_pass_the_checker(code):
         assert sum(value.known_shape is not None for value in outputs) >= 0.8 * len(outputs)
     for module in modules:
         proto = onnxlower.to_proto(module)
-        if all(value.known_shape is not None for value in module.graph.outputs) and onnx_gets_the_ranks(proto):
+        if all(value.known_shape is not None for value in module.graph.outputs) and onnx_gets_the_ranks(
+            proto
+        ):
             onnx.checker.check_model(proto, full_check=True)
 
 
@@ -131,7 +133,10 @@ def onnx_gets_the_ranks(proto):
         inferred = onnx.shape_inference.infer_shapes(bare, check_type=True, strict_mode=True)
     except onnx.shape_inference.InferenceError:
         return False
-    shapes = [(a.type.tensor_type, b.type.tensor_type) for a, b in zip(inferred.graph.output, proto.graph.output, strict=True)]
+    shapes = [
+        (a.type.tensor_type, b.type.tensor_type)
+        for a, b in zip(inferred.graph.output, proto.graph.output, strict=True)
+    ]
     return all(not a.HasField("shape") or len(a.shape.dim) == len(b.shape.dim) for a, b in shapes)
 
 

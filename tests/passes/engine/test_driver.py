@@ -23,7 +23,13 @@ def test_a_rejected_attempt_leaves_no_trace():
     module = model("float[2] x", "y=Relu(x)")
     run = Run(module)
     assert rewrite(module, run, RuleSet(gives_up)) is module
-    indexes = (run.workspace.definers, run.workspace.readers, run.ranges._producers, run.ranges._known, run.constants._first)
+    indexes = (
+        run.workspace.definers,
+        run.workspace.readers,
+        run.ranges._producers,
+        run.ranges._known,
+        run.constants._first,
+    )
     assert made and not any(value in index for value in made for index in indexes)
     assert not run.constants.folded and not run.journal.fired
 
@@ -63,7 +69,9 @@ def test_an_op_gets_another_turn_when_what_it_looked_at_changes():
 
 
 def test_equal_ops_merge_only_where_one_is_visible_to_the_other():
-    body = "y=If<then_branch=t()=>(p){a=Sin(x) p=Neg(a)}, else_branch=e()=>(q){d=Sin(x) f=Cos(x) q=Add(d,f)}>(c)"
+    body = (
+        "y=If<then_branch=t()=>(p){a=Sin(x) p=Neg(a)}, else_branch=e()=>(q){d=Sin(x) f=Cos(x) q=Add(d,f)}>(c)"
+    )
     module = model("float[2] x, bool c", f"z=Cos(x) {body} w=Sin(x)", outputs="y, z, w")
     result = onnxlower.pipeline("simplify")(module)
     assert (result.op_counts()["Sin"], result.op_counts()["Cos"]) == (3, 1)
@@ -74,6 +82,9 @@ def test_a_built_in_rule_can_be_named_and_disabled():
     module = model("float[2] x", "a=Neg(x) b=Neg(a) c=Identity(b) y=Sin(c)")
     assert onnxlower.pipeline("double_negation")(module).op_counts() == {"Identity": 1, "Sin": 1}
     assert str(onnxlower.pipeline("double_negation+identity")) == "double_negation+identity"
-    assert onnxlower.run(module, "simplify", disable=["double_negation"]).module.op_counts() == {"Neg": 2, "Sin": 1}
+    assert onnxlower.run(module, "simplify", disable=["double_negation"]).module.op_counts() == {
+        "Neg": 2,
+        "Sin": 1,
+    }
     with pytest.raises(InputError, match="did you mean 'double_negation'"):
         onnxlower.run(module, "simplify", disable=["double_negaton"])

@@ -65,7 +65,11 @@ def test_own_rules_compete_on_cost_and_are_legalised_in_turn():
     def sine_from_cosine(x, b):
         return b.op("Cos", b.sub(x, np.pi / 2))
 
-    result = lowered(model(X, "a=Sin(x) y=Softsign(a)"), Takes("Abs Add Cos Div Mul Sqrt"), rules=[costly, sine_from_cosine])
+    result = lowered(
+        model(X, "a=Sin(x) y=Softsign(a)"),
+        Takes("Abs Add Cos Div Mul Sqrt"),
+        rules=[costly, sine_from_cosine],
+    )
     assert result.module.op_counts() == {"Add": 2, "Cos": 1, "Abs": 1, "Div": 1}
     cheaper = lowered(model(X, "y=Softsign(x)"), Takes("Add Div Max Mul Sqrt"), rules=costly)
     assert "Sqrt" in cheaper.module.op_counts()
@@ -111,7 +115,9 @@ def test_a_refusal_is_data_that_a_rule_can_aim_at():
     def looks(op, b):
         seen.extend(b.refusals)
 
-    onnxlower.lower(model("float[1,1,40,40] x", "y=Conv<strides=[9,1]>(x,W(1,1,2,2))"), "dla-orin", rules=[looks])
+    onnxlower.lower(
+        model("float[1,1,40,40] x", "y=Conv<strides=[9,1]>(x,W(1,1,2,2))"), "dla-orin", rules=[looks]
+    )
     assert (seen[0].cause, seen[0].attribute, seen[0].limit) == (Cause.FORM, "strides", (1, 8))
 
 
@@ -124,7 +130,9 @@ def test_a_refusal_is_still_a_pair_and_makes_its_own_text():
 def test_an_own_operator_is_made_by_a_target_s_rules_and_validated(tmp_path, cli):
     (tmp_path / "acme_rules.py").write_text(OWN_FILE)
     target = tmp_path / "acme.toml"
-    target.write_text('format = 1\nrules = "acme_rules.py"\n[[ops]]\nnames = "Sin acme.Cube"\ndtypes = "float32"')
+    target.write_text(
+        'format = 1\nrules = "acme_rules.py"\n[[ops]]\nnames = "Sin acme.Cube"\ndtypes = "float32"'
+    )
     onnxlower.save(model(X, "a=Sin(x) p=Pow(a,#3) y=Sin(p)"), tmp_path / "in.onnx")
     status, printed = cli("compile", tmp_path / "in.onnx", "-o", tmp_path / "out.onnx", "--target", target)
     assert status == 0 and "validation: match" in printed
@@ -139,7 +147,10 @@ def test_a_wrong_rule_for_an_own_operator_is_a_mismatch():
     module = b.module({"y": b.op("acme.Twice", b.input("x", DType.FLOAT, (3,)), gain=2.0)})
     for factor, outcome in ((2, "match"), (3, "mismatch")):
         own = rule("acme.Twice")(scaled_by(factor))
-        assert onnxlower.validate(module, onnxlower.lower(module, Takes("Mul"), rules=own).module).outcome == outcome
+        assert (
+            onnxlower.validate(module, onnxlower.lower(module, Takes("Mul"), rules=own).module).outcome
+            == outcome
+        )
 
 
 def scaled_by(factor):
@@ -154,7 +165,10 @@ def test_an_own_operator_folds_and_runs_inside_a_branch():
     result = onnxlower.pipeline("simplify")(module)
     assert result.op_counts()["acme.Half"] == 1
     feed = {"x": np.float32([2, 6])}
-    assert [onnxlower.execute(result, feed | {"c": np.array(c)})[0].tolist() for c in (True, False)] == [[1, 3], [8, 24]]
+    assert [onnxlower.execute(result, feed | {"c": np.array(c)})[0].tolist() for c in (True, False)] == [
+        [1, 3],
+        [8, 24],
+    ]
     assert_same(module, result)
 
 
@@ -167,7 +181,11 @@ def test_an_operator_that_is_defined_after_the_model_was_read_is_typed():
 
 @pytest.mark.parametrize(
     ("text", "message"),
-    [("x = (", "cannot import"), ("raise KeyError('oops')", "KeyError: 'oops'"), ("import onnxlower\nonnxlower.define_op('Relu', len)", "domain of your own")],
+    [
+        ("x = (", "cannot import"),
+        ("raise KeyError('oops')", "KeyError: 'oops'"),
+        ("import onnxlower\nonnxlower.define_op('Relu', len)", "domain of your own"),
+    ],
 )
 def test_a_broken_file_of_rules_is_named(tmp_path, text, message):
     (tmp_path / "rules.py").write_text(text)

@@ -61,7 +61,11 @@ def test_a_tree_rewrites():
 
 @pytest.mark.parametrize(
     ("body", "unread"),
-    [("y=Gemm<alpha=2.0>(x,W(3,2))", "alpha"), ("y=Gemm(x,W(3,2),W(2))", "C"), ("y=Gemm<alpha=1.0>(x,W(3,2))", None)],
+    [
+        ("y=Gemm<alpha=2.0>(x,W(3,2))", "alpha"),
+        ("y=Gemm(x,W(3,2),W(2))", "C"),
+        ("y=Gemm<alpha=1.0>(x,W(3,2))", None),
+    ],
 )
 def test_a_setting_that_is_left_unread_keeps_a_rule_from_firing(body, unread):
     @rule("Gemm(x, w, ...)")
@@ -79,7 +83,9 @@ def test_a_setting_of_an_inner_op_counts_too_unless_it_is_ignored():
 
     module = model(X, "a=LeakyRelu<alpha=0.5>(x) y=Relu(a)")
     assert onnxlower.pipeline(rule("Relu(LeakyRelu(x))")(dropped))(module) is module
-    assert onnxlower.pipeline(rule("Relu(LeakyRelu(x))", ignores="alpha")(dropped))(module).op_counts() == {"Relu": 1}
+    assert onnxlower.pipeline(rule("Relu(LeakyRelu(x))", ignores="alpha")(dropped))(module).op_counts() == {
+        "Relu": 1
+    }
 
 
 @pytest.mark.parametrize(

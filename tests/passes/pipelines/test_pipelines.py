@@ -3,11 +3,9 @@ import pytest
 from helpers import model
 
 import onnxlower
-from onnxlower import InputError, module_pass, pipeline, repeat, rule, when
+from onnxlower import InputError, pipeline, repeat, rule, when
 
 TWICE = model("float[2] x", "a=Neg(x) b=Neg(a) y=Relu(b)")
-
-
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,10 @@ RANDOM = onnxlower.ir.having(onnxlower.ir.Trait.RANDOM)
 def test_every_operator_moves_rightly_or_is_named(code):
     for seed in range(8):
         rng = Random(f"{code} {seed}")
-        case, opset = with_true_ranges(draw_case(code, rng, Style(constants=0.8))), rng.choice([7, 9, 10, 11, 13, 18, 21, 26])
+        case, opset = (
+            with_true_ranges(draw_case(code, rng, Style(constants=0.8))),
+            rng.choice([7, 9, 10, 11, 13, 18, 21, 26]),
+        )
         try:
             moved = onnxlower.run(case.module, "", opset=opset).module
         except InputError as error:
@@ -29,7 +32,9 @@ def test_every_operator_moves_rightly_or_is_named(code):
         if "reference" in found.executor:  # it ignores attributes of several ops
             continue
         # Older opsets have fewer kernels.
-        assert found.outcome != "mismatch" or "does not load" in found.cause, f"{found} {found.executor} {opset}\n{case}"
+        assert found.outcome != "mismatch" or "does not load" in found.cause, (
+            f"{found} {found.executor} {opset}\n{case}"
+        )
 
 
 @pytest.mark.parametrize(
@@ -41,7 +46,7 @@ def test_every_operator_moves_rightly_or_is_named(code):
         ("float[2,3] x", "y=Gelu(x)", 20, 9),
         ("float[2,3] x", "y=LayerNormalization(x,W(3))", 17, 7),
         ("float[2,3] x", "a=Unsqueeze(x,[-1]) y=Max(a,#0)", 21, 7),
-        ("float[1,1,2,2] x", 'y=Upsample<scales=[1.0,1.0,2.0,2.0]>(x)', 7, 19),
+        ("float[1,1,2,2] x", "y=Upsample<scales=[1.0,1.0,2.0,2.0]>(x)", 7, 19),
         ("float16[1,2,3,4] x", "y=Attention(x,x,x)", 23, 18),
         ("float16[1,2,3,4] x", "y=Attention<is_causal=1>(x,x,x)", 23, 13),
         ("float16[4] x", "y=IsInf(x)", 20, 13),
@@ -55,8 +60,11 @@ def test_the_result_has_exactly_that_opset(inputs, body, start, end):
 
 
 def test_a_value_that_the_opset_lacks_is_not_kept():
-    module = model("float[1,1,2,2] x", 'y=Resize<coordinate_transformation_mode="half_pixel_symmetric">(x,"","",[1,1,3,3])')
-    with pytest.raises(InputError, match="Resize 'y' cannot move to opset 18.*half_pixel_symmetric"):
+    module = model(
+        "float[1,1,2,2] x",
+        'y=Resize<coordinate_transformation_mode="half_pixel_symmetric">(x,"","",[1,1,3,3])',
+    )
+    with pytest.raises(InputError, match=r"Resize 'y' cannot move to opset 18.*half_pixel_symmetric"):
         onnxlower.run(module, "", opset=18)
 
 
@@ -66,7 +74,9 @@ def test_a_move_does_not_round_under_exact():
 
 
 def test_lowering_keeps_a_chosen_opset():
-    norm = "m=ReduceMean(x,[-1]) d=Sub(x,m) p=Pow(d,#2) v=ReduceMean(p,[-1]) e=Add(v,#1e-5) s=Sqrt(e) y=Div(d,s)"
+    norm = (
+        "m=ReduceMean(x,[-1]) d=Sub(x,m) p=Pow(d,#2) v=ReduceMean(p,[-1]) e=Add(v,#1e-5) s=Sqrt(e) y=Div(d,s)"
+    )
     module = model("float[2,3] x", norm)
     assert onnxlower.run(module, "move-opset{to=13},lower", target="dla").module.opset == 13
     result = onnxlower.lower(module, "dla", opset=13)
