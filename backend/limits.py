@@ -127,6 +127,8 @@ class Limits:
 
     def is_constant(self, value: Value, around: Surroundings) -> bool:
         """Whether the backend knows the value when it builds the model."""
+        if value.tensor is not None or not self.folded_ops:
+            return value.tensor is not None
         for _ in range(_MAX_FOLDED_CHAIN):
             if value.tensor is not None:
                 return True

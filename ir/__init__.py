@@ -77,7 +77,7 @@ from .shapes.dims import (
 from .tensor import Tensor
 from .types import ContainerType, TensorType, Type, contradict, element_dtype, map_dims, without_shape
 from .verifier import verify
-from .versions import restated
+from .versions import only_gains_dtypes, restated
 
 __all__ = [
     "ASSUMPTIONS",
@@ -173,6 +173,7 @@ __all__ = [
     "map_dims",
     "may_round",
     "normal_axis",
+    "only_gains_dtypes",
     "ops",
     "ordered",
     "padded",

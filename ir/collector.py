@@ -14,4 +14,9 @@ def collector_paused() -> Iterator[None]:
         yield
     finally:
         if was_enabled:
+            if (
+                not gc.get_freeze_count()
+            ):  # this makes all objects old, or the next allocation would scan them
+                gc.freeze()
+                gc.unfreeze()
             gc.enable()

@@ -162,9 +162,9 @@ class Op:
     @property
     def input(self) -> Value:
         """The first operand."""
-        if not self.inputs or self.inputs[0] is None:
-            raise Declined(f"{self.code} has no first operand")
-        return self.inputs[0]
+        if self.inputs and (first := self.inputs[0]) is not None:
+            return first
+        raise Declined(f"{self.code} has no first operand")
 
     @property
     def output(self) -> Value:

@@ -115,12 +115,15 @@ class InFile(Payload):
 
     def pieces(self) -> Iterator[memoryview]:
         step = BLOCK_BYTES // 3 // 16 * 48  # a whole number of elements of any width
-        for start in range(self.offset, self.offset + self.length, step):
-            length = min(step, self.offset + self.length - start)
+        for first in range(
+            0, self.length, 4 * step
+        ):  # releasing each piece would fault its neighbour in twice
+            whole = self.file.view(self.offset, self.length)
             try:
-                yield self.file.view(start, length)
+                for start in range(first, min(first + 4 * step, self.length), step):
+                    yield whole[start : start + step]
             finally:
-                self.file.release(start, length)
+                self.file.release(self.offset + first, min(4 * step, self.length - first))
 
     def blocks(self) -> Iterator[Array]:
         left = self.count

@@ -264,17 +264,17 @@ class Dialect:
     functions: FrozenMap[tuple[str, str, str], Function] = field(default_factory=FrozenMap)
     _kinds: dict[tuple[str, str, str], OpKind] = field(default_factory=dict, init=False, repr=False)
 
-    @property
+    @cached_property
     def opset(self) -> int:
         """The version of the standard domain."""
         return self.opsets.get("", 0)
 
     def kind(self, op_type: str, domain: str = "", overload: str = "") -> OpKind:
         key = (domain, op_type, overload)
-        if key not in self._kinds:
+        if (kind := self._kinds.get(key)) is None:
             require_text(*key)
-            self._kinds[key] = self._resolve("" if domain == "ai.onnx" else domain, *key[1:])
-        return self._kinds[key]
+            kind = self._kinds[key] = self._resolve("" if domain == "ai.onnx" else domain, *key[1:])
+        return kind
 
     def _resolve(self, domain: str, op_type: str, overload: str) -> OpKind:
         code = f"{domain or 'ai.onnx'}.{op_type}"

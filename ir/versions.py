@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import cache
 from typing import Any
 
 from .definition import DEFINITIONS, OPAQUE, Statement, Trait
@@ -35,6 +36,25 @@ def restated(op: Op, opset: int, ranges: Lookup) -> Statement:
         name: item for name, item in statement.settings.items() if _has_to_be_said(op, kind, name, item)
     }
     return statement
+
+
+@cache
+def only_gains_dtypes(old: OpKind, new: OpKind) -> bool:
+    """Whether every op of the old version is, as it stands, the same op in the new one."""
+    if not (new.standard and old.code == new.code and old.version < new.version) or "." in old.code:
+        return False
+    if new.deprecated or any(old.version < step.version <= new.version for step in old.definition.steps):
+        return False
+
+    def signature(kind: OpKind) -> tuple[object, ...]:
+        formals = [
+            [each._replace(allowed=frozenset()) for each in side] for side in (kind.operands, kind.results)
+        ]
+        counts = (kind.operand_counts, kind.result_counts)
+        return formals, counts, kind.attribute_types, kind.defaults, kind.required_attributes
+
+    pairs = zip((*old.operands, *old.results), (*new.operands, *new.results), strict=True)
+    return signature(old) == signature(new) and all(a.allowed <= b.allowed for a, b in pairs)
 
 
 def _statement(op: Op, ranges: Lookup) -> Statement:

@@ -45,6 +45,9 @@ class Constants:
 
     def vector(self, items: tuple[int, ...]) -> Value:
         """An int64 vector. The same few shapes and axes are asked for again and again."""
+        key = ((INT64, (len(items),)), items)  # equal to the fingerprint, and quicker to make
+        if alike := self._alike.get(key) or (self._outer and self._outer._alike.get(key)):
+            return alike[0]
         return self.with_content(Value("const", TensorType(INT64, (len(items),)), None, items))
 
     def _twin(self, constant: Value, fingerprint: Hashable) -> Value | None:

@@ -16,6 +16,7 @@ from onnxlower.ir import (
     Trait,
     Value,
     infer,
+    is_static,
     refined,
 )
 
@@ -85,11 +86,14 @@ class _Driver:
     def __post_init__(self) -> None:
         self.workspace = self.run.workspace
         self.builder = Builder(self.run.dialect, self.run)
+        self.screened: dict[Hashable, list[Rule]] = {}
         self.rewrites: Counter[int] = Counter()  # by the op of the main graph that they began at
 
     def work(self) -> None:
         workspace, rules, fallback = self.workspace, self.rules, self.fallback
         workspace.prune()
+        if self.tidy:
+            self._fold_shapes()
         for node in workspace.nodes():
             node.generation = 0
             untried = rules not in node.settled and rules.matching(node.op)
@@ -140,6 +144,20 @@ class _Driver:
         self.run.ranges.remember(node.op)
 
     # Tidying
+
+    def _fold_shapes(self) -> None:
+        """Last first: once the end of a computation with shapes is a constant, the rest is dead."""
+        known = [
+            node
+            for node in self.workspace.nodes()
+            if node.op.outputs
+            and (first := node.op.outputs[0])
+            and first.content
+            and is_static(first.content)
+        ]
+        for node in reversed(known):
+            if node.alive and not self.run.stopped:
+                self._folded(node)
 
     def _merge_constants(self, op: Op) -> None:
         for value in op.inputs:
@@ -223,14 +241,19 @@ class _Driver:
         if not (rules := self.rules.matching(op)):
             return []
         definers = self.workspace.definers
-        feeders = [node.op.kind.code for node in map(definers.get, op.inputs) if node]  # type: ignore[arg-type]
-        has_constant = any(value.tensor for value in op.inputs if value)
-        return [
-            each
-            for each in rules
-            if not (each.feeders and each.feeders.isdisjoint(feeders))
-            if (has_constant or not each.needs_constant) and each.name not in self.run.disabled
+        operands = [
+            True if value and value.tensor else (node := value and definers.get(value)) and node.op.kind.code
+            for value in op.inputs
         ]
+        key = (rules, *operands)
+        if (found := self.screened.get(key)) is None:
+            found = self.screened[key] = [
+                each
+                for each in rules
+                if not (each.feeders and each.feeders.isdisjoint(operands))
+                if (True in operands or not each.needs_constant) and each.name not in self.run.disabled
+            ]
+        return found
 
     def _attempt(self, each: Rule, op: Op) -> Rewrite | None:
         try:

@@ -255,7 +255,10 @@ class Scratch(GraphBuilder):
             and len(op.outputs) == 1
         ):
             return [constants.with_content(first)]
-        if any(value is not None and value.tensor is None for value in op.inputs) or not is_foldable(op):
+        for value in op.inputs:
+            if value is not None and value.tensor is None:
+                return None
+        if not is_foldable(op):
             return None
         key = (op.kind, op.attrs.key, op.inputs, len(op.outputs))
         if (known := constants.results_of(key)) is not None:

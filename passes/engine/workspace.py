@@ -44,6 +44,7 @@ class Node:
     settled: tuple[Hashable, ...] = ()  # what has been tried on it in vain since it was last disturbed
     outdated: bool = False  # an operand has been replaced, or a nested graph has changed
     alive: bool = True
+    queued: bool = False
     refusals: list[Refusal] | None = None  # the target's, once it has been asked
 
     def precedes(self, other: Node) -> bool:
@@ -71,8 +72,7 @@ class Workspace:
         self._watching_producer: dict[Value, set[Node]] = {}
         self._watching_readers: dict[Value, set[Node]] = {}
         self._pruned = False
-        self._heap: list[Position] = []
-        self._queued: dict[Position, Node] = {}
+        self._heap: list[tuple[Position, Node]] = []
         self.inputs = frozenset(graph.inputs)
         self.main = self._opened(graph, None, ())
 
@@ -111,14 +111,15 @@ class Workspace:
     # The worklist
 
     def enqueue(self, node: Node) -> None:
-        if node.position not in self._queued:
-            heappush(self._heap, node.position)
-        self._queued[node.position] = node
+        if not node.queued:
+            node.queued = True
+            heappush(self._heap, (node.position, node))
 
     def next(self) -> Node | None:
         """The earliest node that waits, so that an op's operands are always done before it."""
         while self._heap:
-            node = self._queued.pop(heappop(self._heap))
+            node = heappop(self._heap)[1]
+            node.queued = False
             if node.alive:
                 return node
         return None
@@ -190,6 +191,11 @@ class Workspace:
                 self.replace(before, after)
             elif after is not None:
                 self._wake_readers(after)
+
+    def relabel(self, node: Node, op: Op) -> None:
+        """Put in an op that reads, makes and means the same, so that no neighbour need notice."""
+        node.op = op
+        self._touch(node.block)
 
     def prune(self) -> None:
         """Remove the ops on which no output depends."""

@@ -62,11 +62,11 @@ def constant_product_as_conv(op: Op, b: Builder) -> Value | None:
     if not op.attr("transB"):
         weights = _untransposed(b, b.reshape(weights, (depth, columns)))
     plane = _plane(product(x.shape[:-1]), layout_of(b).max_dim)
-    image = b.reshape(b.transpose(b.reshape(x, (product(plane), depth)), (1, 0)), (1, depth, *plane))
+    image = b.transpose(b.reshape(x, (1, *plane, depth)), (0, 3, 1, 2))
     made = b.op(
         "Conv", image, b.reshape(weights, (columns, depth, 1, 1)), bias and b.reshape(bias, (columns,))
     )
-    return b.reshape(b.transpose(b.reshape(made, (columns, product(plane))), (1, 0)), op.output.shape)
+    return b.reshape(b.transpose(made, (0, 2, 3, 1)), op.output.shape)
 
 
 def _untransposed(b: Builder, matrix: Value) -> Value:

@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 
-from onnxlower.ir import OLDEST_REWRITTEN_OPSET, Declined, Dialect, FrozenMap, Module
+from onnxlower.ir import OLDEST_REWRITTEN_OPSET, Declined, Dialect, FrozenMap, Module, Op, only_gains_dtypes
 
-from ..engine import Legality, RuleSet, Run, legalise
+from ..engine import Legality, RuleSet, Run, legalise, rewrite
 from ..rules.catalogue import DECOMPOSITIONS, RESTATING
 
 
@@ -22,7 +22,7 @@ def with_opset(module: Module, run: Run, opset: int) -> Module:
     legality, fuel = Legality(None), run.fuel
     run.dialect, run.fuel = run.dialect.with_opsets({"": opset}), math.inf  # a half-moved model is invalid
     try:
-        start = replace(module, dialect=run.dialect)
+        start = _relabelled(replace(module, dialect=run.dialect), run)
         moved = legalise(
             start, run, legality, DECOMPOSITIONS, RuleSet(), preferred=RESTATING, borrow=True, tidy=False
         )
@@ -37,6 +37,20 @@ def with_opset(module: Module, run: Run, opset: int) -> Module:
     # 0 lets the exporter pick the IR version that the new opset needs.
     ir_version = 0 if module.ir_version >= 4 or opset > 8 else module.ir_version
     return replace(without_unused_functions(moved, run), ir_version=ir_version)
+
+
+def _relabelled(module: Module, run: Run) -> Module:
+    """Most new versions only take more dtypes, which needs no rule."""
+    run.focus(module)
+    for node in run.workspace.nodes():
+        op = node.op
+        if op.kind.standard and only_gains_dtypes(
+            op.kind, kind := run.dialect.kind(op.kind.type, op.kind.domain)
+        ):
+            run.workspace.relabel(
+                node, Op(kind, op.inputs, op.outputs, op.attrs, op.name, op.origin, op.notes)
+            )
+    return rewrite(module, run, RuleSet(), tidy=False)
 
 
 def without_unused_functions(module: Module, run: Run) -> Module:

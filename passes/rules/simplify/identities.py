@@ -29,9 +29,8 @@ def uniform(value: Value | None) -> float | None:
     if not tensor or not 0 < tensor.size <= _SCANNED_ELEMENTS or tensor.dtype.numpy.kind not in "biuf":
         return None
     flat = tensor.array().reshape(-1)
-    if flat.size > 1 and (
-        flat[0] != flat[-1] or (flat != flat[0]).any() or np.signbit(flat).any() != np.signbit(flat).all()
-    ):
+    bits = flat.view(f"u{flat.itemsize}")
+    if flat.size > 1 and (flat[0] != flat[-1] or (bits != bits[0]).any()):
         return None
     number: float = flat[0].item()
     return number
