@@ -20,10 +20,13 @@ from .runtime.executors import execute, get_executor
 from .runtime.interface import ExecutionError, Executor, Feed
 from .runtime.sandbox import Died, isolated
 from .targets import Target, get_target, target_names
+from .validation.checker import checker_fault
 from .validation.compare import Difference, Tolerance, compare
-from .validation.feeds import STYLES, conformed, draw_feeds, read_feed
-from .validation.probes import inner_values, observed
-from .validation.validator import Outcome, Validation, tolerance_for, validate
+from .validation.feeds import STYLES, draw_feeds
+from .validation.given import conformed, read_feed
+from .validation.probes import inner_values, observed, with_outputs
+from .validation.validator import Outcome, Validation, as_granted, validate
+from .validation.yardstick import Yardstick
 
 __all__ = [
     "FLAT_GATHER",
@@ -51,8 +54,11 @@ __all__ = [
     "Traits",
     "UniqueNames",
     "Validation",
+    "Yardstick",
     "adapt",
+    "as_granted",
     "atomic_file",
+    "checker_fault",
     "compare",
     "conformed",
     "draw_feeds",
@@ -81,7 +87,7 @@ __all__ = [
     "stages",
     "target_names",
     "to_proto",
-    "tolerance_for",
     "validate",
+    "with_outputs",
     "without_adapters",
 ]

@@ -3,6 +3,7 @@
 from . import intervals, ops, protos
 from .builder import GraphBuilder, Operand
 from .collector import collector_paused
+from .counting import Counting
 from .definition import DEFINITIONS, KNOWN_OPSET, OpDef, Trait, define_op, having
 from .drawing import Body, Draw, Fixed, Instance, Made
 from .dtypes import (
@@ -27,8 +28,18 @@ from .frozen import FrozenMap
 from .graph import NO_ATTRIBUTES, Attributes, Graph, Op, Origin, Port, Value, Verbatim
 from .infer import infer, is_disputed, refined
 from .intervals import Range
-from .module import ASSUMPTIONS, FINITE, NO_SIGNED_ZEROS, NONEMPTY, Module
-from .ops.creation import draws_random
+from .module import (
+    ASSUMPTIONS,
+    FINITE,
+    HALF,
+    NO_SIGNED_ZEROS,
+    NONEMPTY,
+    SINGLE,
+    UNQUANTIZED,
+    Module,
+    giving_up,
+)
+from .ops.creation import draws_random, is_seeded
 from .ops.elementwise import data_operands
 from .ops.movement import padding, picked, slices
 from .ops.normalisation import softmax_axes
@@ -88,6 +99,7 @@ __all__ = [
     "FINITE",
     "FLOAT",
     "FLOAT16",
+    "HALF",
     "INT8",
     "INT16",
     "INT32",
@@ -99,14 +111,17 @@ __all__ = [
     "NO_SIGNED_ZEROS",
     "OLDEST_REWRITTEN_OPSET",
     "PLAIN",
+    "SINGLE",
     "STRING",
     "UINT8",
     "UINT16",
+    "UNQUANTIZED",
     "Array",
     "Attributes",
     "Body",
     "ContainerType",
     "Converted",
+    "Counting",
     "Cycle",
     "DType",
     "Declined",
@@ -161,6 +176,7 @@ __all__ = [
     "evaluate",
     "every_version",
     "format_graph",
+    "giving_up",
     "having",
     "infer",
     "integers",
@@ -168,6 +184,7 @@ __all__ = [
     "is_default",
     "is_disputed",
     "is_foldable",
+    "is_seeded",
     "is_static",
     "live",
     "map_dims",

@@ -45,6 +45,8 @@ class Trait(StrEnum):
     READS_ONLY_SHAPE = auto()
     CONTROL_FLOW = auto()
     RANDOM = auto()
+    COUNTS = auto()  # its elements are positions, whatever their type
+    TAKES_MASKS = auto()  # -inf in an operand is an ordinary way to leave an element out
     CAN_FAIL = auto()  # at run time, on some values of its second operand
 
     # Element types
@@ -58,6 +60,7 @@ class Trait(StrEnum):
     CORRECTLY_ROUNDED = auto()  # every implementation gives the same bits
     CANCELS = auto()  # runtimes are right to a few steps of 1, not of a result that is much smaller
     DECIDES = auto()  # the result jumps when an operand crosses a threshold
+    PERIODIC = auto()  # so a large operand needs all its digits
     OPEN_ON_NAN = auto()  # the standard does not say what a NaN gives, and runtimes differ
     OPEN_ON_INFINITY = auto()  # whether a nearly infinite operand gives NaN depends on the implementation
 
@@ -75,6 +78,7 @@ _IMPLIED = (
     (Trait.COMPARES, Trait.DECIDES),
     (Trait.READS_ONLY_SHAPE, Trait.SELECTS),
     (Trait.SELECTS, Trait.EXACT),
+    (Trait.SOFTMAX, Trait.TAKES_MASKS),
     (Trait.UNARY, Trait.ELEMENTWISE),
     (Trait.BROADCASTS, Trait.ELEMENTWISE),
     (Trait.CONTRACTS, Trait.OPEN_ON_INFINITY),

@@ -22,6 +22,8 @@ if TYPE_CHECKING:
 
 FINITE, NO_SIGNED_ZEROS, NONEMPTY = "finite", "no-signed-zeros", "nonempty"
 ASSUMPTIONS = (FINITE, NO_SIGNED_ZEROS, NONEMPTY)
+# The precision that a user can give up: float32 held in float16, float64 in float32, and 16-bit quantizers left out.
+HALF, SINGLE, UNQUANTIZED = "float16", "float32", "unquantized"
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,6 +33,7 @@ class Grants:
     ranges: FrozenMap[str, tuple[float, float]] = field(default_factory=FrozenMap)
     assumptions: frozenset[str] = frozenset()
     exact: bool = False
+    precision: frozenset[str] = frozenset()  # what was given up by the choice of a pass or a target
 
 
 @dataclass(frozen=True, slots=True, eq=False, repr=False)
@@ -64,7 +67,9 @@ class Module:
             raise unknown_name("assumption", fact, ASSUMPTIONS)
         bounds = {name: self._checked(name, *each) for name, each in (ranges or {}).items()}
         old = self.grants
-        new = Grants(FrozenMap(old.ranges | bounds), old.assumptions | facts, old.exact or exact)
+        new = Grants(
+            FrozenMap(old.ranges | bounds), old.assumptions | facts, old.exact or exact, old.precision
+        )
         return self if new == old else replace(self, grants=new)
 
     def _checked(self, name: str, low: float, high: float) -> tuple[float, float]:
@@ -119,3 +124,8 @@ class Module:
 
     def _repr_html_(self) -> str:
         return format_html(repr(self), self.op_counts(), str(self))
+
+
+def giving_up(module: Module, precision: Iterable[str]) -> Module:
+    grants = replace(module.grants, precision=module.grants.precision.union(precision))
+    return module if grants == module.grants else replace(module, grants=grants)

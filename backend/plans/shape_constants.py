@@ -25,6 +25,11 @@ def shape_operands(op: Op) -> list[Value]:
 
 
 def shape_deciding_inputs(graph: Graph) -> list[Value]:
+    deciding = shape_deciding_values(graph)
+    return [value for value in graph.inputs if value in deciding]
+
+
+def shape_deciding_values(graph: Graph) -> set[Value]:
     ops = list(graph.walk())
     deciding = {value for op in ops for value in shape_operands(op)}
     sources = {
@@ -39,4 +44,4 @@ def shape_deciding_inputs(graph: Graph) -> list[Value]:
         fresh = set(sources.get(pending.pop(), ())) - deciding
         deciding |= fresh
         pending += fresh
-    return [value for value in graph.inputs if value in deciding]
+    return deciding

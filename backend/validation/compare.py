@@ -1,23 +1,27 @@
-"""How far apart two results are."""
+"""How far apart two results are, element by element."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from onnxlower.ir import Array, DType
+from onnxlower.ir import DOUBLE, FLOAT, FLOAT16, Array, DType
 
 # Values beyond this are masks. They would hide every error if they set the scale.
 _MASK = 1e30
-_HALF_MAX = 65504.0
+_HALF_MAX = FLOAT16.bounds[1]
+# Hardware may flush what is smaller to zero. Float16 keeps its subnormals.
+_FLOORS = {FLOAT16: 2.0**-23, DOUBLE: 4 / DOUBLE.bounds[1]}
+_USUAL_FLOOR = 16 / FLOAT.bounds[1]
 
 
 @dataclass(frozen=True, slots=True)
 class Tolerance:
-    """An element may be off by `relative` times the sum of its own size and the tensor's scale."""
+    """A fixed bound: an element may be off by `relative` times the sum of its own size and the tensor's scale."""
 
     relative: float = 1e-3
     coarse: bool = False  # quantized or half precision: the scale is the peak, and ties may flip
@@ -36,74 +40,144 @@ class Difference:
 
 
 def compare(name: str, expected: Any, actual: Any, tolerance: Tolerance) -> Difference:
-    if isinstance(expected, dict) and isinstance(actual, dict) and expected.keys() == actual.keys():
-        expected, actual = (np.array([each[key] for key in expected]) for each in (expected, actual))
-    if isinstance(expected, list) and isinstance(actual, list):
-        if len(expected) != len(actual):
-            return _unlike(name, f"has {len(actual)} elements, expected {len(expected)}")
-        parts = [compare(name, *pair, tolerance) for pair in zip(expected, actual, strict=True)]
-        parts = [replace(part, index=(i, *part.index)) for i, part in enumerate(parts)]
-        return worst(parts) if parts else Difference(name)
-    if any(each is None or isinstance(each, list | dict) for each in (expected, actual)):
-        same = expected is None and actual is None
-        return Difference(name) if same else _unlike(name, "is another kind of value")
-    want, got = np.asarray(expected), np.asarray(actual)
-    dtype = DType.of(want.dtype)
-    if (dtype, want.shape) != (DType.of(got.dtype), got.shape):
-        return _unlike(name, f"is {DType.of(got.dtype)}{list(got.shape)}, expected {dtype}{list(want.shape)}")
-    if not want.size:
-        return Difference(name)
-    with np.errstate(all="ignore"):
-        if dtype.is_float:
-            return _compare_floats(name, want.astype(np.float64), got.astype(np.float64), dtype, tolerance)
-        return _compare_exactly(name, want, got, tolerance)
+    return Comparison(name, expected, actual, tolerance).difference()
 
 
 def worst(differences: list[Difference]) -> Difference:
     return max(differences, key=lambda each: (bool(each.fault), each.relative))
 
 
-def _unlike(name: str, fault: str) -> Difference:
-    return Difference(name, math.inf, math.inf, (), fault)
+def _tensors(item: Any, path: tuple[int, ...] = ()) -> Iterator[tuple[tuple[int, ...], Array]]:
+    """The tensors in a result, each with its place in the sequences that hold it."""
+    if isinstance(item, list):
+        for position, each in enumerate(item):
+            yield from _tensors(each, (*path, position))
+    elif item is not None:
+        yield path, np.asarray([item[key] for key in sorted(item)] if isinstance(item, dict) else item)
 
 
-def _compare_exactly(name: str, want: Array, got: Array, tolerance: Tolerance) -> Difference:
-    wrong = np.asarray(want != got)
-    if not wrong.any():
-        return Difference(name)
-    if want.dtype.kind in "OSUc":
-        return _measured(name, want, got, np.where(wrong, np.inf, 0), wrong, 1.0)
-    error = np.maximum(np.abs(want.astype(np.float64) - got.astype(np.float64)), wrong)
-    peak = float(np.abs(want.astype(np.float64)).max())
-    one_step = want.dtype.itemsize <= 2 and want.dtype.kind != "b" and error.max() <= 1
-    forgiven = tolerance.coarse and (one_step or wrong.mean() <= 0.05)
-    return _measured(name, want, got, error, wrong & (not forgiven), peak)
+def _unlike(expected: Any, actual: Any) -> str:
+    """How two results differ in anything but their elements."""
+    if isinstance(expected, list) and isinstance(actual, list):
+        if len(expected) != len(actual):
+            return f"has {len(actual)} elements, expected {len(expected)}"
+        return next(filter(None, map(_unlike, expected, actual)), "")
+    if isinstance(expected, dict) and isinstance(actual, dict):
+        return "" if expected.keys() == actual.keys() else "has other keys"
+    if any(each is None or isinstance(each, list | dict) for each in (expected, actual)):
+        return "" if expected is None and actual is None else "is another kind of value"
+    want, got = (f"{DType.of(each.dtype)}{list(each.shape)}" for each in map(np.asarray, (expected, actual)))
+    return "" if want == got else f"is {got}, expected {want}"
 
 
-def _compare_floats(name: str, want: Array, got: Array, dtype: DType, tolerance: Tolerance) -> Difference:
-    same = (want == got) | (np.isnan(want) & np.isnan(got))
-    if tolerance.coarse:  # a mask that was saturated is still a mask
-        same |= (np.abs(want) > _MASK) & np.isfinite(want) & (got * np.sign(want) >= _HALF_MAX / 2)
-    error = np.where(same, 0, np.nan_to_num(np.abs(want - got), nan=np.inf, posinf=np.inf))
-    size = np.where(np.isfinite(want), np.abs(want), 0)
-    ordinary = size[size < _MASK]
-    peak = float(ordinary.max(initial=0))
-    relative = max(tolerance.relative, 4 * dtype.epsilon) if tolerance.relative else 0.0
-    if tolerance.coarse or dtype.epsilon > 1e-4:
-        allowed = relative * np.maximum(size, peak)
-    else:
-        allowed = relative * (size + (ordinary.mean() if ordinary.size else 0))
-    # Near zero, approximations of the same function differ by a few steps of 1.0.
-    wrong = error > allowed + (min(relative, 4 * dtype.epsilon) if peak < 1e-2 else 0)
-    if tolerance.signed_zeros and not wrong.any():
-        wrong = (want == 0) & (got == 0) & (np.signbit(want) != np.signbit(got))
-    return _measured(name, want, got, error, wrong, peak)
+class Comparison:
+    """One result against the expected one. Its elements are wrong until they are shown to be near enough."""
+
+    def __init__(
+        self, name: str, expected: Any, actual: Any, tolerance: Tolerance | None, saturates: bool = False
+    ) -> None:
+        self.name, self.expected, self.unlike = name, expected, _unlike(expected, actual)
+        pairs = () if self.unlike else zip(_tensors(expected), _tensors(actual), strict=True)
+        with np.errstate(all="ignore"):
+            self.parts = [_Part(path, want, got, tolerance, saturates) for (path, want), (_, got) in pairs]
+
+    @property
+    def faults(self) -> int:
+        return bool(self.unlike) + sum(part.wrong.size for part in self.parts)
+
+    def waive(self) -> None:
+        self.parts, self.unlike = [], ""
+
+    def allow(self, one: Any, other: Any, *, margin: float) -> None:
+        """Excuse what is off by no more than `margin` times the distance between two right results."""
+        if _unlike(self.expected, one) or _unlike(self.expected, other):
+            self.unlike = ""  # a size depends on a near-tie
+            return
+        with np.errstate(all="ignore"):
+            for part, (_, left), (_, right) in zip(self.parts, _tensors(one), _tensors(other), strict=False):
+                part.allow(left, right, margin)
+
+    def difference(self) -> Difference:
+        if self.unlike:
+            return Difference(self.name, math.inf, math.inf, (), self.unlike)
+        return worst(
+            [Difference(self.name), *(replace(part.difference(), name=self.name) for part in self.parts)]
+        )
 
 
-def _measured(name: str, want: Array, got: Array, error: Array, wrong: Array, peak: float) -> Difference:
-    position = int(np.argmax(np.where(wrong, error, -1) if wrong.any() else error))
-    index = tuple(map(int, np.unravel_index(position, want.shape)))
-    largest, fault = float(error.max()), ""
-    if wrong.any():
-        fault = f"{int(wrong.sum())} of {wrong.size} differ; at {list(index)} it is {got[index]}, expected {want[index]}"
-    return Difference(name, largest, largest / peak if peak else largest, index, fault)
+def _distance(want: Array, got: Array) -> Array:
+    """Infinite where only one is NaN, and never 0 for unequal elements."""
+    if want.dtype.kind in "OSU":
+        return np.where(want != got, np.inf, 0.0)
+    wide = np.complex128 if want.dtype.kind == "c" else np.float64
+    left, right = want.astype(wide), got.astype(wide)
+    if not DType.of(want.dtype).is_float and wide is np.float64:
+        return np.asarray(np.maximum(np.abs(left - right), want != got))
+    same = (left == right) | (np.isnan(left) & np.isnan(right))
+    return np.where(same, 0.0, np.nan_to_num(np.abs(left - right), nan=np.inf, posinf=np.inf))
+
+
+class _Part:
+    """One tensor of a result. `wrong` has the flat positions that nothing has excused yet."""
+
+    def __init__(
+        self, path: tuple[int, ...], want: Array, got: Array, tolerance: Tolerance | None, saturates: bool
+    ) -> None:
+        self.path, self.shape, self.want, self.got = path, want.shape, want.ravel(), got.ravel()
+        self.error, dtype = _distance(self.want, self.got), DType.of(want.dtype)
+        self.size = np.zeros(want.size)
+        if want.dtype.kind not in "OSUc" and self.error.any():
+            self.size = np.nan_to_num(np.abs(self.want.astype(np.float64)), posinf=0)
+        self.peak = float(self.size[self.size < _MASK].max(initial=0))
+        if dtype.is_float and (
+            saturates or (tolerance and tolerance.coarse)
+        ):  # a saturated mask is still a mask
+            masks = self.size > (_HALF_MAX if saturates else _MASK)
+            self.error[masks & (self.got * np.sign(self.want) >= _HALF_MAX / 2) & np.isfinite(self.got)] = 0
+        if tolerance is None:
+            wrong = self.error > (
+                _FLOORS.get(FLOAT16 if saturates else dtype, _USUAL_FLOOR) if dtype.is_float else 0
+            )
+        else:
+            wrong = self._beyond(tolerance, dtype)
+        self.wrong = np.flatnonzero(wrong)
+        self.open = np.zeros(want.size, bool)
+
+    def _beyond(self, tolerance: Tolerance, dtype: DType) -> Array:
+        if not dtype.is_float:
+            wrong = self.error > 0
+            if not tolerance.coarse or not wrong.any() or self.want.dtype.kind in "OSUc":
+                return wrong
+            one_step = self.want.itemsize <= 2 and self.want.dtype.kind != "b" and self.error.max() <= 1
+            return wrong & (not one_step and wrong.mean() > 0.05)
+        relative = max(tolerance.relative, 4 * dtype.epsilon) if tolerance.relative else 0.0
+        ordinary = self.size[self.size < _MASK]
+        if tolerance.coarse or dtype.epsilon > 1e-4:
+            allowed = relative * np.maximum(self.size, self.peak)
+        else:
+            allowed = relative * (self.size + (ordinary.mean() if ordinary.size else 0))
+        # Near zero, approximations of the same function differ by a few steps of 1.0.
+        wrong = self.error > allowed + (min(relative, 4 * dtype.epsilon) if self.peak < 1e-2 else 0)
+        if tolerance.signed_zeros:
+            wrong |= (self.want == 0) & (self.got == 0) & (np.signbit(self.want) != np.signbit(self.got))
+        return np.asarray(wrong)
+
+    def allow(self, one: Array, other: Array, margin: float) -> None:
+        moved = _distance(one.ravel()[self.wrong], other.ravel()[self.wrong])
+        excused = (moved > 0) & (self.error[self.wrong] <= margin * moved)
+        self.open[self.wrong[excused & np.isinf(margin * moved)]] = True
+        self.wrong = self.wrong[~excused]
+
+    def difference(self) -> Difference:
+        error = np.where(self.open, 0, self.error)
+        if not self.wrong.size and not error.any():
+            return Difference("")
+        position = int(self.wrong[np.argmax(error[self.wrong])] if self.wrong.size else np.argmax(error))
+        index = tuple(map(int, np.unravel_index(position, self.shape)))
+        largest, fault = float(error.max()), ""
+        if self.wrong.size:
+            found = f"at {list(index)} it is {self.got[position]}, expected {self.want[position]}"
+            fault = f"{self.wrong.size} of {error.size} differ; {found}"
+        return Difference(
+            "", largest, largest / self.peak if self.peak else largest, (*self.path, *index), fault
+        )

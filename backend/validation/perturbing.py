@@ -1,89 +1,123 @@
-"""Variants of a model or its inputs that differ only as rounding could make them."""
+"""Twins of a model: the same ops, with something put before or after each."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import Any
+from random import Random
 
-import numpy as np
+from onnxlower.ir import (
+    BFLOAT16,
+    DOUBLE,
+    FLOAT,
+    FLOAT16,
+    Declined,
+    Graph,
+    GraphBuilder,
+    Module,
+    Op,
+    TensorType,
+    Value,
+)
 
-from onnxlower.ir import DOUBLE, FLOAT, FLOAT16, Graph, GraphBuilder, Module, Op, TensorType, Trait, Value
-
-from ..runtime.interface import Feed
-
-
-def _is_exact(op: Op) -> bool:
-    """Whether every implementation gives the same bits. An extreme may differ in the sign of a zero."""
-    return op.has(Trait.CORRECTLY_ROUNDED) or (op.has(Trait.EXACT) and not op.has(Trait.OPEN_ON_NAN))
-
-
-def nudged(feed: Feed, seed: int, half: bool) -> Feed:
-    """The feed with each float moved by one step, up or down."""
-    rng = np.random.default_rng(seed)
-    moved = dict(feed)
-    for name, array in feed.items():
-        if isinstance(array, np.ndarray) and array.dtype in (np.float16, np.float32, np.float64):
-            # Double may have been narrowed to float32, and float32 to float16.
-            step = 2.0**-10 if half or array.dtype == np.float16 else 2.0**-23
-            with np.errstate(all="ignore"):
-                factor = 1 + step * rng.choice([-1.0, 1.0], array.shape)
-                moved[name] = np.array(array * factor, array.dtype)
-    return moved
+_FLOATS = (FLOAT, FLOAT16, BFLOAT16, DOUBLE)
 
 
-def _after_each(module: Module, change: Callable[[Op, Value, GraphBuilder], Value | None]) -> Module:
-    """The module with `change` applied to each float result, at any depth."""
-    b = GraphBuilder(module.dialect)
+def is_float(value: Value) -> bool:
+    return isinstance(value.type, TensorType) and value.type.dtype in _FLOATS
 
-    def extended(op: Op) -> Iterator[Op]:
-        attrs, b.ops = op.attrs.with_graphs(convert), []
-        outputs = list(op.outputs)
-        for slot, value in enumerate(op.outputs):
-            if value and isinstance(value.type, TensorType) and value.dtype in (FLOAT, FLOAT16, DOUBLE):
-                if change(op, inner := replace(value), b):
-                    outputs[slot], b.ops[-1] = inner, b.ops[-1].rewired(b.ops[-1].inputs, [value])
-        yield from [op.rewired(op.inputs, outputs, attrs), *b.ops]
 
+def _with_each_op(module: Module, change: Callable[[Op], Iterator[Op]]) -> Module:
     def convert(graph: Graph) -> Graph:
-        return replace(graph, ops=tuple(each for op in graph.ops for each in extended(op)))
+        inner = (
+            op.rewired(op.inputs, None, op.attrs.with_graphs(convert)) if op.attrs.graphs else op
+            for op in graph.ops
+        )
+        return replace(graph, ops=tuple(each for op in inner for each in change(op)))
 
     return module.with_graph(convert(module.graph))
 
 
-def _stored(value: Value, b: GraphBuilder) -> Value:
-    """onnxruntime drops the Casts between float16 ops, but not across a sequence."""
-    return b.op("SequenceAt", b.op("SequenceConstruct", value), np.int64(0))
+def without_calls(module: Module) -> Module:
+    """The module with the bodies of its functions in place, so that their ops can be perturbed too."""
+    b = GraphBuilder(module.dialect)
+
+    def inlined(op: Op) -> Iterator[Op]:
+        if op.kind.function is None:
+            yield op
+            return
+        try:
+            ops, results = op.kind.function.expanded(op, module.dialect)
+            pairs = [(old, new) for old, new in zip(op.outputs, results, strict=False) if old and new]
+            b.ops = []
+            for _, new in pairs:
+                b.op("Identity", new)
+        except Declined:
+            yield op
+            return
+        copies = [copy.rewired(copy.inputs, [old]) for copy, (old, _) in zip(b.ops, pairs, strict=True)]
+        yield from (each for inner in ops for each in inlined(inner))
+        yield from copies
+
+    return _with_each_op(module, inlined) if module.dialect.functions else module
+
+
+class Twin(GraphBuilder):
+    """A subclass says what happens to the float operands and results of each op."""
+
+    def __init__(self, module: Module, seed: int = 0) -> None:
+        super().__init__(module.dialect)
+        self.original, self.rng = module, Random(seed)
+        self.changes = 0
+
+    def operand(self, op: Op, slot: int, value: Value) -> Value:
+        return value
+
+    def result(self, op: Op, own: Value, value: Value) -> Value:
+        """`own` is the result as the original has it, and `value` as the twin's op makes it."""
+        return value
+
+    def made(self) -> Module:
+        return replace(_with_each_op(self.original, self._extended), dialect=self.dialect)
+
+    def _extended(self, op: Op) -> Iterator[Op]:
+        self.ops, inputs, outputs = [], list(op.inputs), list(op.outputs)
+        changed: dict[Value, Value] = {}  # x - x has to stay 0
+        for slot, value in enumerate(op.inputs):
+            if value is not None and is_float(value):
+                inputs[slot] = changed.get(value) or self.operand(op, slot, value)
+                changed |= {value: new} if (new := inputs[slot]) is not None and new is not value else {}
+        before, self.ops = self.ops, []
+        for slot, value in enumerate(op.outputs):
+            if value is not None and is_float(value):
+                inner = replace(value)
+                if self.result(op, value, inner) is not inner:
+                    outputs[slot], self.ops[-1] = inner, self.ops[-1].rewired(self.ops[-1].inputs, [value])
+        self.changes += bool(before or self.ops)
+        yield from [*before, op.rewired(inputs, outputs), *self.ops]
+
+    def as_type(self, value: Value, dtype: int) -> Value:
+        return value if value.dtype == dtype else self.op("Cast", value, to=dtype)
+
+    def widened(self, value: Value) -> Value:
+        return self.as_type(value, DOUBLE if value.dtype is DOUBLE else FLOAT)
+
+    def uniform(self, like: Value, low: float, high: float) -> Value:
+        """Fresh numbers in each run of a session, and the same sequence of them in each session."""
+        seed = float(self.rng.randrange(1, 1 << 24))
+        return self.op(
+            "RandomUniformLike", like, low=float(low), high=float(high), seed=seed, dtype=like.dtype
+        )
+
+
+class _Stored(Twin):
+    def result(self, op: Op, own: Value, value: Value) -> Value:
+        """onnxruntime drops the Casts between float16 ops, but not across a sequence."""
+        if value.dtype is not FLOAT16:
+            return value
+        return self.op("SequenceAt", self.op("SequenceConstruct", value), 0)
 
 
 def rounding_each_op(module: Module) -> Module:
     """The module with each float16 result rounded, as on a device. onnxruntime keeps float32 between ops."""
-    return _after_each(module, lambda _, value, b: _stored(value, b) if value.dtype is FLOAT16 else None)
-
-
-def jittered(module: Module, seen: Mapping[Value, Any], seed: int) -> Module:
-    """The module with the error that another correct implementation could have, added to each op."""
-    rng = np.random.default_rng(seed)
-
-    def peak(value: Value) -> float:
-        array = np.abs(seen[value]) if value in seen and value.dtype.is_float else np.ones(1)
-        return float(array[array < 1e30].max(initial=0))
-
-    def jitter(op: Op, value: Value, b: GraphBuilder) -> Value | None:
-        half = value.dtype is FLOAT16
-        if _is_exact(op) and not half:
-            return None
-        dims = [size if isinstance(size, int) else 1 for size in value.known_shape or ()]
-        signs = rng.choice([-1.0, 1.0], dims if np.prod(dims) <= 1 << 12 else dims[-1:])
-        if op.has(Trait.EXACT) and not half:
-            return b.add(value, signs * np.finfo(value.dtype.numpy).smallest_subnormal)
-        step = FLOAT16.epsilon if half else 4 * FLOAT.epsilon
-        scale = (
-            0
-            if _is_exact(op)
-            else max(peak(op.results[0]), *(min(peak(each), 1) for each in op.operands[:1]), 0)
-        )
-        noise = step * signs * rng.uniform(0.1, 1)
-        return b.add(b.mul(value, 1 + noise), scale * noise)
-
-    return _after_each(module, jitter)
+    return _Stored(module).made()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -21,6 +21,7 @@ from onnxlower.ir import (
     Trait,
     Value,
     draws_random,
+    undefined_elements,
 )
 
 from ..export.naming import UniqueNames
@@ -30,30 +31,36 @@ from ..runtime.interface import Executor, Feed
 
 Seen = Mapping[Value, Any]
 _ITERATIONS_PROBED = 8
+_SQUARING = ("ReduceL2", "ReduceSumSquare")
 
 
 def inner_values(module: Module, values: Iterable[Value], feed: Feed, executor: Executor) -> dict[Value, Any]:
     """What these values of the main graph are, for one feed."""
-    graph = module.graph
     wanted = tuple(dict.fromkeys(values))
-    if not wanted:
-        return {}
+    return (
+        dict(zip(wanted, execute(with_outputs(module, wanted), feed, executor), strict=True))
+        if wanted
+        else {}
+    )
+
+
+def with_outputs(module: Module, values: Sequence[Value]) -> Module:
+    graph = module.graph
     names = UniqueNames(value.name for value in graph.inputs)
-    ports = tuple(Port(names.claim(f"probe{i}")) for i in range(len(wanted)))
-    results = execute(module.with_graph(replace(graph, outputs=wanted, ports=ports)), feed, executor)
-    return dict(zip(wanted, results, strict=True))
+    ports = tuple(Port(names.claim(f"probe{i}")) for i in range(len(values)))
+    return module.with_graph(replace(graph, outputs=tuple(values), ports=ports))
 
 
-def downstream(graph: Graph, sources: Collection[Value]) -> set[Value]:
-    reached = set(sources)
+def unrepeatable_values(graph: Graph) -> set[Value]:
+    """The values that depend on a random draw without a seed."""
+    found: set[Value] = set()
     for op in graph.ops:
-        if not reached.isdisjoint(op.reads):
-            reached.update(op.results)
-    return reached
-
-
-def random_values(graph: Graph) -> set[Value]:
-    return downstream(graph, [value for op in graph.ops if draws_random(op) for value in op.results])
+        unseeded = any(
+            draws_random(each) and not each.attrs.graphs and "seed" not in each.attrs for each in op.walk()
+        )
+        if unseeded or not found.isdisjoint(op.reads):
+            found.update(op.results)
+    return found
 
 
 def outside_ranges(module: Module, feed: Feed) -> str | None:
@@ -153,25 +160,28 @@ def broken_fact(op: Op, seen: Seen, assumed: Collection[str], half: bool) -> str
     return None
 
 
-def undefined_result(op: Op, seen: Seen) -> str | None:
-    """Why the standard leaves an op's result open, for the values that it got."""
-    about = f"{op.code} {op.label!r}"
-    if op.has(Trait.REDUCES) and not op.has(Trait.SELECTS) and op.input in seen and op.input.dtype.is_integer:
-        if np.abs(seen[op.input].astype(np.float64)).sum() > min(op.input.dtype.bounds[1], 2**53):
-            return f"{about} may overflow, and runtimes then wrap, saturate or round"
-    for value, given in _floats(op.operands, seen).items():
-        array = given.astype(np.float64)
-        if op.code == "Cast" and op.output.dtype.is_integer:
-            low, high = op.output.dtype.bounds
-            if not ((array > low - 1) & (array < high + 1)).all():
-                return f"{about} gets a value outside {op.output.dtype}, so its result is undefined"
-        elif (op.has(Trait.OPEN_ON_NAN) or op.has(Trait.OPEN_ON_INFINITY)) and np.isnan(array).any():
-            return f"{about} gets a NaN, for which runtimes differ"
-        elif op.has(Trait.OPEN_ON_INFINITY) and array.size:
-            # Of a softmax only the largest in a row counts, since masks are common and well defined.
-            sizes = np.abs(array.max(op.attr("axis")) if op.has(Trait.SOFTMAX) else array)
-            if sizes.max() > value.dtype.bounds[1] / 16:
-                return f"{about} gets a value at the end of its type, for which runtimes differ"
+def undefined_integers(op: Op, seen: Seen) -> str | None:
+    """Why the standard leaves an op's integer result open, for the values that it got."""
+    arrays: list[Any] = [value and _array(value, seen) for value in op.inputs]
+    if not arrays or arrays[0] is None or not _is_tensor(op.input) or not op.input.dtype.is_integer:
+        return None
+    if op.has(Trait.REDUCES) and not op.has(Trait.SELECTS):
+        sizes = np.abs(arrays[0].astype(np.float64))
+        most = (
+            np.maximum(sizes, 1).prod()
+            if op.code == "ReduceProd"
+            else (sizes**2).sum()
+            if op.code in _SQUARING
+            else sizes.sum()
+        )
+        if most > min(op.input.dtype.bounds[1], 2**53):
+            return f"{op.code} {op.label!r} may overflow, and runtimes then wrap, saturate or round"
+    elif (
+        op.definition.undefined
+        and all(each is not None for each in arrays)
+        and undefined_elements(op, arrays).any()
+    ):
+        return f"{op.code} {op.label!r} gets integers for which its result is undefined"
     return None
 
 

@@ -2,34 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
+import math
+from collections.abc import Iterable, Sequence
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from enum import StrEnum
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
-from onnxlower.ir import (
-    BFLOAT16,
-    FLOAT16,
-    NO_SIGNED_ZEROS,
-    Declined,
-    Module,
-    Trait,
-    element_dtype,
-    having,
-    live,
-)
+import numpy as np
 
-from ..export.adapters import adapt, io_recipe
-from ..runtime.executors import EXECUTORS, execute, get_executor, opened
-from ..runtime.interface import ExecutionError, Executor, Feed, Runner
-from ..runtime.own_ops import has_own_ops
-from . import perturbing, probes
-from .compare import Difference, Tolerance, compare, worst
-from .feeds import conformed, draw_feeds
+from onnxlower.ir import HALF, NO_SIGNED_ZEROS, Declined, Module, giving_up, live
 
-COARSE = Tolerance(3e-2, coarse=True)
+from ..runtime.executors import get_executor
+from ..runtime.interface import ExecutionError, Executor, Feed
+from . import probes
+from .compare import Difference, Tolerance, worst
+from .exploring import Sample, attempted, explored
+from .given import conformed
+from .pair import Incompatible, Pair
+from .yardstick import Yardstick
 
 
 class Outcome(StrEnum):
@@ -63,15 +56,14 @@ class Validation:
         return f"match on {feeds} in {self.executor}, largest error {error:.2g} of the peak"
 
 
-def _halves(module: Module) -> int:
-    results = (value for op in module.graph.walk() for value in op.results)
-    return sum(element_dtype(value.type) in (FLOAT16, BFLOAT16) for value in results)
-
-
-def tolerance_for(original: Module, result: Module) -> Tolerance:
-    """1e-3, or 3e-2 of the peak where a model is quantized or computes in half precision."""
-    quantized = any("Quantize" in code for code in original.op_counts())
-    return COARSE if quantized or _halves(original) or _halves(result) else Tolerance()
+def as_granted(original: Module, result: Module, executor: str | Executor | None = None) -> Module:
+    """The original with what the user granted to either model, and with the precision of the executor."""
+    names = {value.name for value in original.graph.inputs}
+    ranges = {name: bounds for name, bounds in result.grants.ranges.items() if name in names}
+    half = executor is not None and getattr(get_executor(executor), "half_precision", False)
+    return giving_up(
+        original.granting(ranges, result.grants.assumptions), [*result.grants.precision, *[HALF] * half]
+    )
 
 
 def validate(
@@ -83,190 +75,101 @@ def validate(
     executor: str | Executor | None = None,
     baseline: str | Executor | None = None,
     tolerance: Tolerance | None = None,
-    styles: Sequence[str] = ("plain", "wide", "edges"),
+    styles: Sequence[str] | None = None,
     original_file: Path | None = None,
 ) -> Validation:
-    """Run both on `inputs`, or on drawn ones.
+    """Run both on `inputs`, or on drawn ones, and hold each element to the original's own rounding error.
 
     `baseline` runs the original and `executor` the result. By default both are onnxruntime with
-    its optimiser off, or `onnx.reference` where that cannot load the model.
+    its optimiser off, or `onnx.reference` where that cannot load the original.
     """
-    # Whichever of the two carries the grants, the feeds respect them.
-    ranges = {n: r for n, r in result.grants.ranges.items() if n in {v.name for v in original.graph.inputs}}
-    original = original.granting(ranges, result.grants.assumptions)
+    original = as_granted(original, result, executor)
     given = [inputs] if inputs is not None and not isinstance(inputs, Sequence) else inputs
-    feeds = [[conformed(original, feed)] for feed in given or ()]
-    if executor is not None and getattr(get_executor(executor), "half_precision", False):
-        tolerance = tolerance or COARSE
+    feeds = [conformed(original, feed) for feed in given or ()]
+    if tolerance and NO_SIGNED_ZEROS in original.grants.assumptions:
+        tolerance = replace(tolerance, signed_zeros=False)
     with ExitStack() as stack:
-        trial = _Trial(original, result, stack, tolerance or tolerance_for(original, result))
         try:
-            if fault := trial.open(original_file, baseline, executor):
-                return Validation(Outcome.MISMATCH, cause=fault)
-            drawn = (draw_feeds(original, style, seed) for style in styles)
-            return trial.judge(map(iter, feeds) if feeds else drawn)
+            pair = Pair(original, result, stack, original_file, baseline, executor)
+        except Incompatible as fault:
+            return Validation(Outcome.MISMATCH, cause=str(fault))
         except ExecutionError as error:
             return Validation(Outcome.COULD_NOT_RUN, cause=str(error))
+        trial = _Trial(pair, Yardstick(original, pair.baseline, stack, tolerance))
+        if feeds:
+            return trial.judge(attempted([feed], pair.run_original) for feed in feeds)
+        return trial.judge(explored(original, result, pair.run_original, pair.baseline, seed, styles))
 
 
 class _Trial:
-    def __init__(self, original: Module, result: Module, stack: ExitStack, tolerance: Tolerance) -> None:
-        self.original, self.result, self.stack, self.tolerance = original, result, stack, tolerance
-        self.names = [port.name for port in original.graph.ports]
-        self.recipe = io_recipe(result) if io_recipe(original) != io_recipe(result) else None
-        self.narrowed = _halves(result) > _halves(original)
-        if NO_SIGNED_ZEROS in original.grants.assumptions:
-            self.tolerance = replace(tolerance, signed_zeros=False)
+    def __init__(self, pair: Pair, yardstick: Yardstick) -> None:
+        self.pair, self.yardstick, self.original = pair, yardstick, pair.original
+        random = probes.unrepeatable_values(self.original.graph)
+        self.random = [value in random for value in self.original.graph.outputs]
 
-    def _open(
-        self, model: Path | Module, chosen: str | Executor | None, lenient: bool
-    ) -> tuple[Executor, Runner]:
-        def load(executor: Executor) -> tuple[Executor, Runner]:
-            return executor, executor.open(model) if isinstance(model, Path) else opened(
-                model, executor, self.stack
-            )
-
-        try:
-            return load(get_executor(chosen or "onnxruntime"))
-        except ExecutionError as error:
-            if chosen or not (lenient or error.unsupported):
-                raise
-            try:
-                return load(EXECUTORS["reference"])
-            except ExecutionError:
-                raise error from None
-
-    def open(
-        self, file: Path | None, baseline: str | Executor | None, executor: str | Executor | None
-    ) -> str:
-        """Load both models. Returns the fault, if the result alone is at fault."""
-        if self.recipe is None and (fault := _interface_fault(self.original, self.result)):
-            return fault
-        try:
-            model = file if file and not has_own_ops(self.original) else self.original
-            self.baseline, self.run_original = self._open(model, baseline, lenient=True)
-        except ExecutionError as error:
-            raise ExecutionError(f"the original does not load: {error}") from None
-        models = [self.result]
-        if self.narrowed and executor is None and self.result.opset >= 11:
-            models.append(perturbing.rounding_each_op(self.result))
-        lenient = baseline is None and self.baseline.name == "reference"
-        try:
-            loaded = [self._open(m, executor, lenient) for m in models]
-        except ExecutionError as error:
-            if error.unsupported or lenient:
-                raise ExecutionError(f"the result does not load: {error}") from None
-            return f"the result does not load: {error}"
-        self.executors = " and ".join(dict.fromkeys([self.baseline.name, loaded[0][0].name]))
-        self.result_runners = [runner for _, runner in loaded]
-        return ""
-
-    def judge(self, groups: Iterator[Iterator[Feed]]) -> Validation:
+    def judge(self, samples: Iterable[Sample | ExecutionError]) -> Validation:
         matched: list[list[Difference]] = []
         aside: list[str] = []
-        for number, group in enumerate(groups, 1):
+        for number, sample in enumerate(samples, 1):
             try:
-                feed, expected = self._first_that_runs(group)
-                if reason := probes.outside_ranges(self.original, feed):
-                    raise ExecutionError(reason)
-                found = self._differences(feed, expected)
-                if faults := [each for each in found if each.fault]:
-                    if reason := self._excuse(feed, expected, faults):
-                        raise ExecutionError(reason)
-                    cause = f"{faults[0].name!r}: {faults[0].fault}"
-                    return Validation(
-                        Outcome.MISMATCH, tuple(found), cause, tuple(aside), number, self.executors, feed
-                    )
-                matched.append(found)
+                if isinstance(sample, ExecutionError):
+                    raise sample
+                found = self._judged(*sample)
             except ExecutionError as error:
                 aside.append(f"feed {number}: {error}")
+                continue
+            if fault := next((each for each in found if each.fault), None):
+                cause = f"{fault.name!r}: {fault.fault}"
+                return Validation(
+                    Outcome.MISMATCH,
+                    tuple(found),
+                    cause,
+                    tuple(aside),
+                    number,
+                    self.pair.executors,
+                    sample.feed,
+                )
+            matched.append(found)
+        if matched and self.random and all(self.random):
+            return Validation(
+                Outcome.COULD_NOT_RUN, cause="the original is random, so no output can be compared"
+            )
         if not matched:
             return Validation(Outcome.COULD_NOT_RUN, cause=aside[0], set_aside=tuple(aside))
         outputs = tuple(worst(list(column)) for column in zip(*matched, strict=True))
-        return Validation(Outcome.MATCH, outputs, "", tuple(aside), len(matched), self.executors)
+        aside += [f"output {name!r}: it is random" for name in compress(self.pair.names, self.random)]
+        return Validation(Outcome.MATCH, outputs, "", tuple(aside), len(matched), self.pair.executors)
 
-    def _first_that_runs(self, feeds: Iterator[Feed]) -> tuple[Feed, list[Any]]:
-        errors = []
-        for feed in feeds:
-            try:
-                return feed, self.run_original(feed)
-            except ExecutionError as error:
-                errors.append(error)
-        raise ExecutionError(f"the original does not run: {errors[0]} (try --inputs, --shape or --range)")
-
-    def _differences(self, feed: Feed, expected: list[Any]) -> list[Difference]:
-        found = []
-        for runner in self.result_runners:
-            try:
-                results = runner(adapt(self.recipe["inputs"], feed) if self.recipe else feed)
-            except ExecutionError as error:
-                if error.unsupported:
-                    raise ExecutionError(f"the result cannot be run: {error}") from None
-                return [
-                    Difference(self.names[0], float("inf"), float("inf"), (), f"the result fails: {error}")
-                ]
-            named = dict(zip((port.name for port in self.result.graph.ports), results, strict=True))
-            named = adapt(self.recipe["outputs"], named) if self.recipe else named
-            found.append(self._compare(expected, [named[name] for name in self.names]))
-        return [worst(list(column)) for column in zip(*found, strict=True)]
-
-    def _compare(self, expected: list[Any], actual: list[Any]) -> list[Difference]:
-        return [compare(*row, self.tolerance) for row in zip(self.names, expected, actual, strict=True)]
-
-    def _excuse(self, feed: Feed, expected: list[Any], faults: list[Difference]) -> str | None:
-        """Why the original, not the rewrite, accounts for every differing output."""
-        graph = self.original.graph
-        random = probes.random_values(graph)
-        by_name = dict(zip(self.names, graph.outputs, strict=True))
-        if not (left := [each for each in faults if by_name[each.name] not in random]):
-            return f"the original is random, so {faults[0].name!r} cannot be compared"
-        # Float16 is the user's choice, so its rounding excuses only a flipped decision.
-        half = self.narrowed and not having(Trait.DECIDES).isdisjoint(self.original.op_counts())
-        nudged = (self.run_original(perturbing.nudged(feed, seed, half)) for seed in range(self._tries(8)))
-        swings = f"the original itself swings as much in {faults[0].name!r} when"
+    def _judged(self, feed: Feed, expected: list[Any]) -> list[Difference]:
+        """Raises ExecutionError if the feed proves nothing."""
+        if reason := probes.outside_ranges(self.original, feed):
+            raise ExecutionError(reason)
+        names = self.pair.names
         try:
-            if not (left := self._beyond(expected, left, nudged)):
-                return f"{swings} its inputs move by one ulp"
-            seen, assumed = (
-                probes.observed(self.original, feed, self.baseline),
-                self.original.grants.assumptions,
-            )
-            behind = live(graph.ops, [by_name[each.name] for each in left])
-            for op, values in probes.executed(self.original, behind, seen, self.baseline):
-                if reason := probes.broken_fact(
-                    op, values, assumed, self.narrowed
-                ) or probes.undefined_result(op, values):
-                    return f"in the original, {reason}"
-            variants = (perturbing.jittered(self.original, seen, seed) for seed in range(self._tries(12)))
-            if not self._beyond(expected, left, (execute(each, feed, self.baseline) for each in variants)):
-                return f"{swings} its ops round differently"
-        except (ExecutionError, Declined):
-            pass
+            runs = [
+                self.yardstick.differences(feed, names, expected, each, self.random)
+                for each in self.pair.run_result(feed)
+            ]
+            found = [worst(list(column)) for column in zip(*runs, strict=True)]
+        except Incompatible as fault:
+            found = [Difference(names[0], math.inf, math.inf, (), str(fault))]
+        if failing := [each.name for each in found if each.fault]:
+            if reason := self._unfit(feed, failing):
+                raise ExecutionError(f"in the original, {reason}")
+            if self.yardstick.failure and all(math.isfinite(each.absolute) for each in found):
+                raise ExecutionError(f"its rounding error cannot be measured: {self.yardstick.failure}")
+        return found
+
+    def _unfit(self, feed: Feed, failing: list[str]) -> str | None:
+        """How the feed makes the original break a granted fact, or do undefined arithmetic on integers."""
+        original, baseline, grants = self.original, self.pair.baseline, self.original.grants
+        by_name = dict(zip(self.pair.names, original.graph.outputs, strict=True))
+        behind = live(original.graph.ops, [by_name[name] for name in failing])
+        with suppress(ExecutionError, Declined), np.errstate(all="ignore"):
+            for op, seen in probes.executed(
+                original, behind, probes.observed(original, feed, baseline), baseline
+            ):
+                broken = probes.broken_fact(op, seen, grants.assumptions, HALF in grants.precision)
+                if reason := broken or probes.undefined_integers(op, seen):
+                    return reason
         return None
-
-    def _tries(self, wanted: int) -> int:
-        """None if no error is allowed, and few for a large model."""
-        if not self.tolerance.relative:
-            return 0
-        return wanted if len(self.original.graph.ops) < 100 else wanted // 4 + 1
-
-    def _beyond(
-        self, expected: list[Any], faults: list[Difference], runs: Iterator[list[Any]]
-    ) -> list[Difference]:
-        """The faults that are far larger than the differences between runs of the original."""
-        for results in runs:
-            swing = {each.name: each.absolute for each in self._compare(expected, results) if each.fault}
-            if not (faults := [each for each in faults if 4 * swing.get(each.name, -1) < each.absolute]):
-                break
-        return faults
-
-
-def _interface_fault(original: Module, result: Module) -> str:
-    for what, before, after in (
-        ("inputs", original.graph.inputs, result.graph.inputs),
-        ("outputs", original.graph.ports, result.graph.ports),
-    ):
-        old, new = ([each.name for each in side] for side in (before, after))
-        if set(old) != set(new):
-            return f"the {what} are {new}, expected {old}"
-    return ""

@@ -73,6 +73,7 @@ def _attentions(d: Draw) -> Instance:
 
 define(
     "Attention",
+    Trait.TAKES_MASKS,
     Trait.SOUND_BODY,
     Trait.CONTRACTS,
     infer=_attention_shapes,

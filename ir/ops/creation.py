@@ -105,6 +105,7 @@ def _ranges(d: Draw) -> Instance:
 define(
     "Range",
     Trait.WHOLE,
+    Trait.COUNTS,
     infer=_range_shape,
     contents=_counted_entries,
     fold=_counted,

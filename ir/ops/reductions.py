@@ -149,7 +149,7 @@ _reduction(
 )
 _reduction("ReduceL2", _on_floats(lambda x, **o: np.sqrt((x * x).sum(**o))))
 _reduction("ReduceLogSum", _on_floats(lambda x, **o: np.log(x.sum(**o))))
-_reduction("ReduceLogSumExp", _on_floats(_log_sum_exp), Trait.OPEN_ON_NAN, Trait.CANCELS)
+_reduction("ReduceLogSumExp", _on_floats(_log_sum_exp), Trait.TAKES_MASKS, Trait.OPEN_ON_NAN, Trait.CANCELS)
 
 
 def _position(code: str, function: Kernel) -> None:

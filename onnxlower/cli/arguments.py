@@ -185,7 +185,10 @@ def parser() -> ArgumentParser:
     _model_flags(command, "a", "b")
     _run_flags(command)
     command.add_argument("--baseline", metavar="NAME", help="what runs the first model")
-    command.add_argument("--tolerance", type=float, metavar="T", help="relative; 0 also tells -0.0 from 0.0")
+    command.add_argument(
+        "--tolerance", type=float, metavar="T", help="a fixed relative bound; 0 also tells -0.0 from 0.0"
+    )
+    command.add_argument("--fp16", action="store_true", help="allow for the second computing in float16")
 
     command = add("fuzz", "hunting:fuzz", "look for faults with generated models")
     _subject_flags(command)

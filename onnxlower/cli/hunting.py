@@ -29,11 +29,12 @@ def diff(arguments: Namespace) -> int:
         baseline=arguments.baseline,
         executor=arguments.executor,
         tolerance=arguments.tolerance,
+        fp16=arguments.fp16,
     )
     print(printable(str(found)))
     if found.validation.outcome is Outcome.COULD_NOT_RUN:
-        print("onnxlower: warning: the models were not compared", file=sys.stderr)
-    return int(found.validation.outcome is Outcome.MISMATCH)
+        print("onnxlower: the models were not compared", file=sys.stderr)
+    return 0 if found else 1
 
 
 def _subject(arguments: Namespace) -> testing.Subject:

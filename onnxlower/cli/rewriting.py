@@ -15,6 +15,7 @@ from ..backend import (
     Feed,
     Outcome,
     Validation,
+    checker_fault,
     conformed,
     get_executor,
     get_target,
@@ -55,10 +56,10 @@ def _rewrite(
     module = open_model(arguments, arguments.model)
     feed = conformed(module, read_feed(arguments.inputs)) if arguments.inputs else None
     executor = arguments.executor and get_executor(arguments.executor)
+    # The file itself is the original, so that the importer is held to account too.
+    file = arguments.model if arguments.model.suffix.lower() == ".onnx" else None
 
     def compared(result: Module) -> Validation:
-        # The file itself is the original, so that the importer is held to account too.
-        file = arguments.model if arguments.model.suffix.lower() == ".onnx" else None
         return validate(
             module, result, inputs=feed, seed=arguments.seed, executor=executor, original_file=file
         )
@@ -85,6 +86,10 @@ def _rewrite(
             print(printable(str(broken)), file=sys.stderr)
             return 1
         report = result.report
+        if (report.legal or allow_illegal) and (fault := checker_fault(file or module, result.module)):
+            print(printable(f"the result fails the ONNX checker: {fault}"), file=sys.stderr)
+            print(f"{arguments.output} was not written")
+            return 1
         if not arguments.no_validate and (report.legal or allow_illegal):
             progress.set_description("validate")
             validation = compared(result.module)

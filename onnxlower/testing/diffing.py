@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections import defaultdict
+from collections.abc import Container, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from ..backend import (
-    STYLES,
     Difference,
     ExecutionError,
     Executor,
@@ -17,16 +18,17 @@ from ..backend import (
     Outcome,
     Tolerance,
     Validation,
+    Yardstick,
     adapt,
-    compare,
+    as_granted,
     exported_names,
     get_executor,
     inner_values,
     io_recipe,
-    tolerance_for,
     validate,
+    with_outputs,
 )
-from ..ir import Module, Op, Value
+from ..ir import HALF, Module, Op, Value, giving_up
 
 
 @dataclass(frozen=True)
@@ -76,22 +78,13 @@ def diff(
     baseline: str | Executor | None = None,
     executor: str | Executor | None = None,
     tolerance: float | None = None,
+    fp16: bool = False,
 ) -> Diff:
-    """Run both models on the same inputs, edge values among them. `baseline` runs the first."""
-    allowed = (
-        tolerance_for(first, second)
-        if tolerance is None
-        else Tolerance(tolerance, signed_zeros=not tolerance)
-    )
+    """Run both models on the same inputs. `baseline` runs the first. `fp16` lets the second compute in float16."""
+    allowed = None if tolerance is None else Tolerance(tolerance, signed_zeros=not tolerance)
+    first = giving_up(first, [HALF] * fp16)
     found = validate(
-        first,
-        second,
-        inputs=inputs,
-        seed=seed,
-        baseline=baseline,
-        executor=executor,
-        tolerance=allowed,
-        styles=STYLES,
+        first, second, inputs=inputs, seed=seed, baseline=baseline, executor=executor, tolerance=allowed
     )
     if found.outcome is not Outcome.MISMATCH or found.feed is None:
         return Diff(found)
@@ -102,49 +95,73 @@ def located(
     first: Module,
     second: Module,
     found: Validation,
-    tolerance: Tolerance,
+    tolerance: Tolerance | None = None,
     executors: Sequence[str | Executor | None] = (None, None),
 ) -> Diff:
     assert found.feed is not None
     exact, likely = _pairs(first, second)
-    recipe = io_recipe(second) if io_recipe(first) is None else None
+    partners = likely | {value: [partner] for value, partner in exact.items()}
     try:
-        mine = _probe(first, [*exact, *likely], found.feed, executors[0])
-        others = [*exact.values(), *(value for values in likely.values() for value in values)]
-        theirs = _probe(
-            second, others, adapt(recipe["inputs"], found.feed) if recipe else found.feed, executors[1]
+        verdicts = _verdicts(
+            as_granted(first, second, executors[1]), second, partners, exact, found.feed, tolerance, executors
         )
     except ExecutionError:
         return Diff(found)
-    names, graph = exported_names(first.graph), first.graph
-    failing = {each.name for each in found.outputs if each.fault}
+    graph, failing = first.graph, {each.name for each in found.outputs if each.fault}
     suspects = {value for port, value in zip(graph.ports, graph.outputs, strict=True) if port.name in failing}
     result = Diff(found)
     # Going backwards, a value that agrees clears all that lies behind it, whatever its name pairs with.
     for op in reversed(graph.ops):
         for value in (value for value in op.results if value in suspects):
-            partners = [exact[value]] if value in exact else likely.get(value, [])
-            verdicts = [
-                (_compare(names[value], mine[value], theirs[p], tolerance, value in exact), p)
-                for p in partners
-            ]
-            verdicts = [(each, partner) for each, partner in verdicts if each is not None]
-            if all(each and each.fault for each, _ in verdicts):
+            if all(each.fault for each, _ in verdicts[value]):
                 suspects.update(op.reads)
-                if verdicts:
-                    result = Diff(found, verdicts[-1][0], op, second.graph.producer(verdicts[-1][1]))
+                for difference, partner in verdicts[value]:
+                    result = Diff(found, difference, op, second.graph.producer(partner))
     return result
+
+
+def _verdicts(
+    first: Module,
+    second: Module,
+    partners: dict[Value, list[Value]],
+    same_name: Container[Value],
+    feed: Feed,
+    tolerance: Tolerance | None,
+    executors: Sequence[str | Executor | None],
+) -> dict[Value, list[tuple[Difference, Value]]]:
+    """Each value of the first model against each value of the second that may stand for it."""
+    recipe = io_recipe(second) if io_recipe(first) is None else None
+    baseline, mine = _probe(first, list(partners), feed, executors[0])
+    others = [value for values in partners.values() for value in values]
+    _, theirs = _probe(second, others, adapt(recipe["inputs"], feed) if recipe else feed, executors[1])
+    rows = [
+        (value, partner, aligned)
+        for value, candidates in partners.items()
+        for partner in candidates
+        for aligned in _alignments(mine[value], theirs[partner], value in same_name)
+    ]
+    verdicts: dict[Value, list[tuple[Difference, Value]]] = defaultdict(list)
+    if rows:
+        values, names = [value for value, _, _ in rows], exported_names(first.graph)
+        with ExitStack() as stack:
+            yardstick = Yardstick(with_outputs(first, values), baseline, stack, tolerance)
+            found = yardstick.differences(
+                feed, [names[v] for v in values], [mine[v] for v in values], [row[2] for row in rows]
+            )
+        for difference, (value, partner, _) in zip(found, rows, strict=True):
+            verdicts[value].append((difference, partner))
+    return verdicts
 
 
 def _probe(
     module: Module, values: list[Value], feed: Feed, executor: str | Executor | None
-) -> dict[Value, Any]:
+) -> tuple[Executor, dict[Value, Any]]:
     try:
-        return inner_values(module, values, feed, get_executor(executor or "onnxruntime"))
+        return (chosen := get_executor(executor or "onnxruntime")), inner_values(module, values, feed, chosen)
     except ExecutionError:
         if executor:
             raise
-        return inner_values(module, values, feed, get_executor("reference"))
+        return _probe(module, values, feed, "reference")
 
 
 def _pairs(first: Module, second: Module) -> tuple[dict[Value, Value], dict[Value, list[Value]]]:
@@ -170,22 +187,15 @@ def _pairs(first: Module, second: Module) -> tuple[dict[Value, Value], dict[Valu
     return exact, likely
 
 
-def _compare(name: str, want: Any, got: Any, tolerance: Tolerance, same_name: bool) -> Difference | None:
-    """Through changes of rank and dtype. None if the two cannot be the same value."""
-    if not (isinstance(want, np.ndarray) and isinstance(got, np.ndarray)) or object in (
-        want.dtype,
-        got.dtype,
-    ):
-        return compare(name, want, got, tolerance) if same_name else None
-    if want.size != got.size:
-        return compare(name, want, got, tolerance) if same_name else None
-    if want.dtype != got.dtype:
-        want, got = want.astype(np.float64), got.astype(np.float64)
-    found = compare(name, want, got.reshape(want.shape), tolerance)
-    if (
-        found.fault
-        and not same_name
-        and not compare(name, np.sort(want, None), np.sort(got, None), tolerance).fault
-    ):
-        return replace(found, fault="")  # the same elements in another layout
-    return found
+def _alignments(want: Any, got: Any, same_name: bool) -> list[Any]:
+    """What was got, through changes of rank, dtype and layout. Nothing if the two cannot be the same value."""
+    arrays = all(isinstance(each, np.ndarray) and each.dtype != object for each in (want, got))
+    if not arrays or want.size != got.size:
+        return [got] * same_name
+    with np.errstate(all="ignore"):
+        got = got.astype(want.dtype).reshape(want.shape)
+    if same_name:
+        return [got]
+    reordered = np.empty_like(got)
+    reordered.flat[np.argsort(want, None)] = np.sort(got, None)
+    return [reordered, got]

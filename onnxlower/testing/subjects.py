@@ -13,25 +13,19 @@ from collections import Counter
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-import numpy as np
-import onnx
-
 from ..api import passes_for, run
 from ..backend import (
     BackendHandler,
     Feed,
     Outcome,
     Validation,
-    get_executor,
+    checker_fault,
     get_target,
-    observed,
     save,
-    to_proto,
-    tolerance_for,
     validate,
 )
 from ..frontend import load
-from ..ir import DOUBLE, InputError, Module, verify
+from ..ir import InputError, Module, verify
 from ..passes import PassLike, pipeline
 from .bisection import bisect
 from .cases import Case
@@ -116,8 +110,6 @@ class Subject:
             return _Failed(INVALID, found.cause).fault, fired
         if _runtime_is_at_fault(case.module, result, found.feed):
             return None, fired
-        if fired["narrow_double"] and _is_beyond_float32(case.module, found.feed):
-            return None, fired
         fault = Fault(WRONG, "", found.cause, found.feed)
         return self._explained(fault, case.module, result, found) if explain else fault, fired
 
@@ -128,7 +120,7 @@ class Subject:
                 return replace(
                     fault, signature=culprit.rule, message=f"{culprit}; {fault.message}", node=node
                 )
-        if (op := located(module, result, found, tolerance_for(module, result)).op) is None:
+        if (op := located(module, result, found).op) is None:
             return replace(fault, signature="unlocated")
         message = f"the first difference is at {op.code} {op.label!r}; {fault.message}"
         return replace(fault, signature=op.code, message=message, node=op.label)
@@ -146,7 +138,7 @@ class Subject:
             verify(result.module)
         except InputError as error:
             raise _Failed(INVALID, str(error)) from None
-        _require_valid(module, to_proto(result.module))
+        _require_valid(module, result.module)
         return result.module
 
     def _through_command(self, module: Module) -> Module:
@@ -176,34 +168,14 @@ class Subject:
             return result
 
 
-def _require_valid(original: Module, result: onnx.ModelProto | Path) -> None:
-    if (message := _checker_message(result)) and not _checker_message(to_proto(original)):
+def _require_valid(original: Module, result: Module | Path) -> None:
+    if message := checker_fault(original, result):
         raise _Failed(INVALID, message)
-
-
-def _checker_message(model: onnx.ModelProto | Path) -> str:
-    try:
-        onnx.checker.check_model(model, full_check=True)
-    except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError, ValueError) as error:
-        return " ".join(str(error).split())
-    return ""
 
 
 def _runtime_is_at_fault(original: Module, result: Module, feed: Feed) -> bool:
     """onnxruntime has faults of its own. It is not believed where `onnx.reference` clears the result."""
-    tolerance = tolerance_for(original, result)
     return any(
-        validate(original, result, inputs=feed, baseline="reference", executor=executor, tolerance=tolerance)
+        validate(original, result, inputs=feed, baseline="reference", executor=executor)
         for executor in ("onnxruntime", "reference")
     )
-
-
-def _is_beyond_float32(module: Module, feed: Feed) -> bool:
-    """Whether float64 values, or their squares, leave the range that narrowing is reported to keep."""
-    seen = observed(module, feed, get_executor("onnxruntime"))
-    sizes = (
-        np.abs(array[np.isfinite(array) & (array != 0)])
-        for value, array in seen.items()
-        if value.dtype is DOUBLE
-    )
-    return any(((size > 1e18) | (size < 1e-18)).any() for size in sizes)

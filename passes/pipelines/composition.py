@@ -9,6 +9,9 @@ from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
 
 from onnxlower.ir import (
+    HALF,
+    SINGLE,
+    UNQUANTIZED,
     Declined,
     DType,
     FrozenMap,
@@ -17,12 +20,15 @@ from onnxlower.ir import (
     Module,
     Op,
     collector_paused,
+    giving_up,
     unknown_name,
 )
 
 from ..engine import PassRecord, Rule, RuleSet, Run, rewrite
 
 MAX_ROUNDS = 32
+# Rules that run only because the user chose their pass, or a target without the type. Validation allows for them.
+LOSES_PRECISION = {"compute_in_half": HALF, "narrow_double": SINGLE, "strip_16_bit_pair": UNQUANTIZED}
 
 
 class Pass:
@@ -92,6 +98,9 @@ class Step(Pass):
         run.on_start(run.pass_name)
         start, fired = time.perf_counter(), run.journal.fired.copy()
         result = self.function(module, run, **self.options)
+        result = giving_up(
+            result, (lost for name, lost in LOSES_PRECISION.items() if run.journal.fired[name])
+        )
         seconds = time.perf_counter() - start
         record = PassRecord(
             str(self), seconds, _count(module), _count(result), dict(run.journal.fired - fired)

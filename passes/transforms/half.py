@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from onnxlower.ir import (
     FLOAT16,
     PLAIN,
     Array,
+    Counting,
     DType,
     InputError,
     Module,
@@ -29,7 +31,6 @@ from ..rules.retyping import retyped
 from ..rules.simplify import BRIDGES
 
 _LARGEST = FLOAT16.bounds[1]
-_MASK = 1e8
 _SMALLEST, _SMALLEST_NORMAL = 2.0**-24, 2.0**-14
 _HEAVY = frozenset({"Conv", "ConvTranspose", "MatMul", "Gemm", "Einsum", *having(Trait.RECURRENT)})
 _SUMS = frozenset({"ReduceSum", "ReduceMean", "GlobalAveragePool", "CumSum"})
@@ -44,11 +45,11 @@ def saturated(array: Array, dtype: DType) -> Array:
 def _narrowed(constant: Value, b: Builder) -> Value:
     tensor, found = constant.tensor, b.space.ranges[constant]
     assert tensor is not None
-    if found.magnitude <= _LARGEST and tensor.size > 16:
+    if _SMALLEST_NORMAL <= found.magnitude <= _LARGEST:
         return b.space.constants.canonical(Value.constant(tensor.cast(FLOAT16), constant.name))
     if any((np.isfinite(block) & (np.abs(block) > _LARGEST)).any() for block in tensor.blocks()):
         b.note("saturated", f"constant {constant.name!r}, {found}, was saturated to ±{_LARGEST:g}")
-    if tensor.size <= 16:  # an epsilon must not vanish
+    if 0 < found.magnitude < _SMALLEST_NORMAL:  # an epsilon must not vanish
         array = tensor.array()
         tensor = Tensor.of(
             np.where(array == 0, array, np.copysign(np.maximum(np.abs(array), _SMALLEST), array)), FLOAT
@@ -56,48 +57,28 @@ def _narrowed(constant: Value, b: Builder) -> Value:
     return b.space.constants.canonical(Value.constant(tensor.cast(FLOAT16, saturated), constant.name))
 
 
-def _counting_ops(ops: Sequence[Op], run: Run) -> set[Op]:
-    """Float ops on indices and positions that float16 could not hold or divide exactly."""
-    counted: set[Value] = set()  # floats made from integers and constants alone
-    wide: set[Value] = set()
-    kept = set()
-    for op in ops:
-        if not op.results or not (op.code in _LIGHT or op.code == "MatMul"):
-            continue
-        floats = [v for v in op.operands if element_dtype(v.type) is FLOAT]
-        live = [v for v in floats if v.tensor is None]
-        if op.code == "Cast" and op.input.type and not op.input.dtype.is_float:
-            live = []
-        elif (
-            not counted.issuperset(live)
-            or (not live and not all(run.ranges[v].integral for v in floats))
-            or (op.code == "MatMul" and not all(run.ranges[v].integral for v in floats))
-        ):
-            continue
-        results = [v for v in op.results if element_dtype(v.type) is FLOAT]
-        spans = [run.ranges[v] for v in results]
-        if any(v.tensor and run.ranges[v].magnitude > _MASK for v in floats) or (
-            op.code == "Mul"
-            and all(run.ranges[v].magnitude <= 1 for v in live)
-            and any((v.scalar or 0) < 0 for v in floats)
-        ):
-            continue  # a mask, not a count
-        counted.update(results)
-        inexact = any(run.ranges[v].magnitude > 1 for v in live) and not all(span.integral for span in spans)
-        large = any(run.ranges[v].magnitude > FLOAT16.exact_bounds[1] for v in (*floats, *results))
-        if inexact or large or not wide.isdisjoint(live):
-            kept.add(op)
-            settled = op.code in ("Sin", "Cos") or all(span.fits(FLOAT16) for span in spans)
-            wide.update(() if settled else results)
-    return kept
+def _is_exact_in_half(op: Op, run: Run) -> bool:
+    floats = [value for value in (*op.operands, *op.results) if element_dtype(value.type) is FLOAT]
+    on_whole_numbers = op.has(Trait.EXACT) or op.has(Trait.CONVERTS) or op.has(Trait.WHOLE)
+    return on_whole_numbers and all(run.ranges[value].fits(FLOAT16) for value in floats)
 
 
-def _overflowing_ops(module: Module, ops: Sequence[Op], run: Run) -> dict[Op, str]:
+def _filled(ops: Sequence[Op], kept: set[Op]) -> set[Value]:
+    """What stays float32 and may hold a mask's fill, which has to saturate where it enters float16."""
+    found: set[Value] = set()
+    for op in (op for op in ops if op in kept):
+        fills = any(isinstance(v.scalar, float) and _LARGEST < abs(v.scalar) < math.inf for v in op.operands)
+        if fills or not found.isdisjoint(op.operands):
+            found.update(op.results)
+    return found
+
+
+def _overflowing_ops(module: Module, ops: Sequence[Op], counting: Counting, run: Run) -> dict[Op, str]:
     """Ops whose results may pass float16's largest value though their operands do not, and what follows them."""
-    summed = {op.input for op in ops if op.code in _SUMS}
+    summed = {op.input: op for op in ops if op.code in _SUMS}
     for op in reversed(ops):
         if op.code in having(Trait.RESHAPES) | {"Transpose"} and op.output in summed:
-            summed.add(op.input)
+            summed[op.input] = summed[op.output]
     large = {v: "is bounded beyond float16" for v in module.graph.inputs if v.name in module.grants.ranges}
     large = {
         v: why
@@ -114,7 +95,7 @@ def _overflowing_ops(module: Module, ops: Sequence[Op], run: Run) -> dict[Op, st
         ):
             continue
         reason = next((large[v] for v in op.operands if v in large), None) or _starts_overflow(
-            op, summed, run
+            op, summed, counting, run
         )
         if reason is not None:
             kept[op] = reason
@@ -131,20 +112,21 @@ def _overflowing_ops(module: Module, ops: Sequence[Op], run: Run) -> dict[Op, st
     return kept
 
 
-def _starts_overflow(op: Op, summed: set[Value], run: Run) -> str | None:
+def _starts_overflow(op: Op, summed: Mapping[Value, Op], counting: Counting, run: Run) -> str | None:
     factor = (
         next((abs(v.scalar) for v in op.operands if v.scalar), None) if op.code in ("Mul", "Div") else None
     )
-    mask = op.code == "Mul" and any(
-        (v.scalar or 0) < -_LARGEST or (v.scalar or 0) > 1e30 for v in op.operands
-    )
+    mask = op.code == "Mul" and any(map(counting.is_mask, op.operands))
     if factor and not mask and not _SMALLEST_NORMAL <= factor <= _LARGEST and np.isfinite(factor):
         return f"scales by {factor:g}"
     squares = (op.code == "Pow" and op.operands[1].scalar == 2) or (
         op.code == "Mul" and len(set(op.inputs)) == 1
     )
     if (squares or op.code == "Exp") and op.output in summed:
-        return "feeds a sum and may overflow" if run.ranges[op.output].magnitude > _LARGEST / 4096 else None
+        total = summed[op.output]
+        terms = total.definition.terms(total) if total.definition.terms and total.input.known_shape else None
+        fits = isinstance(terms, int) and run.ranges[op.output].magnitude * terms <= _LARGEST
+        return None if fits else "feeds a sum and may overflow"
     if op.code in ("ReduceSumSquare", "ReduceL2"):
         return "squares its operand and may overflow"
     if op.code in ("Mul", "Pow", "Exp", "Add", "Sub", "ReduceSum") and run.grants.ranges:
@@ -158,13 +140,15 @@ def to_fp16(module: Module, run: Run) -> Module:
     if run.grants.exact:
         raise InputError("float16 changes rounding, which --exact forbids")
     ops = list(module.graph.walk())
-    kept = _counting_ops(ops, run)
+    counting = Counting(module)
+    kept = {op for op in counting.ops if not _is_exact_in_half(op, run)}
     mixed = run.handler is None or run.handler.mixed_precision
-    for op, reason in _overflowing_ops(module, ops, run).items():
+    for op, reason in _overflowing_ops(module, ops, counting, run).items():
         if op not in kept:
             where = "it stays float32" if mixed else "the target has no float32 to keep it in"
             run.note("overflow", f"{op.code} {op.label!r}: it, or what it reads, {reason}; {where}")
             kept.update([op] * mixed)
+    filled = _filled(ops, kept)
     chosen: dict[Value, dict[str, DType]] = {}
     for group in type_groups(module.graph, lambda dtype: dtype is FLOAT):
         for op, variable in group.members:
@@ -179,7 +163,9 @@ def to_fp16(module: Module, run: Run) -> Module:
         if not op.results or (dtypes := chosen.pop(op.results[0], None)) is None:
             return None
         b.faithful = True
-        return retyped(op, b, dtypes, lambda value, _: _entering(value, b))
+        return retyped(
+            op, b, dtypes, lambda value, _: _entering(_clipped(value, b) if value in filled else value, b)
+        )
 
     module = rewrite(module, run, RuleSet(compute_in_half), tidy=False, lowering=True, once=True)
     run.adopt(module)
@@ -204,6 +190,10 @@ def _has_half_form(op: Op, variable: str, run: Run) -> bool:
         handler.is_dtype_supported(op.code, formal.role, dtype) for dtype in (FLOAT, FLOAT16)
     ]
     return takes != [True, False]
+
+
+def _clipped(value: Value, b: Builder) -> Value:
+    return value if b.range(value).magnitude <= _LARGEST else b.op("Clip", value, min=-_LARGEST, max=_LARGEST)
 
 
 def _entering(value: Value, b: Builder) -> Value:

@@ -1,0 +1,80 @@
+"""A twin in which whatever the standard leaves open, such as Max of a NaN, comes out at random.
+
+The elements of an output that then vary are the ones on which correct models need not agree.
+"""
+
+from __future__ import annotations
+
+import math
+
+from onnxlower.ir import DOUBLE, FLOAT, SINGLE, Module, Op, Trait, Value, element_dtype
+
+from .perturbing import Twin, is_float, without_calls
+
+# Whether a sum of values this near to the end of their type overflows depends on its order.
+_HEADROOM = 16
+
+
+def with_open_results(module: Module, precision: frozenset[str], seed: int) -> Module | None:
+    """None if the module has no op that leaves anything open."""
+    twin = _Doubting(without_calls(module), seed)
+    twin.narrows_double = SINGLE in precision
+    if twin.opset < 9:  # for Where. Few ops changed then, and with those the twin fails to load.
+        twin.dialect = twin.dialect.with_opsets({"": 9})
+    made = twin.made()
+    return made if twin.changes else None
+
+
+class _Doubting(Twin):
+    narrows_double = False
+
+    def operand(self, op: Op, slot: int, value: Value) -> Value:
+        if op.kind.operand(slot).role in op.kind.parameter_roles or slot in op.kind.shaping_slots:
+            return value
+        if value.tensor is not None and value.tensor.size > 1 << 14:
+            return value
+        made = element_dtype(op.outputs[0].type) if op.outputs and op.outputs[0] else None
+        if op.has(Trait.CONVERTS) and made is not None and made.is_integer and not slot:
+            x, (low, high) = self.widened(value), made.bounds
+            inside = self._between(x, low - max(1, -low / 2**23), high + 1)
+            return self.as_type(self.op("Where", inside, x, self.uniform(x, 0, min(high, 100))), value.dtype)
+        if op.has(Trait.OPEN_ON_INFINITY):
+            x, limit = self.widened(value), value.dtype.bounds[1] / _HEADROOM
+            small = self.op("Less", x if op.has(Trait.TAKES_MASKS) else self.op("Abs", x), limit)
+            return self._unless(small, x, value)
+        if op.has(Trait.OPEN_ON_NAN) and (value.scalar is None or math.isnan(value.scalar)):
+            x = self.widened(value)
+            return self._unless(self.op("Or", self.op("Less", x, 1), self.op("Greater", x, 0)), x, value)
+        return value
+
+    def result(self, op: Op, own: Value, value: Value) -> Value:
+        """An overflow or underflow is a rounding error as large as the value."""
+        if op.has(Trait.EXACT) or op.has(Trait.CONVERTS) or op.attrs.graphs:
+            return value
+        x = self.widened(value)
+        size, held = (
+            self.op("Abs", x),
+            FLOAT if value.dtype is DOUBLE and self.narrows_double else value.dtype,
+        )
+        # Where float64 is narrowed, squares have to fit too.
+        most = math.inf if held is value.dtype else math.sqrt(held.bounds[1])
+        least = 4 / x.dtype.bounds[1] if held is value.dtype else 1 / most
+        x = self.mul(x, self.op("Where", self.op("Less", size, least), self.uniform(x, 0, 2), 1))
+        odd = self.op("Not", self.op("Less", size, most))
+        if op.has(Trait.ELEMENTWISE):  # what a special operand gives, as in 1 / 0, is well defined
+            for each in filter(is_float, op.operands):
+                odd = self.op("And", odd, self._between(self.op("Abs", self.widened(each)), 0, math.inf))
+            if not op.has(Trait.OPEN_ON_INFINITY):  # and so is the NaN of Sqrt(-1)
+                odd = self.op("And", odd, self.op("Greater", size, 0))
+        return self._unless(self.op("Not", odd), x, value)
+
+    def _between(self, x: Value, low: float, high: float) -> Value:
+        return self.op("And", self.op("Greater", x, float(low)), self.op("Less", x, float(high)))
+
+    def _unless(self, ordinary: Value, x: Value, like: Value) -> Value:
+        """`x` where it is ordinary. Elsewhere a number of any size and sign, an infinity or a NaN."""
+        pick = self.uniform(x, 0, 1)
+        number = self.mul(self.uniform(x, -1, 1), self.op("Exp", self.uniform(x, -8, 8)))
+        special = self.op("Where", self.op("Less", pick, 0.25), math.nan, self.mul(number, math.inf))
+        anything = self.op("Where", self.op("Less", pick, 0.6), special, number)
+        return self.as_type(self.op("Where", ordinary, x, anything), like.dtype)

@@ -1,0 +1,116 @@
+"""The two models under comparison, loaded and behind one interface."""
+
+from __future__ import annotations
+
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from onnxlower.ir import DEFINITIONS, FLOAT16, Module, element_dtype, is_seeded
+
+from ..export.adapters import adapt, io_recipe
+from ..runtime.executors import EXECUTORS, get_executor, opened
+from ..runtime.interface import ExecutionError, Executor, Feed, Runner
+from ..runtime.own_ops import has_own_ops
+from .perturbing import rounding_each_op
+
+
+class Incompatible(Exception):
+    """The result cannot stand in for the original: it has another interface, or fails where that runs."""
+
+
+class Pair:
+    """Raises ExecutionError if nothing can be learnt, as when the original does not load."""
+
+    def __init__(
+        self,
+        original: Module,
+        result: Module,
+        stack: ExitStack,
+        file: Path | None,
+        baseline: str | Executor | None,
+        executor: str | Executor | None,
+    ) -> None:
+        self.original, self.result, self.stack = original, result, stack
+        self.names = [port.name for port in original.graph.ports]
+        self.recipe = io_recipe(result) if io_recipe(original) != io_recipe(result) else None
+        self.seeded = any(is_seeded(op) for each in (original, result) for op in each.graph.ops)
+        if self.recipe is None:
+            _require_same_interface(original, result)
+        try:
+            choices = [baseline] if baseline else ["onnxruntime", "reference"]
+            self.baseline, self.run_original = self._first_to_load(
+                file if file and not has_own_ops(original) else original, choices
+            )
+        except ExecutionError as error:
+            raise ExecutionError(f"the original does not load: {error}") from None
+        # Only where the original needs onnx.reference may the result have it too.
+        choices = (
+            [executor]
+            if executor
+            else ["onnxruntime", *["reference"] * (self.baseline is EXECUTORS["reference"])]
+        )
+        models = [result]
+        if executor is None and _halves(result) > _halves(original) and result.opset >= 11:
+            models.append(rounding_each_op(result))
+        # Another executor may simply lack what the baseline has.
+        self.excuses_lacks = executor is not None and get_executor(executor).name != self.baseline.name
+        try:
+            loaded = [self._first_to_load(each, choices) for each in models]
+        except ExecutionError as error:
+            raise self._failure("does not load", error) from None
+        self.executors = " and ".join(dict.fromkeys([self.baseline.name, loaded[0][0].name]))
+        self._runners = [runner for _, runner in loaded]
+
+    def _first_to_load(self, model: Path | Module, choices: list[Any]) -> tuple[Executor, Runner]:
+        errors = []
+        for executor in map(get_executor, choices):
+            try:
+                return executor, self._loaded(model, executor)
+            except ExecutionError as error:
+                errors.append(error)
+        raise errors[0]
+
+    def _loaded(self, model: Path | Module, executor: Executor) -> Runner:
+        def load(stack: ExitStack) -> Runner:
+            return executor.open(model) if isinstance(model, Path) else opened(model, executor, stack)
+
+        def afresh(feed: Feed) -> list[Any]:
+            with ExitStack() as stack:
+                return load(stack)(feed)
+
+        runner = load(self.stack)
+        return afresh if self.seeded else runner  # a session's seeded draws go on from run to run
+
+    def _failure(self, what: str, error: ExecutionError) -> Exception:
+        own = (op for op in self.result.graph.walk() if not op.kind.standard and op.code in DEFINITIONS)
+        meaningless = any(op.definition.fold is None and op.kind.function is None for op in own)
+        unknowable = error.unsupported and (self.excuses_lacks or meaningless)
+        return (ExecutionError if unknowable else Incompatible)(f"the result {what}: {error}")
+
+    def run_result(self, feed: Feed) -> list[list[Any]]:
+        """Its outputs as the original lists them, for each way in which it is run."""
+        runs = []
+        for runner in self._runners:
+            try:
+                results = runner(adapt(self.recipe["inputs"], feed) if self.recipe else feed)
+            except ExecutionError as error:
+                raise self._failure("fails", error) from None
+            named = dict(zip((port.name for port in self.result.graph.ports), results, strict=True))
+            named = adapt(self.recipe["outputs"], named) if self.recipe else named
+            runs.append([named[name] for name in self.names])
+        return runs
+
+
+def _halves(module: Module) -> int:
+    return sum(element_dtype(value.type) is FLOAT16 for op in module.graph.walk() for value in op.results)
+
+
+def _require_same_interface(original: Module, result: Module) -> None:
+    """Inputs are fed by name, but outputs come back as a list."""
+    old, new = ([value.name for value in each.graph.inputs] for each in (original, result))
+    if set(old) != set(new):
+        raise Incompatible(f"the inputs are {new}, expected {old}")
+    old, new = ([port.name for port in each.graph.ports] for each in (original, result))
+    if old != new:
+        raise Incompatible(f"the outputs are {new}, expected {old}")

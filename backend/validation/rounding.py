@@ -1,0 +1,190 @@
+"""A twin in which each op has the error that another correct implementation could have, drawn at random.
+
+Noise on the operands stands for the error inside an op, so a sum that cancels gets the error of its terms.
+Ops that never round get none, which is why a tie or a threshold before any rounding is judged exactly.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection
+
+import numpy as np
+
+from onnxlower.ir import (
+    DOUBLE,
+    FLOAT,
+    FLOAT16,
+    HALF,
+    SINGLE,
+    UNQUANTIZED,
+    Counting,
+    Declined,
+    DType,
+    Module,
+    Op,
+    Trait,
+    Value,
+    element_dtype,
+    is_static,
+)
+
+from ..plans.shape_constants import shape_deciding_values
+from .perturbing import Twin, is_float, without_calls
+
+# In rounding steps. Kernels approximate, and a rewrite may make several ops of one.
+_STEPS = 8
+_STEPS_PER_ROOT_OF_TERMS = 3
+# Half precision is only stored: ops compute in float32.
+_HALF_STEPS = 0.75
+_USUAL_SIZE = 64
+# Noise on weights would be slow, and that on the data which they meet has the same effect.
+_LARGE_CONSTANT = 1 << 14
+
+
+def with_rounding_error(module: Module, precision: Collection[str], seed: int) -> Module | None:
+    """None if nothing in the module rounds."""
+    twin = _Noisy(without_calls(module), precision, seed)
+    made = twin.made()
+    return made if twin.changes else None
+
+
+class _Noisy(Twin):
+    def __init__(self, module: Module, precision: Collection[str], seed: int) -> None:
+        super().__init__(module, seed)
+        self.precision = precision
+        self.noisy: dict[Value, float] = {}  # the relative noise that a value has been given
+        self.whole: set[Value] = set()
+        from_data = set(module.graph.inputs)
+        for op in module.graph.walk():
+            if not op.has(Trait.READS_ONLY_SHAPE) and (
+                op.attrs.graphs or not from_data.isdisjoint(op.inputs)
+            ):
+                from_data.update(op.results)
+            if self._gives_whole_numbers(op):
+                self.whole.update(op.results)
+        # Sizes are often computed in floats and rounded down.
+        self.sizes = shape_deciding_values(module.graph) - from_data
+        # Ops with nested graphs are rebuilt, so ops are known by their results.
+        self.counting = {op.outputs for op in Counting(module).ops} if HALF in precision else set()
+
+    def _is_whole(self, value: Value) -> bool:
+        if not is_float(value) or value.tensor is None:
+            return value in self.whole or not is_float(value)
+        small = value.tensor.size <= _LARGE_CONSTANT
+        return small and bool((np.floor(value.tensor.array()) == value.tensor.array()).all())
+
+    def _gives_whole_numbers(self, op: Op) -> bool:
+        if (
+            op.has(Trait.UNARY)
+            and op.has(Trait.EXACT)
+            and op.has(Trait.DECIDES)
+            and not op.kind.attribute_types
+        ):
+            return True  # Floor and its kind
+        keeps = (
+            op.has(Trait.MOVES_DATA) or op.has(Trait.CONVERTS) or (op.has(Trait.WHOLE) and op.code != "Div")
+        )
+        return keeps and all(v.type is not None and self._is_whole(v) for v in op.operands)
+
+    def _stored_as(self, op: Op, value: Value) -> DType:
+        """The narrowest type in which the user lets the value be held."""
+        dtype = FLOAT if value.dtype is DOUBLE and SINGLE in self.precision else value.dtype
+        return (
+            FLOAT16
+            if dtype is FLOAT and HALF in self.precision and op.outputs not in self.counting
+            else dtype
+        )
+
+    def _relative(self, op: Op, value: Value) -> float:
+        stored = self._stored_as(op, value)
+        if _never_rounds(op):
+            return 0.0 if stored is value.dtype else stored.epsilon * _HALF_STEPS
+        steps = _STEPS + _STEPS_PER_ROOT_OF_TERMS * (math.sqrt(_terms(op)) - 1)
+        if stored.bits > 16:
+            return steps * stored.epsilon
+        return steps * FLOAT.epsilon + stored.epsilon * _HALF_STEPS * (
+            1 if op.has(Trait.CORRECTLY_ROUNDED) else 2
+        )
+
+    def operand(self, op: Op, slot: int, value: Value) -> Value:
+        role, relative = op.kind.operand(slot).role, self._relative(op, value)
+        if role in op.kind.parameter_roles or slot in op.kind.shaping_slots or op.has(Trait.READS_ONLY_SHAPE):
+            return value
+        if op.attrs.graphs or not self.sizes.isdisjoint(op.results) or (op.code == "Pow" and slot):
+            return value
+        if op.has(Trait.CONVERTS) or (
+            op.has(Trait.UNARY) and op.has(Trait.DECIDES) and not op.has(Trait.QUANTIZES)
+        ):
+            stored = self._stored_as(op, value)  # these read their operand exactly
+            relative = 0.0 if stored is value.dtype else stored.epsilon * _HALF_STEPS
+        if self._is_stripped(op) and not slot and op.operands[1].scalar:
+            step = abs(op.operands[1].scalar)
+            value = self.add(value, self.uniform(value, -step, step))
+        if value.tensor is not None and (
+            value.tensor.size > _LARGE_CONSTANT or op.has(Trait.CORRECTLY_ROUNDED)
+        ):
+            return value
+        if relative <= self.noisy.get(value, 0.0) and (not relative or op.definition.terms is None):
+            return value
+        return self._noised(op, value, relative, whole=not self.whole.isdisjoint(op.results))
+
+    def _is_stripped(self, op: Op) -> bool:
+        dtype = element_dtype(op.output.type) if op.code == "QuantizeLinear" else None
+        return UNQUANTIZED in self.precision and dtype is not None and dtype.bits == 16
+
+    def result(self, op: Op, own: Value, value: Value) -> Value:
+        relative = self._relative(op, value)
+        if not relative or own in self.sizes or op.attrs.graphs:
+            return value
+        self.noisy[own] = relative
+        weights = any(v.tensor and v.tensor.size > _LARGE_CONSTANT for v in op.operands)
+        if weights and all(v.tensor for v in op.operands) and op.has(Trait.ELEMENTWISE):
+            return value
+        if _never_rounds(op) and not weights and any(map(is_float, op.operands)):
+            return value  # its operands had the noise
+        noisy = self._noised(op, value, relative, own in self.whole)
+        if op.has(Trait.CANCELS):
+            wide = self.widened(noisy)
+            noisy = self.as_type(self.add(wide, self.uniform(wide, -relative, relative)), value.dtype)
+        return noisy
+
+    def _noised(self, op: Op, value: Value, relative: float, whole: bool) -> Value:
+        stored, x = self._stored_as(op, value), self.widened(value)
+        if whole and self.opset < 9:
+            return value
+        if x.dtype is DOUBLE:  # its attributes are float32, which cannot be so near to 1
+            noisy = self.mul(x, self.add(self.uniform(x, -relative, relative), 1))
+        else:
+            noisy = self.mul(x, self.uniform(x, 1 - relative, 1 + relative))
+        if (
+            stored is FLOAT16 and self.opset >= 9
+        ):  # subnormals; away from 0, which a root or a quotient would magnify
+            noisy = self.add(noisy, self.mul(self.op("Sign", x), self.uniform(x, 0, 2.0**-23)))
+        if whole:
+            noisy = self.op("Where", self.op("Less", self.op("Abs", x), stored.exact_bounds[1]), x, noisy)
+        return self.as_type(noisy, value.dtype)
+
+
+def _never_rounds(op: Op) -> bool:
+    if op.has(Trait.CONVERTS):
+        source, made = element_dtype(op.input.type), element_dtype(op.output.type)
+        return source is not None and made is not None and (made.holds(source) or not made.is_float)
+    scatters = op.has(Trait.SCATTERS) and op.attr("reduction", "none") not in ("add", "mul")
+    return op.has(Trait.EXACT) or scatters or (op.has(Trait.RANDOM) and op.code != "Dropout")
+
+
+def _terms(op: Op) -> int:
+    try:
+        if op.definition.terms is not None:
+            terms = op.definition.terms(op)
+            return max(1, terms if isinstance(terms, int) else terms.coefficient * _USUAL_SIZE)
+        if op.has(Trait.ELEMENTWISE):
+            return 1
+    except (Declined, IndexError):
+        pass
+    shapes = [value.known_shape for value in op.operands]
+    known = [
+        size for shape in shapes if shape and is_static(shape) for size in shape if isinstance(size, int)
+    ]
+    return max([_USUAL_SIZE, *known])

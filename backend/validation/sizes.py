@@ -1,0 +1,66 @@
+"""The sizes to try for a model's open dimensions. Models constrain them silently, so many will not run."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+
+from onnxlower.ir import NONEMPTY, ContainerType, Module, Symbolic, TensorType, Type, Value
+
+Sizes = dict[Symbolic, int]
+_SMALL = (2, 3, 5, 7, 4, 6)
+_VARIED = 6  # dimensions that also get a size of their own
+
+
+def size_plans(module: Module, inputs: Iterable[Value]) -> list[Sizes]:
+    """The most telling first: sizes that all differ, then ones, then larger ones."""
+    first: dict[Symbolic, bool] = {}  # whether it leads its tensor, as a batch does
+    for value in inputs:
+        for axis, dim in _open_dims(value.type):
+            first.setdefault(dim, axis == 0)
+    dims = list(first)
+    others = [dim for dim in dims if not first[dim]]
+
+    def plan(batch: int, *sizes: int) -> Sizes:
+        return dict.fromkeys(dims, batch) | {dim: sizes[i % len(sizes)] for i, dim in enumerate(others)}
+
+    distinct = {dim: _SMALL[i % len(_SMALL)] for i, dim in enumerate(dims)}
+    plans = [
+        distinct,
+        plan(1, 1),
+        plan(1, 32, 64),
+        plan(2, 3),
+        plan(3, 13, 8, 11),
+        plan(4, 2),
+        plan(1, 32),
+        plan(2, 2),
+    ]
+    # A mask may have to be as long as a cache and the new tokens together, and the cache may be empty.
+    plans += [plan(2, 3) | {dim: 6} for dim in others[:_VARIED]]
+    if NONEMPTY not in module.grants.assumptions:
+        plans += [plan(2, 3) | {dim: 0} for dim in _cache_lengths(module) if dim in first]
+    plans += [distinct | {dim: 1} for dim in dims[:_VARIED]]
+    plans += [plan(17, 2), plan(1, 224)]
+    return list({tuple(each.values()): each for each in plans}.values())
+
+
+def _open_dims(type_: Type | None) -> Iterator[tuple[int, Symbolic]]:
+    if isinstance(type_, ContainerType):
+        yield from _open_dims(type_.element)
+    elif isinstance(type_, TensorType):
+        yield from ((axis, dim) for axis, dim in enumerate(type_.shape or ()) if isinstance(dim, Symbolic))
+
+
+def _cache_lengths(module: Module) -> list[Symbolic]:
+    """The axes along which an input is joined to something else."""
+    graph = module.graph
+    joined = [
+        (op, value)
+        for op in graph.walk()
+        if op.code == "Concat"
+        for value in op.operands
+        if value in graph.inputs
+    ]
+    lengths = [
+        value.shape[op.attr("axis", 1)] for op, value in joined if value.known_shape and op.output.known_shape
+    ]
+    return list(dict.fromkeys(dim for dim in lengths if isinstance(dim, Symbolic)))[:_VARIED]
