@@ -72,7 +72,8 @@ def _has_to_be_said(op: Op, kind: OpKind, name: str, item: Any) -> bool:
     if isinstance(item, Value):
         return True
     if name in kind.attribute_types or name in kind.slots:
-        return bool(item != kind.defaults.get(name))
+        # onnx's checker fails on a function body that refers to a list which was left to its default.
+        return isinstance(item, tuple) or bool(item != kind.defaults.get(name))
     # The new version lacks the attribute, which is harmless only if it was not used.
     unchanged = item == op.attr(name)
     return not (unchanged and (name not in op.attrs or is_default(op, name)))

@@ -1,4 +1,4 @@
-"""The installed onnxruntime's CPU provider, from its own kernel registry."""
+"""The installed onnxruntime's CPU provider, from its own kernel registry and from trying each form of op."""
 
 from __future__ import annotations
 
@@ -18,16 +18,18 @@ from onnxlower.ir import (
     Op,
     OpKind,
     Trait,
+    element_dtype,
     standard_kind,
     type_string,
 )
 
 from ..handler import BackendHandler
-from ..limits import Surroundings
+from ..limits import Remembering, Surroundings, form_of
 from ..refusals import Cause, Refusal
 from ..runtime.executors import OnnxRuntime, serialised
 from ..runtime.importing import onnxruntime
 from ..runtime.interface import ExecutionError
+from .trying import failure_of
 
 _OPEN_END = 2**31 - 1
 
@@ -55,7 +57,9 @@ class RuntimeHandler(BackendHandler):
     def __init__(self) -> None:
         runtime = onnxruntime()
         registry = runtime.capi._pybind_state
-        self.provenance = f"the kernel registry of onnxruntime {runtime.__version__}, tested by loading"
+        self.provenance = (
+            f"the kernel registry of onnxruntime {runtime.__version__}, and a trial of each form of op"
+        )
         self.kernels: dict[tuple[str, str], list[Kernel]] = defaultdict(list)
         for each in registry.get_all_opkernel_def():
             if each.provider == "CPUExecutionProvider":
@@ -93,9 +97,24 @@ class RuntimeHandler(BackendHandler):
                 yield Refusal(Cause.OP, "the runtime does not know the op")
         elif op.attr("layout") and op.has(Trait.RECURRENT):
             yield Refusal(Cause.FORM, attribute="layout", limit=(0, 0))
-        elif kind.type != "Constant" and (refusal := self._without_kernel(op)):
-            if not self._loads_expanded(op, around):
+        elif kind.type != "Constant":
+            if (refusal := self._without_kernel(op)) and not self._loads_expanded(op, around):
                 yield refusal
+            elif kind.standard and opset <= self.opsets[1]:
+                yield from self._tried(op, around)
+
+    def _tried(self, op: Op, around: Surroundings) -> Iterator[Refusal]:
+        """A kernel may refuse what the registry promises. It does not say whether a dtype is at fault."""
+        memo = around.memo if isinstance(around, Remembering) else {}
+        form = (self.name, around.dialect.opset, form_of(op, lambda value: False))
+        if form not in memo:
+            memo[form] = failure_of(op, around.dialect)
+        if memo[form]:
+            message = f"the runtime fails on it: {memo[form]}"
+            yield Refusal(Cause.FORM, message)
+            first = op.optional(0)
+            if first and (dtype := element_dtype(first.type)) not in (None, FLOAT):
+                yield Refusal(Cause.DTYPE, message, role=op.kind.operand(0).role, dtype=dtype)
 
     def _without_kernel(self, op: Op) -> Refusal | None:
         kind, kernels = op.kind, self._kernels(op.kind)
@@ -138,7 +157,7 @@ class RuntimeHandler(BackendHandler):
         try:
             body, _ = expand(op, around.dialect)
         except (Declined, InputError):
-            return False
+            return kind.has_body and bool(op.attrs.graphs)  # its body is built around that graph
         inner = [each for top in body for g in top.attrs.graphs for each in g.walk()] + body
         current = [
             replace(each, kind=around.dialect.kind(each.kind.type, each.kind.domain, each.kind.overload))

@@ -97,6 +97,13 @@ class Comparison:
             for part, (_, left), (_, right) in zip(self.parts, _tensors(one), _tensors(other), strict=False):
                 part.allow(left, right, margin)
 
+    def confirm(self, other: Any) -> None:
+        """Excuse what sides with another runtime's result against the expected one."""
+        if not _unlike(self.expected, other):
+            with np.errstate(all="ignore"):
+                for part, (_, array) in zip(self.parts, _tensors(other), strict=False):
+                    part.confirm(array)
+
     def difference(self) -> Difference:
         if self.unlike:
             return Difference(self.name, math.inf, math.inf, (), self.unlike)
@@ -167,6 +174,13 @@ class _Part:
         excused = (moved > 0) & (self.error[self.wrong] <= margin * moved)
         self.open[self.wrong[excused & np.isinf(margin * moved)]] = True
         self.wrong = self.wrong[~excused]
+
+    def confirm(self, other: Array) -> None:
+        apart, error = _distance(self.got[self.wrong], other.ravel()[self.wrong]), self.error[self.wrong]
+        size = np.abs(self.got[self.wrong].astype(np.float64)) if self.got.dtype.kind == "f" else 0
+        agrees = (apart == 0) | (apart < np.minimum(error, size) / 16)
+        self.open[self.wrong[agrees]] = True
+        self.wrong = self.wrong[~agrees]
 
     def difference(self) -> Difference:
         error = np.where(self.open, 0, self.error)

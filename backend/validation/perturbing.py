@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from random import Random
@@ -12,15 +13,20 @@ from onnxlower.ir import (
     FLOAT,
     FLOAT16,
     Declined,
+    DType,
     Graph,
     GraphBuilder,
     Module,
     Op,
     TensorType,
     Value,
+    is_static,
+    static,
 )
 
 _FLOATS = (FLOAT, FLOAT16, BFLOAT16, DOUBLE)
+# A twin has one more input, of numbers from 0 to 1. Its length is a prime, so that no axis lines up with it.
+NOISE, NOISE_LENGTH = "onnxlower noise", 8191
 
 
 def is_float(value: Value) -> bool:
@@ -69,6 +75,9 @@ class Twin(GraphBuilder):
         super().__init__(module.dialect)
         self.original, self.rng = module, Random(seed)
         self.changes = 0
+        self._noise = Value(NOISE, TensorType(FLOAT, (NOISE_LENGTH,)))
+        self._tables: dict[tuple[DType, float, float], Value] = {}
+        self._prelude: list[Op] = []
 
     def operand(self, op: Op, slot: int, value: Value) -> Value:
         return value
@@ -78,7 +87,10 @@ class Twin(GraphBuilder):
         return value
 
     def made(self) -> Module:
-        return replace(_with_each_op(self.original, self._extended), dialect=self.dialect)
+        module = _with_each_op(self.original, self._extended)
+        inputs = (*module.graph.inputs, *[self._noise] * bool(self._tables))
+        graph = replace(module.graph, inputs=inputs, ops=(*self._prelude, *module.graph.ops))
+        return replace(module, graph=graph, dialect=self.dialect)
 
     def _extended(self, op: Op) -> Iterator[Op]:
         self.ops, inputs, outputs = [], list(op.inputs), list(op.outputs)
@@ -103,10 +115,27 @@ class Twin(GraphBuilder):
         return self.as_type(value, DOUBLE if value.dtype is DOUBLE else FLOAT)
 
     def uniform(self, like: Value, low: float, high: float) -> Value:
-        """Fresh numbers in each run of a session, and the same sequence of them in each session."""
-        seed = float(self.rng.randrange(1, 1 << 24))
+        """Noise of the same type and shape. The runtime's own generator is slow, and has no kernel in late opsets."""
+        if (key := (like.dtype, low, high)) not in self._tables:
+            outer, self.ops = self.ops, self._prelude
+            self._tables[key] = self.add(self.mul(self.as_type(self._noise, like.dtype), high - low), low)
+            self.ops = outer
+        table, start = self._tables[key], self.rng.randrange(NOISE_LENGTH)
+        if like.known_shape is not None and is_static(like.shape):
+            if not (end := start + math.prod(static(like.shape))) > start:
+                return like
+            tiled = (
+                table if end <= NOISE_LENGTH else self.op("Tile", table, repeats=[end // NOISE_LENGTH + 1])
+            )
+            return self.op("Reshape", self.op("Slice", tiled, starts=[start], ends=[end]), shape=like.shape)
+        if self.opset < 14:  # Reshape cannot take a size that may be 0
+            seed = float(self.rng.randrange(1, 1 << 24))
+            unit = self.op("RandomUniformLike", like, seed=seed, dtype=like.dtype)
+            return self.add(self.mul(unit, high - low), low)
+        ends = self.add(self.op("Size", like), [start])
+        tiled = self.op("Tile", table, self.add(self.div(ends, NOISE_LENGTH), 1))
         return self.op(
-            "RandomUniformLike", like, low=float(low), high=float(high), seed=seed, dtype=like.dtype
+            "Reshape", self.op("Slice", tiled, starts=[start], ends=ends), self.op("Shape", like), allowzero=1
         )
 
 

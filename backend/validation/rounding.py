@@ -89,7 +89,9 @@ class _Noisy(Twin):
 
     def _stored_as(self, op: Op, value: Value) -> DType:
         """The narrowest type in which the user lets the value be held."""
-        dtype = FLOAT if value.dtype is DOUBLE and SINGLE in self.precision else value.dtype
+        # The standard computes a window in float32, whatever its result is.
+        single = SINGLE in self.precision or (op.has(Trait.CANCELS) and not any(map(is_float, op.operands)))
+        dtype = FLOAT if value.dtype is DOUBLE and single else value.dtype
         return (
             FLOAT16
             if dtype is FLOAT and HALF in self.precision and op.outputs not in self.counting

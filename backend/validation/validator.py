@@ -15,7 +15,7 @@ import numpy as np
 
 from onnxlower.ir import HALF, NO_SIGNED_ZEROS, Declined, Module, giving_up, live
 
-from ..runtime.executors import get_executor
+from ..runtime.executors import EXECUTORS, get_executor
 from ..runtime.interface import ExecutionError, Executor, Feed
 from . import probes
 from .compare import Difference, Tolerance, worst
@@ -95,7 +95,8 @@ def validate(
             return Validation(Outcome.MISMATCH, cause=str(fault))
         except ExecutionError as error:
             return Validation(Outcome.COULD_NOT_RUN, cause=str(error))
-        trial = _Trial(pair, Yardstick(original, pair.baseline, stack, tolerance))
+        second = None if baseline or executor else EXECUTORS["reference"]
+        trial = _Trial(pair, Yardstick(original, pair.baseline, stack, tolerance, second))
         if feeds:
             return trial.judge(attempted([feed], pair.run_original) for feed in feeds)
         return trial.judge(explored(original, result, pair.run_original, pair.baseline, seed, styles))

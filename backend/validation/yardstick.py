@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import Any
 
 from onnxlower.ir import HALF, Declined, Module, is_seeded
 
-from ..runtime.executors import OnnxRuntime, opened
+from ..runtime.executors import OnnxRuntime, execute, opened
 from ..runtime.interface import ExecutionError, Executor, Feed, Runner
 from ..runtime.own_ops import has_own_ops
 from .compare import Comparison, Difference, Tolerance
@@ -52,10 +52,18 @@ class _Sampler:
 
 
 class Yardstick:
-    """With a `tolerance`, that takes the place of the measured rounding error."""
+    """With a `tolerance`, that takes the place of the measured rounding error.
+
+    A `second` runtime may overrule the executor on what the original gives, since each has faults of its own.
+    """
 
     def __init__(
-        self, module: Module, executor: Executor, stack: ExitStack, tolerance: Tolerance | None
+        self,
+        module: Module,
+        executor: Executor,
+        stack: ExitStack,
+        tolerance: Tolerance | None,
+        second: Executor | None = None,
     ) -> None:
         self.tolerance, precision = tolerance, module.grants.precision
         self.saturates = HALF in precision
@@ -69,6 +77,8 @@ class Yardstick:
         self.doubted = _Sampler(
             lambda seed: with_open_results(module, precision, seed), executor, stack, reusable
         )
+        self.second = None if is_heavy(module) or tolerance else second
+        self.module = module
         self.failure = ""  # why the last judgement lacked the rounding error, if it did
 
     def differences(
@@ -89,6 +99,12 @@ class Yardstick:
                 comparison.waive()
         self.failure = "" if self.tolerance else self._widen(each_output, self.rounded, feed, expected)
         self._widen(each_output, self.doubted, feed, None)
+        if self.second is not None and any(each.faults for each in each_output):
+            with suppress(ExecutionError):
+                for comparison, result in zip(
+                    each_output, execute(self.module, feed, self.second), strict=True
+                ):
+                    comparison.confirm(result)
         return [each.difference() for each in each_output]
 
     def _widen(

@@ -178,6 +178,7 @@ def _note_narrowing(op: Op, b: Builder) -> None:
 @rule("Erf(x)", rounds=True, within=8, last_resort=True)
 def erf_as_polynomial(op: Op, x: Value, b: Builder) -> Value:
     """A fit that is as good as float32."""
+    require(x.dtype.is_float, "the fit is for floats")
     _note_narrowing(op, b)
     return b.op("Tanh", _odd_polynomial(b, b.op("Clip", x, min=-3.9, max=3.9), _ERF_COEFFICIENTS))
 

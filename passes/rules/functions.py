@@ -10,6 +10,7 @@ from onnxlower.frontend import expand
 from onnxlower.ir import Declined, Graph, IllTyped, InputError, Op, Trait, Value, require
 
 from ..engine import CALL, Builder, is_stale, rule
+from .precision import is_half, widened
 from .versions import in_this_opset, softmax_on_the_last_axis
 
 Results = Sequence[Value | None]
@@ -98,4 +99,12 @@ def expand_call(op: Op, b: Builder) -> Results:
 @rule(Trait.SOUND_BODY, mends=Cause, last_resort=True, rounds=True, within=8)
 def expand_function(op: Op, b: Builder) -> Results:
     """Replace an op by the standard's body for it, where that is known to be as accurate as the op."""
-    return inlined(op, b)
+    halves = [value for value in op.operands if op.has(Trait.CONTRACTS) and is_half(value)]
+    wide = {value: widened(b, value) for value in halves}  # the body would store sums that the op never does
+    if all(new is old for old, new in wide.items()):
+        return inlined(op, b)
+    b.like(op, *(value and wide.get(value, value) for value in op.inputs))
+    call = b.ops.pop()
+    present = [old and new for old, new in zip(op.outputs, call.outputs, strict=True)]
+    results = inlined(call.rewired(call.inputs, present), b)
+    return [old and new and b.cast(new, old.dtype) for old, new in zip(op.outputs, results, strict=False)]

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 import onnxlower
 from onnxlower import DType, InputError, get_target
+from onnxlower.backend import ExecutionError
 
 FACTS = {"assume": ["finite", "no-signed-zeros"]}
 
@@ -85,6 +86,32 @@ def test_casts_stand_only_at_the_edges_of_a_region():
     assert onnxlower.lower(module, "onnxruntime").module.op_counts()["Cast"] == 2
 
 
+def _runs(module):
+    feed = {value.name: np.ones(value.shape, value.dtype.numpy) for value in module.graph.inputs}
+    try:
+        return bool(onnxlower.execute(module, feed))
+    except ExecutionError:
+        return False
+
+
+@pytest.mark.parametrize(
+    ("inputs", "body", "opset"),
+    [
+        ("float[1,1,5,5] x", 'y=Conv<auto_pad="SAME_LOWER",dilations=[2,2]>(x,W(1,1,3,3))', 17),
+        ("float[N,1,5,5] x", 'y=Conv<auto_pad="SAME_UPPER",dilations=[2,2]>(x,W(1,1,3,3))', 17),
+        ("float[1,4,3,3] x", "y=LRN<size=2>(x)", 13),
+        ("float[1,4,3] x", "y=LRN<size=3>(x)", 13),
+        ("float16[3] x, float16[2] u", 'y=ScatterElements<reduction="mul">(x,[1,1],u)', 18),
+        ("double[2,1,2] x, double[1,6,2] w", "y=GRU<hidden_size=2>(x,w,w)", 17),
+    ],
+)
+def test_a_form_that_the_runtime_cannot_run_is_not_legal(inputs, body, opset):
+    module = model(inputs, body, opset)
+    assert not onnxlower.check(module, "onnxruntime").legal
+    result = onnxlower.lower(module, "onnxruntime")
+    assert result.report.legal and onnxlower.validate(result.module, result.module, baseline="onnxruntime")
+
+
 @pytest.mark.parametrize(
     "dtype",
     ["float", "double", "float16", "bfloat16", "int8", "uint8", "int16", "int32", "int64", "uint64", "bool"],
@@ -103,7 +130,9 @@ def test_the_runtime_handler_agrees_with_loading_a_session(dtype):
             except (InputError, onnx.checker.ValidationError, onnx.shape_inference.InferenceError):
                 continue
             objections = handler.ask_backend(module)
-            if not objections or "NOT_IMPLEMENTED" in objections[0]:  # else the made-up node is at fault
+            if not objections and not _runs(module):
+                continue  # the made-up node or its operands may be at fault
+            if not objections or "NOT_IMPLEMENTED" in objections[0]:
                 assert onnxlower.check(module, handler).legal == (not objections), (
                     schema.name,
                     opset,

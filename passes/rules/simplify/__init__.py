@@ -1,9 +1,9 @@
 """Rewrites that make any model smaller, whatever its target."""
 
 from ...engine import RuleSet
-from . import calls, composites, fusions, identities, reshapes, slicing
+from . import calls, composites, discarding, fusions, identities, reshapes, slicing
 
 # What cancels the Casts and Reshapes that lowering rules leave between them.
 BRIDGES = RuleSet(identities.cast_chain, reshapes.reshape_chain, reshapes.view_of_quantized_weights)
-SIMPLIFY = RuleSet(identities, reshapes, slicing, fusions, calls)
+SIMPLIFY = RuleSet(identities, reshapes, slicing, fusions, calls, discarding)
 FUSE = RuleSet(composites)

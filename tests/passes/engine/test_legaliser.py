@@ -61,16 +61,16 @@ def test_own_rules_compete_on_cost_and_are_legalised_in_turn():
     def costly(x, b):
         return b.div(x, b.add(b.op("Sqrt", b.mul(x, x)), 1))
 
-    @rule("Sin(x)", rounds=True)
-    def sine_from_cosine(x, b):
-        return b.op("Cos", b.sub(x, np.pi / 2))
+    @rule("Cos(x)", rounds=True)
+    def cosine_from_sine(x, b):
+        return b.op("Sin", b.add(x, np.pi / 2))
 
     result = lowered(
-        model(X, "a=Sin(x) y=Softsign(a)"),
-        Takes("Abs Add Cos Div Mul Sqrt"),
-        rules=[costly, sine_from_cosine],
+        model(X, "a=Cos(x) y=Softsign(a)"),
+        Takes("Abs Add Sin Div Mul Sqrt"),
+        rules=[costly, cosine_from_sine],
     )
-    assert result.module.op_counts() == {"Add": 2, "Cos": 1, "Abs": 1, "Div": 1}
+    assert result.module.op_counts() == {"Add": 2, "Sin": 1, "Abs": 1, "Div": 1}
     cheaper = lowered(model(X, "y=Softsign(x)"), Takes("Add Div Max Mul Sqrt"), rules=costly)
     assert "Sqrt" in cheaper.module.op_counts()
 

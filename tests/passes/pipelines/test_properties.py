@@ -37,7 +37,7 @@ def test_lowering_keeps_results(target):
 
 
 def test_moving_the_opset_keeps_results():
-    assert_preserves("move-opset{to=24}", changes=True, count=80)
+    assert_preserves("move-opset{to=21}", changes=True, count=80)
 
 
 @settings(max_examples=150)

@@ -112,6 +112,7 @@ def test_large_indices_never_pass_through_float16():
 
 def test_a_saturated_mask_is_named():
     result = onnxlower.run(
-        model("float[2] x", "m=Mul(x,low) y=Softmax(m)", constants="float low={-1e38}"), "to-fp16"
+        model("bool[2] c", "x=Cast<to=1>(c) m=Mul(x,low) y=Softmax(m)", constants="float low={-1e38}"),
+        "to-fp16",
     )
     assert "'low'" in notes(result, "saturated")[0]
