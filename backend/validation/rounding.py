@@ -155,10 +155,7 @@ class _Noisy(Twin):
         stored, x = self._stored_as(op, value), self.widened(value)
         if whole and self.opset < 9:
             return value
-        if x.dtype is DOUBLE:  # its attributes are float32, which cannot be so near to 1
-            noisy = self.mul(x, self.add(self.uniform(x, -relative, relative), 1))
-        else:
-            noisy = self.mul(x, self.uniform(x, 1 - relative, 1 + relative))
+        noisy = self.mul(x, self.uniform(x, 1 - relative, 1 + relative))
         if (
             stored is FLOAT16 and self.opset >= 9
         ):  # subnormals; away from 0, which a root or a quotient would magnify

@@ -157,8 +157,6 @@ class _Trial:
         if failing := [each.name for each in found if each.fault]:
             if reason := self._unfit(feed, failing):
                 raise ExecutionError(f"in the original, {reason}")
-            if self.yardstick.failure and all(math.isfinite(each.absolute) for each in found):
-                raise ExecutionError(f"its rounding error cannot be measured: {self.yardstick.failure}")
         return found
 
     def _unfit(self, feed: Feed, failing: list[str]) -> str | None:

@@ -4,16 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
+from itertools import compress
 from typing import Any
 
-from onnxlower.ir import HALF, Declined, Module, is_seeded
+import numpy as np
 
-from ..runtime.executors import OnnxRuntime, execute, opened
+from onnxlower.ir import FLOAT16, HALF, Declined, Module, element_dtype, is_seeded
+
+from ..runtime.executors import execute, opened
 from ..runtime.interface import ExecutionError, Executor, Feed, Runner
-from ..runtime.own_ops import has_own_ops
 from .compare import Comparison, Difference, Tolerance
 from .doubts import with_open_results
 from .effort import is_heavy
+from .perturbing import NOISE, NOISE_LENGTH
 from .rounding import with_rounding_error
 
 # An element may be off by this many times the most that it moved in a twin.
@@ -31,24 +34,25 @@ class _Sampler:
     ) -> None:
         self.make, self.executor, self.stack, self.reusable = make, executor, stack, reusable
         self.runner: Runner | None = None
-        self.runs, self.needless = 0, False
+        self.rng = np.random.default_rng(0)
+        self.needless = self.takes_noise = False
 
     def __call__(self, feed: Feed) -> list[Any] | None:
-        self.runs += 1
-        if self.runner is not None:
-            return self.runner(feed)
+        """None if the model needs no such twin."""
+        with ExitStack() as stack:
+            runner = self.runner or self._opened(self.stack if self.reusable else stack)
+            self.runner = runner if self.reusable else None
+            noise = {NOISE: self.rng.random(NOISE_LENGTH, np.float32)} if self.takes_noise else {}
+            return runner({**feed, **noise}) if runner else None
+
+    def _opened(self, stack: ExitStack) -> Runner | None:
         try:
-            twin = None if self.needless else self.make(self.runs)
+            twin = None if self.needless else self.make(int(self.rng.integers(1 << 30)))
         except Declined as declined:
             raise ExecutionError(declined.reason) from None
-        if twin is None:
-            self.needless = True
-            return None
-        if self.reusable:
-            self.runner = opened(twin, self.executor, self.stack)
-            return self.runner(feed)
-        with ExitStack() as stack:
-            return opened(twin, self.executor, stack)(feed)
+        self.needless = twin is None
+        self.takes_noise = twin is not None and any(value.name == NOISE for value in twin.graph.inputs)
+        return opened(twin, self.executor, stack) if twin else None
 
 
 class Yardstick:
@@ -68,9 +72,7 @@ class Yardstick:
         self.tolerance, precision = tolerance, module.grants.precision
         self.saturates = HALF in precision
         self.patience = _PATIENCE_IF_HEAVY if is_heavy(module) else _PATIENCE
-        # The model's own seeded draws have to start afresh, and other executors repeat the twin's.
-        reusable = isinstance(executor, OnnxRuntime) and not any(map(is_seeded, module.graph.ops))
-        reusable &= not (has_own_ops(module) and any(op.attrs.graphs for op in module.graph.ops))
+        reusable = not any(map(is_seeded, module.graph.ops))  # the model's own draws have to start afresh
         self.rounded = _Sampler(
             lambda seed: with_rounding_error(module, precision, seed), executor, stack, reusable
         )
@@ -79,7 +81,9 @@ class Yardstick:
         )
         self.second = None if is_heavy(module) or tolerance else second
         self.module = module
-        self.failure = ""  # why the last judgement lacked the rounding error, if it did
+        # For a model whose twin cannot be run.
+        halves = any(element_dtype(v.type) is FLOAT16 for op in module.graph.walk() for v in op.results)
+        self.unmeasured = Tolerance(3e-2, coarse=True) if halves or self.saturates else Tolerance()
 
     def differences(
         self,
@@ -90,14 +94,19 @@ class Yardstick:
         skipped: Sequence[bool] = (),
     ) -> list[Difference]:
         """Of the outputs that are `skipped`, only the types count."""
-        each_output = [
-            Comparison(*row, self.tolerance, self.saturates)
-            for row in zip(names, expected, actual, strict=True)
-        ]
-        for comparison, skip in zip(each_output, skipped, strict=False):
-            if skip:
+
+        def compared(tolerance: Tolerance | None) -> list[Comparison]:
+            made = [
+                Comparison(*row, tolerance, self.saturates)
+                for row in zip(names, expected, actual, strict=True)
+            ]
+            for comparison in compress(made, skipped):
                 comparison.waive()
-        self.failure = "" if self.tolerance else self._widen(each_output, self.rounded, feed, expected)
+            return made
+
+        each_output = compared(self.tolerance)
+        if not self.tolerance and not self._widen(each_output, self.rounded, feed, expected):
+            each_output = compared(self.unmeasured)
         self._widen(each_output, self.doubted, feed, None)
         if self.second is not None and any(each.faults for each in each_output):
             with suppress(ExecutionError):
@@ -109,13 +118,13 @@ class Yardstick:
 
     def _widen(
         self, each_output: list[Comparison], twin: _Sampler, feed: Feed, expected: Sequence[Any] | None
-    ) -> str:
-        """Run a twin for as long as that excuses elements. Returns the error, if it never ran.
+    ) -> bool:
+        """Run a twin for as long as that excuses elements. False if it failed each time.
 
         Without `expected`, whatever varies between its runs is excused by any amount.
         """
         margin = MARGIN if expected else float("inf")
-        left, idle, failure, ran = sum(each.faults for each in each_output), 0, "", False
+        left, idle, failed, ran = sum(each.faults for each in each_output), 0, False, False
         for _ in range(self.patience * _MAX_RUNS_PER_PATIENCE):
             if not left or idle >= self.patience:
                 break
@@ -125,9 +134,9 @@ class Yardstick:
                 ran, expected = True, expected or results
                 for comparison, *pair in zip(each_output, expected, results, strict=True):
                     comparison.allow(*pair, margin=margin)
-            except ExecutionError as error:  # noise can move an index out of bounds
-                failure = str(error)
+            except ExecutionError:  # noise can move an index out of bounds
+                failed = True
                 idle += 0 if ran else self.patience // 4
             before, left = left, sum(each.faults for each in each_output)
             idle = 0 if left < before * 0.99 else idle + 1
-        return "" if ran else failure
+        return ran or not failed

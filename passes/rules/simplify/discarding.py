@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -66,7 +66,9 @@ def _is_constant(value: Value, b: Builder, cone: dict[Op, None], depth: int) -> 
 
 
 def _evaluated(op: Op, known: dict[Value, _Partial]) -> _Partial:
-    arrays = [None if v is None else v.tensor.array() if v.tensor else known[v].array for v in op.inputs]
+    arrays: list[Any] = [
+        None if v is None else v.tensor.array() if v.tensor else known[v].array for v in op.inputs
+    ]
     masks = [known[v].undefined if v in known else np.zeros(static(v.shape), bool) for v in op.operands]
     if op.code == "Where":
         undefined = masks[0] | np.where(arrays[0], masks[1], masks[2])
