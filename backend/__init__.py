@@ -22,10 +22,10 @@ from .runtime.sandbox import Died, isolated
 from .targets import Target, get_target, target_names
 from .validation.checker import checker_fault
 from .validation.compare import Difference, Tolerance, compare
-from .validation.feeds import STYLES, draw_feeds
+from .validation.feeds import STYLES, draw_feeds, restyled
 from .validation.given import conformed, read_feed
 from .validation.probes import inner_values, observed, with_outputs
-from .validation.validator import Outcome, Validation, as_granted, validate
+from .validation.validator import Outcome, Validation, as_granted, validate, validate_within
 from .validation.yardstick import Yardstick
 
 __all__ = [
@@ -80,6 +80,7 @@ __all__ = [
     "plain",
     "read_feed",
     "region",
+    "restyled",
     "roles",
     "save",
     "shape_constants",
@@ -88,6 +89,7 @@ __all__ = [
     "target_names",
     "to_proto",
     "validate",
+    "validate_within",
     "with_outputs",
     "without_adapters",
 ]

@@ -62,6 +62,7 @@ class Draw:
         self.special = special  # whether floats may be infinite, NaN, huge or tiny
         self.numpy = np.random.default_rng(rng.getrandbits(32))
         self.dtypes: dict[str, DType] = {}  # by type variable; a caller may fix some beforehand
+        self.hint: Sizes | None = None  # a shape to draw first, so that the op fits another
 
     # Choices
 
@@ -101,6 +102,9 @@ class Draw:
         return 0 if not least and self.chance(0.04) else max(least, self.one_of(1, 1, 2, 2, 3, 3, 4, 5))
 
     def shape(self, min_rank: int = 0, max_rank: int = 5, least: int = 0) -> Sizes:
+        hint, self.hint = self.hint, None
+        if hint is not None and min_rank <= len(hint) <= max_rank and min(hint, default=least) >= least:
+            return hint
         return tuple(self.size(least) for _ in range(self.between(min_rank, max_rank)))
 
     def broadcastable(self, shape: Sizes) -> Sizes:

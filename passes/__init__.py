@@ -1,23 +1,29 @@
 """Rules, analyses, the legaliser and pipelines."""
 
 from .analysis.ranges import Ranges
-from .engine import Builder, Rule, RuleSet, RuleSource, Run, real_dtype, rule, rules_from
+from .engine import Builder, Rule, RuleSet, RuleSource, Run, real_dtype, rewrite, rule, rules_from
+from .engine.patterns import Either, Leaf, Number, Pattern, Tree, is_constant
 from .pipelines.built_in import PASSES
 from .pipelines.checking import Illegal, dynamic_sources, illegal_ops
 from .pipelines.choices import configured
-from .pipelines.composition import Pass, PassLike, Pipeline, Step, module_pass
+from .pipelines.composition import LOSES_PRECISION, Pass, PassLike, Pipeline, Step, module_pass
 from .pipelines.parsing import outside_pass_names, pipeline, repeat, when
 from .pipelines.stages import OpsetUnreachable, lowering_pipeline
 from .rules.catalogue import ALL_RULES
 
 __all__ = [
     "ALL_RULES",
+    "LOSES_PRECISION",
     "PASSES",
     "Builder",
+    "Either",
     "Illegal",
+    "Leaf",
+    "Number",
     "OpsetUnreachable",
     "Pass",
     "PassLike",
+    "Pattern",
     "Pipeline",
     "Ranges",
     "Rule",
@@ -25,15 +31,18 @@ __all__ = [
     "RuleSource",
     "Run",
     "Step",
+    "Tree",
     "configured",
     "dynamic_sources",
     "illegal_ops",
+    "is_constant",
     "lowering_pipeline",
     "module_pass",
     "outside_pass_names",
     "pipeline",
     "real_dtype",
     "repeat",
+    "rewrite",
     "rule",
     "rules_from",
     "when",

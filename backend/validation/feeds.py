@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -12,8 +12,10 @@ import numpy as np
 from onnxlower.ir import (
     FINITE,
     PLAIN,
+    DType,
     Module,
     Op,
+    TensorType,
     Trait,
     Value,
     element_dtype,
@@ -23,6 +25,7 @@ from onnxlower.ir import (
 )
 
 from ..plans.shape_constants import shape_deciding_inputs
+from ..runtime.interface import Feed
 from .drawing import EVERY_STYLE, Bounds, Drawer
 from .sizes import Sizes, size_plans
 
@@ -144,3 +147,13 @@ def _numbers(op: Op) -> Iterator[float]:
         if value and value.tensor and value.dtype in PLAIN and value.tensor.size <= 16:
             if op.kind.operand(slot).role not in op.kind.parameter_roles:
                 yield from value.tensor.array().ravel().tolist()
+
+
+def restyled(feed: Feed, names: Collection[str], style: str, seed: int) -> Feed:
+    """The feed with some of its floats drawn again."""
+    drawer = Drawer(np.random.default_rng(seed), style, {}, False, ())
+    floats = {name: feed[name] for name in names if feed[name].dtype.kind == "f"}
+    return {
+        **feed,
+        **{name: drawer.value(TensorType(DType.of(a.dtype), a.shape), None) for name, a in floats.items()},
+    }

@@ -33,7 +33,7 @@ from ..plans.shape_constants import shape_deciding_values
 from .perturbing import Twin, is_float, without_calls
 
 # In rounding steps. Kernels approximate, and a rewrite may make several ops of one.
-_STEPS = 8
+STEPS = 8
 _STEPS_PER_ROOT_OF_TERMS = 3
 # Half precision is only stored: ops compute in float32.
 _HALF_STEPS = 0.75
@@ -42,17 +42,17 @@ _USUAL_SIZE = 64
 _LARGE_CONSTANT = 1 << 14
 
 
-def with_rounding_error(module: Module, precision: Collection[str], seed: int) -> Module | None:
+def with_rounding_error(module: Module, precision: Collection[str], steps: float, seed: int) -> Module | None:
     """None if nothing in the module rounds."""
-    twin = _Noisy(without_calls(module), precision, seed)
+    twin = _Noisy(without_calls(module), precision, steps, seed)
     made = twin.made()
     return made if twin.changes else None
 
 
 class _Noisy(Twin):
-    def __init__(self, module: Module, precision: Collection[str], seed: int) -> None:
+    def __init__(self, module: Module, precision: Collection[str], steps: float, seed: int) -> None:
         super().__init__(module, seed)
-        self.precision = precision
+        self.precision, self.steps = precision, steps
         self.noisy: dict[Value, float] = {}  # the relative noise that a value has been given
         self.whole: set[Value] = set()
         from_data = set(module.graph.inputs)
@@ -102,7 +102,7 @@ class _Noisy(Twin):
         stored = self._stored_as(op, value)
         if _never_rounds(op):
             return 0.0 if stored is value.dtype else stored.epsilon * _HALF_STEPS
-        steps = _STEPS + _STEPS_PER_ROOT_OF_TERMS * (math.sqrt(_terms(op)) - 1)
+        steps = self.steps + _STEPS_PER_ROOT_OF_TERMS * (math.sqrt(_terms(op)) - 1)
         if stored.bits > 16:
             return steps * stored.epsilon
         return steps * FLOAT.epsilon + stored.epsilon * _HALF_STEPS * (
@@ -156,9 +156,8 @@ class _Noisy(Twin):
         if whole and self.opset < 9:
             return value
         noisy = self.mul(x, self.uniform(x, 1 - relative, 1 + relative))
-        if (
-            stored is FLOAT16 and self.opset >= 9
-        ):  # subnormals; away from 0, which a root or a quotient would magnify
+        # The spacing of subnormals, away from 0: a root or a quotient would magnify a change of sign.
+        if stored is FLOAT16 and self.opset >= 9:
             noisy = self.add(noisy, self.mul(self.op("Sign", x), self.uniform(x, 0, 2.0**-23)))
         if whole:
             noisy = self.op("Where", self.op("Less", self.op("Abs", x), stored.exact_bounds[1]), x, noisy)

@@ -22,6 +22,7 @@ from .compare import Difference, Tolerance, worst
 from .exploring import Sample, attempted, explored
 from .given import conformed
 from .pair import Incompatible, Pair
+from .rounding import STEPS
 from .yardstick import Yardstick
 
 
@@ -83,9 +84,27 @@ def validate(
     `baseline` runs the original and `executor` the result. By default both are onnxruntime with
     its optimiser off, or `onnx.reference` where that cannot load the original.
     """
-    original = as_granted(original, result, executor)
     given = [inputs] if inputs is not None and not isinstance(inputs, Sequence) else inputs
-    feeds = [conformed(original, feed) for feed in given or ()]
+    return validate_within(
+        original, result, given or (), STEPS, baseline, executor, tolerance, seed, styles, original_file
+    )
+
+
+def validate_within(
+    original: Module,
+    result: Module,
+    given: Sequence[Feed],
+    steps: float,
+    baseline: str | Executor | None = None,
+    executor: str | Executor | None = None,
+    tolerance: Tolerance | None = None,
+    seed: int = 0,
+    styles: Sequence[str] | None = None,
+    original_file: Path | None = None,
+) -> Validation:
+    """Like `validate`, where each op of the original is taken to be off by so many rounding `steps`."""
+    original = as_granted(original, result, executor)
+    feeds = [conformed(original, feed) for feed in given]
     if tolerance and NO_SIGNED_ZEROS in original.grants.assumptions:
         tolerance = replace(tolerance, signed_zeros=False)
     with ExitStack() as stack:
@@ -96,7 +115,7 @@ def validate(
         except ExecutionError as error:
             return Validation(Outcome.COULD_NOT_RUN, cause=str(error))
         second = None if baseline or executor else EXECUTORS["reference"]
-        trial = _Trial(pair, Yardstick(original, pair.baseline, stack, tolerance, second))
+        trial = _Trial(pair, Yardstick(original, pair.baseline, stack, tolerance, second, steps))
         if feeds:
             return trial.judge(attempted([feed], pair.run_original) for feed in feeds)
         return trial.judge(explored(original, result, pair.run_original, pair.baseline, seed, styles))

@@ -17,7 +17,7 @@ from .compare import Comparison, Difference, Tolerance
 from .doubts import with_open_results
 from .effort import is_heavy
 from .perturbing import NOISE, NOISE_LENGTH
-from .rounding import with_rounding_error
+from .rounding import STEPS, with_rounding_error
 
 # An element may be off by this many times the most that it moved in a twin.
 MARGIN = 4
@@ -68,13 +68,14 @@ class Yardstick:
         stack: ExitStack,
         tolerance: Tolerance | None,
         second: Executor | None = None,
+        steps: float = STEPS,
     ) -> None:
         self.tolerance, precision = tolerance, module.grants.precision
         self.saturates = HALF in precision
         self.patience = _PATIENCE_IF_HEAVY if is_heavy(module) else _PATIENCE
         reusable = not any(map(is_seeded, module.graph.ops))  # the model's own draws have to start afresh
         self.rounded = _Sampler(
-            lambda seed: with_rounding_error(module, precision, seed), executor, stack, reusable
+            lambda seed: with_rounding_error(module, precision, steps, seed), executor, stack, reusable
         )
         self.doubted = _Sampler(
             lambda seed: with_open_results(module, precision, seed), executor, stack, reusable

@@ -4,6 +4,7 @@ from .assertions import assert_preserves
 from .bisection import Culprit, bisect
 from .campaign import Campaign, fuzz
 from .cases import Case
+from .checking.checker import RuleCheck, check_rule
 from .diffing import Diff, diff
 from .generator import generate, models
 from .reduction import reduce
@@ -15,9 +16,11 @@ __all__ = [
     "Culprit",
     "Diff",
     "Fault",
+    "RuleCheck",
     "Subject",
     "assert_preserves",
     "bisect",
+    "check_rule",
     "diff",
     "fuzz",
     "generate",

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import onnx
-
 from ..api import run
 from ..backend import STYLES, draw_feeds, to_proto
-from ..frontend import ModelSource, load
+from ..frontend import ModelSource
 from ..ir import Module
 from ..passes import PassLike, Rule
-from .cases import Case
+from .cases import Case, module_of
 from .generator import generate
 from .reduction import reduce
 from .subjects import Subject
@@ -58,10 +56,7 @@ def assert_preserves(
 
 
 def _case(model: Module | ModelSource, seed: int) -> Case:
-    if isinstance(model, str) and "=>" in model:
-        header = "" if model.lstrip().startswith("<") else '<ir_version: 10, opset_import: ["" : 21]>\n'
-        model = onnx.parser.parse_model(header + model)
-    module = model if isinstance(model, Module) else load(model)
+    module = module_of(model)
     return Case(
         module,
         tuple(next(draw_feeds(module, style, seed)) for style in STYLES),

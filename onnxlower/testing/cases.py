@@ -13,9 +13,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import onnx
 
 from ..backend import Feed, atomic_file, conformed, read_feed, save
-from ..frontend import load
+from ..frontend import ModelSource, load
 from ..ir import InputError, Module
 
 FORMAT_VERSION = 1
@@ -78,6 +79,14 @@ class Case:
             raise InputError(f"{path} has format {version}, but this release reads {FORMAT_VERSION}")
         module = load(path / "model.onnx").granting(*grants)
         return Case(module, (conformed(module, read_feed(path / "inputs.npz")),))
+
+
+def module_of(model: Module | ModelSource) -> Module:
+    """A test's model, which may also be ONNX text, with or without its header."""
+    if isinstance(model, str) and "=>" in model:
+        header = "" if model.lstrip().startswith("<") else '<ir_version: 10, opset_import: ["" : 21]>\n'
+        model = onnx.parser.parse_model(header + model)
+    return model if isinstance(model, Module) else load(model)
 
 
 def _number(text: str) -> float:

@@ -37,7 +37,7 @@ from ..ir import (
 )
 from .cases import Case
 
-_USUAL_OPSET = min(26, NEWEST_OPSET)  # of the standard domain, beside an op of another
+USUAL_OPSET = min(26, NEWEST_OPSET)  # of the standard domain, beside an op of another
 
 
 @dataclass(frozen=True)
@@ -67,6 +67,7 @@ def opsets_of(code: str) -> list[list[int]]:
     return [opsets[:1] if domain else opsets for opsets in found.values()]
 
 
+@cache
 def drawable() -> list[str]:
     return sorted(code for code, each in DEFINITIONS.items() if each.draw and opsets_of(code))
 
@@ -77,7 +78,7 @@ def draw_case(code: str, rng: Random, style: Style | None = None, opset: int | N
     if code not in DEFINITIONS or not DEFINITIONS[code].draw or not opsets_of(code):
         raise InputError(f"no instance of {code} can be drawn")
     domain, opset = code.rpartition(".")[0], opset or rng.choice(rng.choice(opsets_of(code)))
-    b = CaseBuilder(Dialect(FrozenMap({"": _USUAL_OPSET, domain: opset})), rng, style)
+    b = CaseBuilder(Dialect(FrozenMap({"": USUAL_OPSET, domain: opset})), rng, style)
     return b.case(b.applied(code, b.instance_of(code)))
 
 
@@ -88,6 +89,7 @@ class CaseBuilder(GraphBuilder):
         super().__init__(dialect)
         self.rng, self.style = rng, style
         self.feed: dict[str, Any] = {}
+        self.free: list[str] = []  # the inputs that may have any values
 
     def draw(self, code: str) -> Draw:
         d = Draw(self.rng, self._kind(code), self.style.special)
@@ -130,11 +132,11 @@ class CaseBuilder(GraphBuilder):
             return self._made(given)
         array = given.array if isinstance(given, Fixed) else given
         chance = 0.9 if shaping and isinstance(given, Fixed) else self.style.constants if slot else 0
-        return (
-            self.constant(array)
-            if self.style.all_constant or self.rng.random() < chance
-            else self.captured(array)
-        )
+        if self.style.all_constant or self.rng.random() < chance:
+            return self.constant(array)
+        value = self.captured(array)
+        self.free += [value.name] * (not isinstance(given, Fixed))
+        return value
 
     def _made(self, made: Made) -> Value:
         if made.code != "map":
