@@ -16,7 +16,7 @@ from .plans.planner import make_plan
 from .plans.shape_constants import shape_constants, shape_operands
 from .refusals import Cause, Refusal
 from .routing import CompileClass, Traits
-from .runtime.executors import execute, get_executor
+from .runtime.executors import execute, get_executor, misevaluated
 from .runtime.interface import ExecutionError, Executor, Feed
 from .runtime.sandbox import Died, isolated
 from .targets import Target, get_target, target_names
@@ -76,6 +76,7 @@ __all__ = [
     "isolated",
     "make_pieces",
     "make_plan",
+    "misevaluated",
     "observed",
     "plain",
     "read_feed",

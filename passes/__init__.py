@@ -6,14 +6,14 @@ from .engine.patterns import Either, Leaf, Number, Pattern, Tree, is_constant
 from .pipelines.built_in import PASSES
 from .pipelines.checking import Illegal, dynamic_sources, illegal_ops
 from .pipelines.choices import configured
-from .pipelines.composition import LOSES_PRECISION, Pass, PassLike, Pipeline, Step, module_pass
+from .pipelines.composition import Pass, PassLike, Pipeline, Step, module_pass, precision_lost
 from .pipelines.parsing import outside_pass_names, pipeline, repeat, when
 from .pipelines.stages import OpsetUnreachable, lowering_pipeline
 from .rules.catalogue import ALL_RULES
+from .transforms.opsets import with_opset
 
 __all__ = [
     "ALL_RULES",
-    "LOSES_PRECISION",
     "PASSES",
     "Builder",
     "Either",
@@ -40,10 +40,12 @@ __all__ = [
     "module_pass",
     "outside_pass_names",
     "pipeline",
+    "precision_lost",
     "real_dtype",
     "repeat",
     "rewrite",
     "rule",
     "rules_from",
     "when",
+    "with_opset",
 ]

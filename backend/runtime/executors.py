@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 import onnx
 
-from onnxlower.ir import DType, Module, Raw, Tensor, unknown_name
+from onnxlower.ir import DType, Module, Raw, Tensor, Trait, unknown_name
 
 from ..export.exporter import to_proto
 from ..export.writer import save
@@ -111,6 +111,27 @@ class Reference:
                 return list(evaluator.run(None, dict(feed)))
 
         return evaluate
+
+
+# onnx.reference gives some forms of these another result than the standard does, or fails on them.
+_MISEVALUATED = {
+    "ConvTranspose",
+    "Loop",
+    "LpPool",
+    "MaxPool",
+    "OptionalGetElement",
+    "QLinearConv",
+    "ReduceSumSquare",
+}
+
+
+def misevaluated(module: Module) -> str | None:
+    """An op of the module on which `onnx.reference` is not to be believed."""
+    for op in module.graph.walk():
+        old_softmax = op.has(Trait.SOFTMAX) and op.kind.version < 13
+        if op.code in _MISEVALUATED or old_softmax or op.has(Trait.RECURRENT):
+            return op.code
+    return None
 
 
 EXECUTORS: dict[str, Executor] = {

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from onnxlower.ir import HALF, Module, element_dtype
+from onnxlower.ir import HALF, UNQUANTIZED, Module, element_dtype
 
 from ..runtime.interface import ExecutionError, Executor, Feed, Runner
 from .drawing import EVERY_STYLE
@@ -16,7 +16,7 @@ from .feeds import FeedSource, marks_of
 from .sizes import Sizes
 from .steering import at_thresholds
 
-# Float16 was chosen for data of an ordinary size, or within the ranges that were given.
+# Float16, or leaving out quantizers that clip, was chosen for data of an ordinary size, or within the ranges that were given.
 _ORDINARY = ("plain", "wide", "edges", "padded", "positions", "ties", "positive", "negative")
 # In a small tensor one draw of these meets only a few of the cases.
 _REPEATS = {
@@ -53,7 +53,7 @@ def attempted(feeds: Iterable[Feed], run: Runner) -> Sample | ExecutionError:
 
 def _styles(module: Module, heavy: bool) -> list[str]:
     dtypes = [dtype for value in module.graph.inputs if (dtype := element_dtype(value.type))]
-    half = HALF in module.grants.precision
+    half = not module.grants.precision.isdisjoint((HALF, UNQUANTIZED))
     if has_open_loop(module):  # odd values could keep it going for ever
         return ["wide", "edges"]
     if heavy:

@@ -9,7 +9,7 @@ from typing import Any
 from onnxlower.ir import DEFINITIONS, FLOAT16, Module, element_dtype, is_seeded
 
 from ..export.adapters import adapt, io_recipe
-from ..runtime.executors import EXECUTORS, get_executor, opened
+from ..runtime.executors import EXECUTORS, get_executor, misevaluated, opened
 from ..runtime.interface import ExecutionError, Executor, Feed, Runner
 from ..runtime.own_ops import has_own_ops
 from .perturbing import rounding_each_op
@@ -60,6 +60,16 @@ class Pair:
         except ExecutionError as error:
             raise self._failure("does not load", error) from None
         self.executors = " and ".join(dict.fromkeys([self.baseline.name, loaded[0][0].name]))
+        # What makes a difference prove nothing, where the user did not ask for that executor.
+        sides = [(original, self.baseline, baseline), (result, loaded[0][0], executor)]
+        codes = [
+            misevaluated(model)
+            for model, used, asked in sides
+            if used is EXECUTORS["reference"] and not asked
+        ]
+        self.unreliable = next(
+            (f"onnx.reference is not right for every {code}" for code in codes if code), ""
+        )
         self._runners = [runner for _, runner in loaded]
 
     def _first_to_load(self, model: Path | Module, choices: list[Any]) -> tuple[Executor, Runner]:

@@ -10,6 +10,7 @@ import math
 from collections.abc import Collection
 
 import numpy as np
+import onnx
 
 from onnxlower.ir import (
     DOUBLE,
@@ -89,8 +90,11 @@ class _Noisy(Twin):
 
     def _stored_as(self, op: Op, value: Value) -> DType:
         """The narrowest type in which the user lets the value be held."""
-        # The standard computes a window in float32, whatever its result is.
-        single = SINGLE in self.precision or (op.has(Trait.CANCELS) and not any(map(is_float, op.operands)))
+        # Attributes are float32, and so are the constants and statistics in the standard's function bodies.
+        in_single = op.kind.has_body or onnx.AttributeProto.FLOAT in op.kind.attribute_types.values()
+        single = SINGLE in self.precision or (
+            in_single and not _never_rounds(op) and op.code not in ("Gemm", "CastLike")
+        )
         dtype = FLOAT if value.dtype is DOUBLE and single else value.dtype
         return (
             FLOAT16

@@ -154,7 +154,8 @@ class _Trial:
             return Validation(
                 Outcome.COULD_NOT_RUN, cause="the original is random, so no output can be compared"
             )
-        if not matched:
+        if not matched or any(self.pair.unreliable in each for each in aside if self.pair.unreliable):
+            aside.sort(key=lambda each: self.pair.unreliable not in each)
             return Validation(Outcome.COULD_NOT_RUN, cause=aside[0], set_aside=tuple(aside))
         outputs = tuple(worst(list(column)) for column in zip(*matched, strict=True))
         aside += [f"output {name!r}: it is random" for name in compress(self.pair.names, self.random)]
@@ -174,6 +175,8 @@ class _Trial:
         except Incompatible as fault:
             found = [Difference(names[0], math.inf, math.inf, (), str(fault))]
         if failing := [each.name for each in found if each.fault]:
+            if self.pair.unreliable:
+                raise ExecutionError(f"they differ, but {self.pair.unreliable}")
             if reason := self._unfit(feed, failing):
                 raise ExecutionError(f"in the original, {reason}")
         return found

@@ -11,7 +11,7 @@ import numpy as np
 
 from onnxlower.ir import FLOAT16, HALF, Declined, Module, element_dtype, is_seeded
 
-from ..runtime.executors import execute, opened
+from ..runtime.executors import OnnxRuntime, execute, opened
 from ..runtime.interface import ExecutionError, Executor, Feed, Runner
 from .compare import Comparison, Difference, Tolerance
 from .doubts import with_open_results
@@ -23,7 +23,8 @@ from .rounding import STEPS, with_rounding_error
 MARGIN = 4
 # A near-tie flips in about every other run. So runs go on until so many have excused nothing more.
 _PATIENCE, _PATIENCE_IF_HEAVY = 32, 6
-_MAX_RUNS_PER_PATIENCE = 8
+_FEW = 16  # so few elements may all be near-ties, however long a run takes
+_MAX_RUNS = 256
 
 
 class _Sampler:
@@ -74,6 +75,7 @@ class Yardstick:
         self.saturates = HALF in precision
         self.patience = _PATIENCE_IF_HEAVY if is_heavy(module) else _PATIENCE
         reusable = not any(map(is_seeded, module.graph.ops))  # the model's own draws have to start afresh
+        reusable &= module.opset >= 14 or isinstance(executor, OnnxRuntime)  # see `Twin.uniform`
         self.rounded = _Sampler(
             lambda seed: with_rounding_error(module, precision, steps, seed), executor, stack, reusable
         )
@@ -126,8 +128,8 @@ class Yardstick:
         """
         margin = MARGIN if expected else float("inf")
         left, idle, failed, ran = sum(each.faults for each in each_output), 0, False, False
-        for _ in range(self.patience * _MAX_RUNS_PER_PATIENCE):
-            if not left or idle >= self.patience:
+        for _ in range(_MAX_RUNS):
+            if not left or idle >= (self.patience if left > _FEW else _PATIENCE):
                 break
             try:
                 if (results := twin(feed)) is None:
@@ -137,7 +139,7 @@ class Yardstick:
                     comparison.allow(*pair, margin=margin)
             except ExecutionError:  # noise can move an index out of bounds
                 failed = True
-                idle += 0 if ran else self.patience // 4
+                idle += 0 if ran else _PATIENCE // 4
             before, left = left, sum(each.faults for each in each_output)
             idle = 0 if left < before * 0.99 else idle + 1
         return ran or not failed

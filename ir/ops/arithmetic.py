@@ -156,7 +156,9 @@ binary(
 
 
 def _power(op: Op, a: Array, b: Array) -> Any:
-    return np.power(a.astype(np.float64), b.astype(np.float64))
+    # For a single exponent of 0.5 numpy takes the root, which differs at -0.0 and at minus infinity.
+    found = np.power(a.astype(np.float64), b.astype(np.float64))
+    return np.where((b == 0.5) & ((a == 0) | np.isinf(a)), np.abs(a), found)
 
 
 def _undefined_powers(op: Op, a: Array, b: Array) -> Any:
@@ -206,10 +208,11 @@ def _several_operands(d: Draw) -> Instance:
 
 
 _VARIADIC: dict[str, Any] = {"infer": _variadic_shape, "draw": _several_operands}
-binary("Sum", np.add, Trait.COMMUTATIVE, Trait.WHOLE, ranges=_sum_range, **_VARIADIC)
+binary("Sum", np.add, Trait.COMMUTATIVE, Trait.WHOLE, Trait.OPEN_ON_INFINITY, ranges=_sum_range, **_VARIADIC)
 binary(
     "Mean",
     None,
+    Trait.OPEN_ON_INFINITY,
     Trait.COMMUTATIVE,
     fold=lambda op, *arrays: sum(arrays[1:], arrays[0]) / len(arrays),
     **_VARIADIC,

@@ -142,7 +142,7 @@ _LIKE: dict[str, Any] = {
     "told_by_types": ("dtype",),
 }
 define("RandomNormalLike RandomUniformLike", Trait.RANDOM, Trait.COUPLES_TYPES, **_LIKE)
-define("Bernoulli", Trait.RANDOM, Trait.COUPLES_TYPES, Trait.SOUND_BODY, **_LIKE)
+define("Bernoulli", Trait.RANDOM, Trait.COUPLES_TYPES, **_LIKE)
 define(
     "Multinomial",
     Trait.RANDOM,

@@ -25,10 +25,20 @@ from onnxlower.ir import (
 )
 
 from ..engine import PassRecord, Rule, RuleSet, Run, rewrite
+from ..engine.journal import Journal
 
 MAX_ROUNDS = 32
-# Rules that run only because the user chose their pass, or a target without the type. Validation allows for them.
-LOSES_PRECISION = {"compute_in_half": HALF, "narrow_double": SINGLE, "strip_16_bit_pair": UNQUANTIZED}
+
+
+def precision_lost(journal: Journal) -> list[str]:
+    """What the user gave up by choosing a pass, or a target without float64. Validation allows for it."""
+    narrowed = any(note.topic == "narrowed" for note in journal.notes)
+    lost = {
+        HALF: journal.fired["compute_in_half"],
+        UNQUANTIZED: journal.fired["strip_16_bit_pair"],
+        SINGLE: narrowed,
+    }
+    return [precision for precision, happened in lost.items() if happened]
 
 
 class Pass:
@@ -98,9 +108,7 @@ class Step(Pass):
         run.on_start(run.pass_name)
         start, fired = time.perf_counter(), run.journal.fired.copy()
         result = self.function(module, run, **self.options)
-        result = giving_up(
-            result, (lost for name, lost in LOSES_PRECISION.items() if run.journal.fired[name])
-        )
+        result = giving_up(result, precision_lost(run.journal))
         seconds = time.perf_counter() - start
         record = PassRecord(
             str(self), seconds, _count(module), _count(result), dict(run.journal.fired - fired)

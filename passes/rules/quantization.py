@@ -68,6 +68,7 @@ def dequantize_weights(op: Op, steps: Value, scale: Value, zero: Value | None, b
         ops.quantization.spread(op, zero.tensor.array().astype(np.float64)) if zero and zero.tensor else 0
     )
     centred = (steps.tensor.array().astype(np.float64) - offset).astype(np.float32)
-    return b.constant(
-        centred * ops.quantization.spread(op, scale.tensor.array().astype(np.float32)), op.output.dtype
-    )
+    with np.errstate(all="ignore"):
+        return b.constant(
+            centred * ops.quantization.spread(op, scale.tensor.array().astype(np.float32)), op.output.dtype
+        )

@@ -29,9 +29,8 @@ def model(inputs, body, opset=21, outputs="y", constants=""):
         return weights[-1].name
 
     body, _, functions = body.partition("FUNCTIONS")
-    header = f'<ir_version: 10, opset_import: ["" : {opset}{", local : 1" * bool(functions)}]>'.replace(
-        "local", '"local"'
-    )
+    domains = "".join(f", {domain} : 1" for domain in set(re.findall(r'domain:("\w+")', functions)))
+    header = f'<ir_version: 10, opset_import: ["" : {opset}{domains}]>'
     given = f"<{constants}>" if constants else ""
     proto = onnx.parser.parse_model(
         f"{header} g ({inputs}) => ({outputs}) {given} {{ {_LITERAL.sub(named, body)} }} {functions}"

@@ -1,8 +1,8 @@
 """For each rule: a model on which it fires, and one on which it must not.
 
 A row is (inputs, body, options). Its options are those of `helpers.model`, plus `target`, `assume`,
-`ranges`, and `never`: a body, or (inputs, body), that the rule has to leave alone. Without
-`never`, the rule has to leave the same model alone for a target that accepts it.
+`ranges`, `exact` and `never`. That is a model which the rule has to leave alone, or a list of them:
+a body, (inputs, body) or (inputs, body, options). More such models are in the folder `declined`.
 """
 
 X, X3, X4, X5 = "float[2,3] x", "float[2,3,4] x", "float[1,2,4,4] x", "float[2,3,2,3,2] x"
@@ -21,6 +21,7 @@ QDQ = {
 }
 TRUTH = {"constants": "bool yes={1}, bool[3] mixed={1,0,1}"}
 CALL = 'y=local.F(x) FUNCTIONS <domain:"local", opset_import:["":21]> F(a)=>(b){b=ReduceMax(a)}'
+FLAT = 'y=onnxlower.FlatGather(x,i) FUNCTIONS <domain:"onnxlower", opset_import:["":21]> FlatGather(d,n)=>(r){w=Cast<to=6>(n) r=Gather(d,w)}'
 
 RULES = {
     # simplify
@@ -59,6 +60,7 @@ RULES = {
     "transpose_into_gemm": (X, "t=Transpose(x) y=Gemm(t,W(2,4))", {"never": "t=Transpose<perm=[0,1]>(x) y=Gemm(t,W(3,4))"}),
     "inline_function": (X, CALL, {"never": "y=Neg(x)"}),
     "decided_if": (f"{X}, bool c", f"y=If<{BRANCHES}>(yes)", {"never": f"y=If<{BRANCHES}>(c)", **TRUTH}),
+    "fold_past_undefined": (X, "l=Log(f) i=Cast<to=7>(l) k=Where(m,i,@1) c=Cast<to=1>(k) y=Add(x,c)", {"never": "l=Log(f) i=Cast<to=7>(l) k=Where(m,@1,i) c=Cast<to=1>(k) y=Add(x,c)", "constants": "float[3] f={9,0,30}, bool[3] m={1,0,1}"}),
     "fuse_gelu": (X, GELU.format(1.41421356), {"never": GELU.format(1.4)}),
     "fuse_layer_norm": (X, NORM.format(-1), {"never": NORM.format(0)}),
     "constant_into_layer_norm": (X, "n=LayerNormalization(x,W(3)) y=Add(n,W(3))", {"never": "n=LayerNormalization(x,W(3)) y=Add(n,W(2,3))"}),
@@ -218,6 +220,10 @@ RULES = {
     "softmax_on_the_last_axis": (X3, "y=Softmax<axis=1>(x)", {"never": "y=Softmax(x)"}),
     "index_tuples_in_int64": (f"{X3}, int32[2,1] i", "y=GatherND(x,i)", {"opset": 29, "never": (f"{X3}, int64[2,1] i", "y=GatherND(x,i)")}),
     "shift_within_the_word": ("uint8[9] x, uint8[9] z", 'y=BitShift<direction="LEFT">(x,z)', {"opset": 28, "never": ("int8[9] x, int8[9] z", 'y=BitShift<direction="LEFT">(x,z)')}),
+    "change_opset": (X, "y=ReduceSum(x,[1])", {}),
+    "half_precision_in_float32": ("float16[2,3] x", "y=IsInf(x)", {}),
+    "broadcast_beforehand": (f"{X}, float[3] z", "y=Max(x,z)", {}),
+    "widen_flat_gather": ("float16[9] x, int16[4] i", FLAT, {}),
     "unroll_loop": (X, f"y=Loop<{LOOP}>(@3,yes,x)", {"never": (f"{X}, int64 n", f"y=Loop<{LOOP}>(n,yes,x)"), **TRUTH}),
     "unroll_scan": (X, "s,y=Scan<num_scan_inputs=1,body=l(a,r)=>(b,c){b=Add(a,r) c=Neg(b)}>(W(3),x)", {}),
     "if_as_where": (f"{X}, bool c", f"y=If<{BRANCHES}>(c)", {"never": (f"{X}, bool c, int64[2] i", f"y=If<{BRANCHES.replace('Neg(x)', 'Gather(x,i)')}>(c)")}),

@@ -9,16 +9,35 @@ from random import Random
 
 from ...backend import (
     BackendHandler,
+    Cause,
+    ExecutionError,
+    Feed,
     Outcome,
     Target,
     checker_fault,
+    execute,
+    get_executor,
     get_target,
+    inner_values,
+    misevaluated,
     restyled,
     validate_within,
 )
 from ...frontend import ModelSource
-from ...ir import ASSUMPTIONS, Declined, InputError, Module, giving_up, verify
-from ...passes import LOSES_PRECISION, Rule, RuleSet, Run, rewrite
+from ...ir import (
+    ASSUMPTIONS,
+    KNOWN_OPSET,
+    NEWEST_OPSET,
+    OLDEST_REWRITTEN_OPSET,
+    UNQUANTIZED,
+    Declined,
+    InputError,
+    Module,
+    Trait,
+    giving_up,
+    verify,
+)
+from ...passes import ALL_RULES, Rule, RuleSet, Run, precision_lost, rewrite, with_opset
 from ..cases import Case, module_of
 from ..generator import generate
 from ..instances import with_true_ranges
@@ -30,6 +49,7 @@ USUAL_BOUND = 16
 # For rules that ask a target what to do.
 _TARGETS = ("dla", "dla-orin", "qnn", "ascend-910b", "ascend-950")
 _BASELINES = ("onnxruntime", "reference")
+_OPSETS = range(OLDEST_REWRITTEN_OPSET, min(KNOWN_OPSET, NEWEST_OPSET) + 1)
 _DRAWS_PER_INSTANCE = 12
 _STYLES = ("large", "tiny", "offset", "ties", "edges", "spread", "negative", "extremes")
 
@@ -67,13 +87,16 @@ def check_rule(
         raise InputError(f"check_rule needs a function that is marked with @rule, not {rule!r}")
     checker, rng = _Checker(rule), Random(f"{rule.name} {seed}")
     chosen = None if target is None else get_target(target)
+    # Some rules see an op only while it is in another version than the model's opset has.
+    opsets = _OPSETS if rule.mends == {Cause.OPSET} else ()
     for example in examples:
-        checker.check(Case(module_of(example), ()), chosen)
+        for opset in (None, *opsets):
+            checker.check(Case(module_of(example), ()), chosen, opset)
     enough = checker.found.compared + count
     for case, handler in instances(rule, rng, count * _DRAWS_PER_INSTANCE, chosen):
         if checker.found.compared >= enough:
             break
-        checker.check(case, handler)
+        checker.check(case, handler, rng.choice(opsets) if opsets and rng.random() < 0.5 else None)
     if not checker.found.compared:
         reasons = [f"{times} times: {reason}" for reason, times in checker.found.declines.most_common(5)]
         verdict = (
@@ -97,6 +120,8 @@ def instances(
             except Declined:
                 continue
             case = match.made()
+            if not match.surely_valid and not _runs(case):
+                continue
             if rng.random() < 0.3:
                 case = with_true_ranges(case)
             else:
@@ -110,22 +135,51 @@ def instances(
         yield case, rng.choice(handlers)
 
 
+def _runs(case: Case) -> bool:
+    try:
+        execute(case.module, case.feeds[0])
+    except ExecutionError:
+        return False
+    return True
+
+
+def _clips(module: Module, feed: Feed) -> bool:
+    """Whether a quantizer is at the end of its range, which leaving it out does not claim to keep."""
+    steps = [op.output for op in module.graph.ops if op.has(Trait.QUANTIZES) and op.output.dtype.is_integer]
+    try:
+        seen = inner_values(module, steps, feed, get_executor("onnxruntime"))
+    except ExecutionError:
+        return True
+    return any((array == end).any() for value, array in seen.items() for end in value.dtype.bounds)
+
+
 def applied(
-    rule: Rule, module: Module, handler: BackendHandler | None, declines: Counter[str]
+    rule: Rule,
+    module: Module,
+    handler: BackendHandler | None,
+    declines: Counter[str],
+    opset: int | None = None,
 ) -> tuple[Module, Run]:
-    """The rule wherever it matches, but not on its own results."""
-    run = Run(module, handler)
-    result = rewrite(
-        module,
-        run,
-        RuleSet(rule),
-        tidy=False,
-        lowering=True,
-        once=True,
-        on_decline=lambda _, __, why: declines.update([why.reason]),
-    )
-    lost = LOSES_PRECISION.get(rule.name) if rule.is_built_in else None
-    return giving_up(result, filter(None, [lost])), run
+    """The rule wherever it matches, but not on its own results. Or else where it helps to move to `opset`."""
+    run = Run(module, None if opset else handler)
+    if opset:
+        rivals = {each.name for each in ALL_RULES if not module.op_counts().keys().isdisjoint(each.codes)}
+        run.own_rules, run.disabled = (rule,), frozenset(rivals - {rule.name})
+        try:
+            result = with_opset(module, run, opset)
+        except Declined:
+            return module, Run(module)
+    else:
+        result = rewrite(
+            module,
+            run,
+            RuleSet(rule),
+            tidy=False,
+            lowering=True,
+            once=True,
+            on_decline=lambda _, __, why: declines.update([why.reason]),
+        )
+    return giving_up(result, precision_lost(run.journal)), run
 
 
 class _Checker:
@@ -134,12 +188,12 @@ class _Checker:
         self.bound = USUAL_BOUND if rule.within is None else rule.within
         self.sweeps: Counter[object] = Counter()
 
-    def check(self, case: Case, handler: BackendHandler | None) -> None:
+    def check(self, case: Case, handler: BackendHandler | None, opset: int | None) -> None:
         __tracebackhide__ = True
         self.found.drawn += 1
         result = case.module
         try:
-            result, run = applied(self.rule, case.module, handler, self.found.declines)
+            result, run = applied(self.rule, case.module, handler, self.found.declines, opset)
             fault = (
                 self._fault(case, result, bool(run.journal.rounding))
                 if run.journal.fired[self.rule.name]
@@ -158,6 +212,10 @@ class _Checker:
             return "it rounds, and states no bound"
         if message := checker_fault(before, result):
             return f"the result fails the ONNX checker: {message}"
+        if UNQUANTIZED in result.grants.precision and case.feeds:
+            case = Case(before, tuple(feed for feed in case.feeds if not _clips(before, feed)))
+            if not case.feeds:
+                return ""
         return self._sweep_fault(before, result, rounds) or self._run_fault(case, result)
 
     def _sweep_fault(self, before: Module, after: Module, rounds: bool) -> str:
@@ -197,6 +255,8 @@ class _Checker:
             if any(others):
                 found = next(filter(None, others))
             elif found.feed is None:  # onnxruntime does not load the result
+                if misevaluated(result):
+                    return ""
                 found = others[0]
         self.found.compared += bool(found)
         return f"{found.cause}\nfor {found.feed}" if found.outcome is Outcome.MISMATCH else ""

@@ -24,6 +24,7 @@ from ...ir import (
     Value,
     having,
     is_static,
+    require,
     static,
     type_string,
 )
@@ -50,6 +51,7 @@ class Match(CaseBuilder):
         opset, domain = rng.choice(rng.choice(opsets_of(code))), code.rpartition(".")[0]
         style = Style(rng.choice([0.2, 0.6, 1]), False, rng.random() < 0.15, rng.random() < 0.3)
         super().__init__(Dialect(FrozenMap({"": USUAL_OPSET, domain: opset})), rng, style)
+        self.surely_valid = True  # else an operand is not as its op drew it
         self.bound: dict[str, Value] = {}
         tree = rng.choice(
             [each for each in rule.trees if code in each.codes] or [Tree((code,), open_ended=True)]
@@ -103,7 +105,20 @@ class Match(CaseBuilder):
                 else operands
             )
         for slot, each in enumerate(patterns[: len(operands)]):
-            operands[slot] = given.get(slot) or self._fitted(each, operands[slot], slot)
+            drawn, operands[slot] = (
+                operands[slot],
+                given.get(slot) or self._fitted(each, operands[slot], slot),
+            )
+            drawn = drawn.array if isinstance(drawn, Fixed) else drawn
+            if (
+                isinstance(operands[slot], Value)
+                and isinstance(drawn, np.ndarray)
+                and Trait.ELEMENTWISE not in DEFINITIONS[code].traits
+            ):
+                require(operands[slot].rank == drawn.ndim, "an operand has another rank")
+                self.surely_valid &= operands[slot].shape == drawn.shape and (
+                    not isinstance(each, Tree) or slot == 0
+                )
         if (
             Trait.ELEMENTWISE in DEFINITIONS[code].traits
             and len(operands) > max(1, len(patterns))

@@ -129,6 +129,8 @@ def _open(module: Module, known: Mapping[Value, Array], exact: Mapping[Value, Ar
             array = value.tensor.array() if value.tensor else known[value]
             if op.has(Trait.OPEN_ON_INFINITY) or (FINITE in module.grants.assumptions and not value.tensor):
                 found = found | ~np.isfinite(array)
+            if op.has(Trait.OPEN_ON_INFINITY) and len(op.operands) > 1:  # a partial sum may overflow
+                found = found | (np.abs(array) > value.dtype.bounds[1] / len(op.operands))
             if value in exact and value not in module.graph.inputs:  # an overflow on the way
                 found = found | (np.isinf(array) & np.isfinite(exact[value]))
         if FINITE in module.grants.assumptions and op.output.dtype.is_float:
@@ -159,7 +161,7 @@ def swept(before: Module, after: Module, rounds: bool, floor: float, seed: int) 
             if signed and old.dtype.is_float:
                 steps = np.where((want == 0) & (np.signbit(want) != np.signbit(got)), np.inf, steps)
             if rounds and old.dtype.is_float:
-                steps = np.fmin(steps, _error(before, inputs, old, exact[old], got, floor))
+                steps = np.fmin(steps, _error(before, inputs, old, (exact[old], want), got, floor))
             steps, *shown = np.broadcast_arrays(np.where(ignored, 0, steps), want, got, *inputs.values())
             if steps.max() > worst.steps:
                 expected, actual, *given = (each.flat[steps.argmax()] for each in shown)
@@ -169,12 +171,23 @@ def swept(before: Module, after: Module, rounds: bool, floor: float, seed: int) 
 
 
 def _error(
-    module: Module, inputs: Mapping[Value, Array], output: Value, truth: Array, got: Array, floor: float
+    module: Module,
+    inputs: Mapping[Value, Array],
+    output: Value,
+    truths: tuple[Array, Array],
+    got: Array,
+    floor: float,
 ) -> Array:
+    """From the exact result, or from the original's own if that is nearer."""
     dtype = output.dtype
     # An overflow is the step after the largest float.
     beyond = dtype.bounds[1] * (1 + dtype.epsilon)
-    target, actual = (np.clip(each.astype(np.float64), -beyond, beyond) for each in (truth, got))
+    target, rounded, actual = (np.clip(each.astype(np.float64), -beyond, beyond) for each in (*truths, got))
+    error = (
+        np.abs(actual - target)
+        if len(module.graph.ops) == 1
+        else np.fmin(np.abs(actual - target), np.abs(actual - rounded))
+    )
     step = np.maximum(np.abs(target), floor) * dtype.epsilon
     for value in (each for each in inputs if each.dtype.is_float):
         moved = _run(
@@ -184,4 +197,4 @@ def _error(
         )
         step = step + np.nan_to_num(np.abs(np.clip(moved[output], -beyond, beyond) - target))
     flushed = np.finfo(dtype.numpy).smallest_normal  # hardware may flush what is smaller
-    return np.asarray(np.maximum(np.abs(actual - target) - flushed, 0) / np.maximum(step, 1e-300))
+    return np.asarray(np.maximum(error - flushed, 0) / np.maximum(step, 1e-300))

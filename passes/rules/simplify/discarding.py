@@ -31,7 +31,7 @@ class _Partial(NamedTuple):
     undefined: Array
 
 
-@rule("Where", "Slice", Trait.GATHERS)
+@rule("Where", "Slice", Trait.GATHERS, within=1)
 def fold_past_undefined(op: Op, b: Builder) -> Value | None:
     """A selection from constants is a constant, even if elements that it leaves out are undefined."""
     cone: dict[Op, None] = {}

@@ -23,7 +23,7 @@ from onnxlower.testing.instances import Style, draw_case, drawable, opsets_of, w
 DRAWS = 40
 # Neither runtime decodes images without further packages.
 NOT_EXECUTED = {"ImageDecoder"}
-# onnx.reference gives these another rank or dtype than the standard does.
+# onnx.reference gives these even another rank or dtype than the standard does.
 REFERENCE_IS_WRONG = {"Loop", "OptionalGetElement", "QLinearConv", "ReduceSumSquare"}
 
 

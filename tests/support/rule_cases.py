@@ -1,0 +1,60 @@
+"""The tests of one rule. The suite runs them for every rule, and benchmarks/mutants.py for every guard."""
+
+import tomllib
+from collections import Counter
+from pathlib import Path
+
+import onnx
+from helpers import model
+from rule_table import RULES
+
+import onnxlower
+from onnxlower.passes import ALL_RULES
+from onnxlower.testing import check_rule
+from onnxlower.testing.checking.checker import applied
+
+BY_NAME = {each.name: each for each in ALL_RULES}
+DECLINED = {
+    name: rows
+    for path in sorted(Path(__file__).parent.glob("declined/*.toml"))
+    for name, rows in tomllib.loads(path.read_text(encoding="utf-8")).items()
+}
+
+
+def prepared(inputs, body, options):
+    module = model(
+        inputs, body, **{key: options[key] for key in ("opset", "constants", "outputs") if key in options}
+    )
+    names = {value.name for value in module.graph.inputs}
+    ranges = {name: bounds for name, bounds in options.get("ranges", {}).items() if name in names}
+    return module.granting(ranges, options.get("assume", ()), options.get("exact", False))
+
+
+def journal_of(name, module, options):
+    handler = onnxlower.get_target(options["target"]) if "target" in options else None
+    return applied(BY_NAME[name], module, handler, Counter())[1].journal
+
+
+def keeps_results(name, count=12, seed=0):
+    """On its row of the table, and on drawn instances."""
+    options = RULES[name][2]
+    example = prepared(*RULES[name])
+    return check_rule(BY_NAME[name], count=count, seed=seed, examples=[example], target=options.get("target"))
+
+
+def must_decline(name):
+    """Each model that the rule has to leave alone, with its options."""
+    inputs, _, options = RULES[name]
+    never = options.get("never", [])
+    for each in never if isinstance(never, list) else [never]:
+        given, body, *more = (inputs, each) if isinstance(each, str) else each
+        merged = options | dict(*more)
+        yield prepared(given, body, merged), merged
+    for row in DECLINED.get(name, ()):
+        module = onnxlower.load(onnx.parser.parse_model(row["model"]))
+        yield module.granting(row.get("ranges"), row.get("assume", ()), row.get("exact", False)), row
+
+
+def declines(name):
+    for module, options in must_decline(name):
+        assert not journal_of(name, module, options).fired[name], str(module)
