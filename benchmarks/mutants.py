@@ -54,6 +54,7 @@ def called(function, found):
         found[function] = None
         for node in ast.walk(definition(function)):
             item = function.__globals__.get(node.id) if isinstance(node, ast.Name) else None
+            item = inspect.unwrap(item) if callable(item) else item  # through a cache
             if inspect.isfunction(item) and ".passes.rules." in item.__module__:
                 called(item, found)
     return found
@@ -103,30 +104,36 @@ def delete(function, place):
     )
 
 
-def tested(index):
-    """Runs in a process of its own, and exits with 0 if the tests miss the deletion."""
-    function, place, names = guards()[index]
-    delete(function, place)
-    signal.alarm(SECONDS)
+def tested(names, guard):
+    if guard:
+        delete(*guard)
     resource.setrlimit(resource.RLIMIT_DATA, (BYTES, BYTES))
     try:
         for test in (declines, keeps_results):
             for name in names:
+                signal.alarm(SECONDS)
                 test(name)
     except Exception:
         sys.exit(1)
 
 
+def passes(names, guard=None):
+    """Whether the tests of these rules pass, in a process of their own."""
+    child = multiprocessing.get_context("fork").Process(target=tested, args=[names, guard])
+    child.start()
+    child.join()
+    return child.exitcode == 0
+
+
 def main(only):
     explained = tomllib.loads((HERE / "surviving_guards.toml").read_text(encoding="utf-8"))
-    chosen = [index for index, (_, _, names) in enumerate(guards()) if not only or set(only) & set(names)]
+    chosen = [each for each in guards() if not only or set(only) & set(each[2])]
+    if failing := [name for name in sorted({n for *_, names in chosen for n in names}) if not passes([name])]:
+        sys.exit(f"these fail with all their guards: {' '.join(failing)}")
     survivors = []
-    for index in chosen:
-        child = multiprocessing.get_context("fork").Process(target=tested, args=[index])
-        child.start()
-        child.join()
-        if child.exitcode == 0:
-            survivors.append(name := label(*guards()[index][:2]))
+    for function, place, names in chosen:
+        if passes(names, (function, place)):
+            survivors.append(name := label(function, place))
             print(f"{name}\n    {explained.get(name, 'UNEXPLAINED')}", flush=True)
     caught, unexplained = len(chosen) - len(survivors), sum(name not in explained for name in survivors)
     print(

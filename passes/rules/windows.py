@@ -163,11 +163,9 @@ def max_pool_as_slices(op: Op, b: Builder) -> Value | None:
 
 
 @rule("AveragePool", rounds=True, within=4)
-def average_pool_as_conv(op: Op, b: Builder) -> Value | None:
+def average_pool_as_conv(op: Op, b: Builder) -> Value:
     """A depthwise convolution with ones, divided by the number of elements in each window."""
     kernel, strides, dilations, pads = _geometry(op)
-    if op.attr("ceil_mode"):
-        return None
     channels, *space = static(op.input.shape[1:])
     weights = np.full((channels, 1, *kernel), 1 / math.prod(kernel))
     mean = b.op("Conv", op.input, weights, group=channels, strides=strides, dilations=dilations, pads=pads)

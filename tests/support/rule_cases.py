@@ -5,6 +5,7 @@ from collections import Counter
 from pathlib import Path
 
 import onnx
+from guard_table import ALSO, NEVER
 from helpers import model
 from rule_table import RULES
 
@@ -30,26 +31,25 @@ def prepared(inputs, body, options):
     return module.granting(ranges, options.get("assume", ()), options.get("exact", False))
 
 
-def journal_of(name, module, options):
+def journal_of(name, module, options, reasons=None):
     handler = onnxlower.get_target(options["target"]) if "target" in options else None
-    return applied(BY_NAME[name], module, handler, Counter())[1].journal
+    return applied(BY_NAME[name], module, handler, Counter() if reasons is None else reasons)[1].journal
 
 
 def keeps_results(name, count=12, seed=0):
     """On its row of the table, and on drawn instances."""
     options = RULES[name][2]
-    example = prepared(*RULES[name])
-    return check_rule(BY_NAME[name], count=count, seed=seed, examples=[example], target=options.get("target"))
+    examples = [prepared(*row) for row in (RULES[name], *ALSO.get(name, ()))]
+    return check_rule(BY_NAME[name], count=count, seed=seed, examples=examples, target=options.get("target"))
 
 
 def must_decline(name):
     """Each model that the rule has to leave alone, with its options."""
     inputs, _, options = RULES[name]
-    never = options.get("never", [])
-    for each in never if isinstance(never, list) else [never]:
-        given, body, *more = (inputs, each) if isinstance(each, str) else each
-        merged = options | dict(*more)
-        yield prepared(given, body, merged), merged
+    if never := options.get("never"):
+        yield prepared(*((inputs, never) if isinstance(never, str) else never), options), options
+    for row in NEVER.get(name, ()):
+        yield prepared(*row), row[2]
     for row in DECLINED.get(name, ()):
         module = onnxlower.load(onnx.parser.parse_model(row["model"]))
         yield module.granting(row.get("ranges"), row.get("assume", ()), row.get("exact", False)), row
@@ -57,4 +57,6 @@ def must_decline(name):
 
 def declines(name):
     for module, options in must_decline(name):
-        assert not journal_of(name, module, options).fired[name], str(module)
+        reasons = Counter()
+        assert not journal_of(name, module, options, reasons).fired[name], str(module)
+        assert options.get("reason", "") in " ".join(reasons), f"{list(reasons)} for {module}"

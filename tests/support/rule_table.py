@@ -1,8 +1,8 @@
 """For each rule: a model on which it fires, and one on which it must not.
 
 A row is (inputs, body, options). Its options are those of `helpers.model`, plus `target`, `assume`,
-`ranges`, `exact` and `never`. That is a model which the rule has to leave alone, or a list of them:
-a body, (inputs, body) or (inputs, body, options). More such models are in the folder `declined`.
+`ranges`, `exact` and `never`. That is a body, or (inputs, body), which the rule has to leave alone.
+More such models are in guard_table.py and in the folder `declined`.
 """
 
 X, X3, X4, X5 = "float[2,3] x", "float[2,3,4] x", "float[1,2,4,4] x", "float[2,3,2,3,2] x"
