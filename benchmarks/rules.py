@@ -2,6 +2,7 @@
 
 import argparse
 import sys
+import traceback
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -18,6 +19,8 @@ def checked(name, count, seed):
         return keeps_results(name, count, seed)
     except AssertionError as error:
         return f"FAILED {error}"
+    except Exception:
+        return f"FAILED {name} crashed\n{traceback.format_exc(-3)}"
 
 
 def main():

@@ -38,6 +38,12 @@ def api(module: object) -> list[tuple[str, ...]]:
     return rows
 
 
+def bound(rule):
+    if rule.within is None:
+        return ""
+    return f"{rule.within:g}" + f", of {rule.floor:g} at least" * bool(rule.floor)
+
+
 def lines() -> Iterator[str]:
     yield from (
         "# Reference",
@@ -57,8 +63,8 @@ def lines() -> Iterator[str]:
         "## Conditions",
         *table("Name | Limit", [(f"`{n}`", each.message) for n, each in CONDITIONS.items()]),
     )
-    rules = [(f"`{each.name}`", each.summary + " It rounds." * each.rounds) for each in ALL_RULES]
-    yield from ("## Rules", *table("Rule | Identity", rules))
+    rules = [(f"`{each.name}`", each.summary, bound(each)) for each in ALL_RULES]
+    yield from ("## Rules", *table("Rule | Identity | Rounds, within so many steps", rules))
 
 
 if __name__ == "__main__":

@@ -211,7 +211,10 @@ def _attributes(kind: OpKind, parameters: Mapping[str, Any]) -> Attributes:
         elif wanted == AttributeProto.INT:
             items[name] = int(given if isinstance(given, int) else np.ravel(given)[0])
         elif wanted == AttributeProto.FLOAT:
-            items[name] = float(np.float32(np.ravel(given)[0]))
+            number = float(np.ravel(given)[0])
+            if FLOAT.bounds[1] < abs(number) < np.inf:
+                raise NeedsOpset(f"the {name} of {kind.type} is a float32, which cannot be {number:g}")
+            items[name] = float(np.float32(number))
         elif wanted in (AttributeProto.INTS, AttributeProto.FLOATS):
             if len(given):
                 items[name] = tuple(map(int if wanted == AttributeProto.INTS else float, given))

@@ -128,8 +128,11 @@ _MISEVALUATED = {
 def misevaluated(module: Module) -> str | None:
     """An op of the module on which `onnx.reference` is not to be believed."""
     for op in module.graph.walk():
-        old_softmax = op.has(Trait.SOFTMAX) and op.kind.version < 13
-        if op.code in _MISEVALUATED or old_softmax or op.has(Trait.RECURRENT):
+        old = op.kind.version < (
+            13 if op.has(Trait.SOFTMAX) else 14 if op.code == "BatchNormalization" else 0
+        )
+        open_clip = op.code == "Clip" and len(op.operands) < 3
+        if op.code in _MISEVALUATED or old or open_clip or op.has(Trait.RECURRENT):
             return op.code
     return None
 

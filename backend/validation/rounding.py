@@ -147,12 +147,20 @@ class _Noisy(Twin):
         weights = any(v.tensor and v.tensor.size > _LARGE_CONSTANT for v in op.operands)
         if weights and all(v.tensor for v in op.operands) and op.has(Trait.ELEMENTWISE):
             return value
-        if _never_rounds(op) and not weights and any(map(is_float, op.operands)):
+        if (
+            _never_rounds(op)
+            and not weights
+            and any(map(is_float, op.operands))
+            and 0 not in op.kind.shaping_slots
+        ):
             return value  # its operands had the noise
         noisy = self._noised(op, value, relative, own in self.whole)
         if op.has(Trait.CANCELS):
             wide = self.widened(noisy)
-            noisy = self.as_type(self.add(wide, self.uniform(wide, -relative, relative)), value.dtype)
+            wide = self.add(wide, self.uniform(wide, -relative, relative))
+            # What is that small may also come out as exactly 0.
+            kept = self.op("Greater", self.op("Abs", wide), self.uniform(wide, 0, relative))
+            noisy = self.as_type(self.mul(wide, self.as_type(kept, wide.dtype)), value.dtype)
         return noisy
 
     def _noised(self, op: Op, value: Value, relative: float, whole: bool) -> Value:

@@ -279,7 +279,6 @@ def _affine_grids(d: Draw) -> Instance:
 
 define(
     "AffineGrid",
-    Trait.SOUND_BODY,
     Trait.OPEN_ON_INFINITY,
     Trait.CANCELS,
     parameters=[Param("size")],

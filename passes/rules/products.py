@@ -45,7 +45,7 @@ def constant_product_as_conv(op: Op, b: Builder) -> Value | None:
     (x, weights), bias, handler = op.operands[:2], _bias(op), b.handler
     if handler is None or not handler.is_constant(weights, b.space) or product(weights.shape[:-2]) != 1:
         return None
-    if not x.dtype.is_float or op.attr("alpha", 1) != 1 or 0 in x.shape:
+    if not x.dtype.is_float or op.attr("alpha", 1) != 1 or 0 in (*x.shape, *weights.shape):
         return None
     x, depth = (
         _swapped(b, x, op.attr("transA")),

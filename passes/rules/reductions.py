@@ -38,9 +38,10 @@ def mean_as_global_pool(op: Op, b: Builder) -> Value | None:
     x, axes = op.input, reduced_axes(op)
     if not x.dtype.is_float or not axes or product(x.shape[axes[0] :]) != _count(op):
         return None
-    planes = (
-        x if axes == (2, 3) and x.rank == 4 else b.reshape(x, (1, product(x.shape[: axes[0]]), _count(op), 1))
-    )
+    as_it_is, rows = axes == (2, 3) and x.rank == 4, product(x.shape[: axes[0]])
+    require(0 not in x.shape, "a pooling takes no empty axis but its batch")
+    flat = (1, rows, _count(op), 1) if isinstance(rows, int) else (rows, 1, _count(op), 1)
+    planes = x if as_it_is else b.reshape(x, flat)
     return b.reshape(b.op("GlobalAveragePool", planes), op.output.shape)
 
 

@@ -7,7 +7,7 @@ import math
 import numpy as np
 
 from onnxlower.backend import Cause
-from onnxlower.ir import Declined, Op, Value, ops, product, static
+from onnxlower.ir import Declined, Op, Value, ops, product, require, static
 
 from ..engine import Builder, rule
 from .precision import wide_enough
@@ -132,6 +132,7 @@ def max_pool_in_steps(op: Op, b: Builder) -> Value | None:
     kernel, strides, dilations, pads = _geometry(op)
     if len(op.results) > 1 or op.attr("ceil_mode") or set(dilations) != {1} or max(kernel) < 3:
         return None
+    require(op.output.known_shape is not None, "its window does not fit its operand")
     first = [(size + 1) // 2 for size in kernel]
     second = [size - part + 1 for size, part in zip(kernel, first, strict=True)]
     # Each step may be padded by less than its window, so that no window is all padding.

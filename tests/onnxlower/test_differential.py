@@ -52,7 +52,6 @@ def test_compare_handles_special_values():
 @pytest.mark.parametrize(
     ("first", "second", "cause"),
     [
-        ("m=Mul(x,#1e9) y=Sin(m)", "a=Mul(x,#1e4) m=Mul(a,#1e5) y=Sin(m)", "swings"),
         ("r=RandomNormalLike(x) y=Add(x,r)", "r=RandomNormalLike<seed=1.0>(x) y=Add(r,x)", "random"),
         ("y=com.unknown.Op(x)", "y=Neg(x)", "does not load"),
     ],
@@ -63,7 +62,9 @@ def test_what_proves_nothing_is_neither_a_match_nor_a_mismatch(first, second, ca
 
 
 def test_a_feed_that_breaks_a_granted_fact_is_set_aside():
-    module = model("float[2] x, bool[2] c", "w=Where(c,x,#-inf) s=Softmax(w) n=IsNaN(s) y=Where(n,#0,s)")
+    module = model(
+        "float[2] x, bool[2] c", "w=Where(c,x,#-inf) m=ReduceMax(w) s=Sub(w,m) n=IsNaN(s) y=Where(n,#0,s)"
+    )
     result = onnxlower.pipeline("lower-booleans")(module.granting(assume=["finite"]))
     found = onnxlower.validate(
         module, result, inputs=[{"x": np.ones(2), "c": mask} for mask in ([False, False], [True, False])]

@@ -57,7 +57,7 @@ def merge_elementwise_axes(op: Op, b: Builder) -> Value:
 
 def _aligned(operand: Value, full: Shape) -> Shape:
     shape = padded(operand.shape, len(full))
-    if any(size not in (1, whole) for size, whole in zip(shape, full, strict=True)):
+    if len(shape) > len(full) or any(size not in (1, whole) for size, whole in zip(shape, full, strict=True)):
         raise Declined(f"whether {operand.name!r} broadcasts is known only at run time", "pin the shapes")
     return shape
 

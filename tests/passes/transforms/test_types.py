@@ -116,3 +116,31 @@ def test_a_saturated_mask_is_named():
         "to-fp16",
     )
     assert "'low'" in notes(result, "saturated")[0]
+
+
+@pytest.mark.parametrize(
+    ("inputs", "body", "feed"),
+    [
+        ("int64[2] p, float[2] x", "f=Cast<to=1>(p) a=Mul(f,#0.37) s=Sin(a) y=Mul(s,x)", {}),
+        ("int64[2] p, float[2] x", "f=Cast<to=1>(p) a=Mul(f,x) y=Cos(a)", {}),
+        ("int64[2] p, float[2] x", 'f=Cast<to=1>(p) a=Einsum<equation="i,j->ij">(f,W(2)) c=Cos(a) y=Mul(c,x)', {}),
+        ("int64[2] p, float[2] x", "f=Cast<to=1>(p) v,i=TopK(f,[1]) g=Gather(x,i) y=Neg(g)", {}),
+        ("int64[2] p, float[2] x", "f=Cast<to=1>(p) m=ReduceMin(f) d=Sub(f,m) y=Mul(d,x)", {}),
+        ("bool[3000] m, float[2] x", "f=Cast<to=1>(m) c=CumSum(f,@0) t=Slice(c,[2997],[2999]) s=Sin(t) y=Mul(s,x)", {"m": np.ones(3000, bool)}),
+    ],
+)  # fmt: skip
+def test_floats_that_come_from_integers_are_not_rounded(inputs, body, feed):
+    module = model(inputs, body)
+    feed = {"x": np.float32([0.7, 1.3]), **(feed or {"p": np.array([4096, 4097])})}
+    half = onnxlower.pipeline("to-fp16")(module)
+    np.testing.assert_allclose(
+        onnxlower.execute(half, feed, "reference")[0], onnxlower.execute(module, feed)[0], atol=4e-3
+    )
+
+
+def test_a_mask_of_unknown_range_saturates_where_it_enters_float16():
+    module = model("int64[2] m, float[2] x", "f=Cast<to=1>(m) n=Sub(#1,f) b=Mul(n,#-3e38) y=Add(x,b)")
+    half = onnxlower.run(module, "to-fp16", target="dla").module
+    (found,) = onnxlower.execute(half, {"m": np.array([0, 1]), "x": np.float32([1, 1])}, "reference")
+    assert "float16" in inner_dtypes(half) and np.isfinite(found).all() and found[0] < -6e4
+    assert inner_dtypes(onnxlower.pipeline("to-fp16")(module.granting({"m": (0, 1)}))) == {"float16"}

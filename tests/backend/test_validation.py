@@ -1,0 +1,122 @@
+"""Pairs of models that the validator has to tell apart, or must not."""
+
+import numpy as np
+import pytest
+from helpers import model
+
+import onnxlower
+from onnxlower.backend import checker_fault
+from onnxlower.testing import diff
+
+X = "float[8] x"
+GUARDED = "n=ReduceSum<keepdims=0>(x) c=Greater(n,#{}) y=If(c)<then_branch=t()=>(a){{a={}(x)}}, else_branch=e()=>(b){{b=Identity(x)}}>"
+WINDOW = "m=ReduceMean<keepdims=0>(x) p=Greater(m,#70) q=Less(m,#71) c=And(p,q) y=If(c)<then_branch=t()=>(a){{a={}(x)}}, else_branch=e()=>(b){{b=Identity(x)}}>"
+STEPS = "q=QuantizeLinear(x,#0.1) d=DequantizeLinear(q,#0.1) "
+HALF = "h=Cast<to=10>(x) g=Cast<to=10>(#{}) m=Mul(h,g) y=Cast<to=1>(m)"
+DIFFERENT = {
+    "a branch that only large values take": (X, GUARDED.format(5000, "Neg"), GUARDED.format(5000, "Abs")),
+    "an inner threshold that has moved": (X, GUARDED.format(500, "Neg"), GUARDED.format(501, "Neg")),
+    "a narrow window": (X, WINDOW.format("Neg"), WINDOW.format("Abs")),
+    "an inner integer": ("int32[3] x", "a=Mul(x,x) c=Cast<to=7>(a) y=Equal(c,@1369)", "y=Less(x,x)"),
+    "the bound of a Clip behind a product": (X, "a=Mul(x,#0.001) y=Min(a,#7)", "y=Mul(x,#0.001)"),
+    "the first of equal minima": (X, "r=Relu(x) y=ArgMin(r)", "r=Relu(x) y=ArgMin<select_last_index=1>(r)"),
+    "halves rounded away from zero": (X, "y=Round(x)", "a=Add(x,#0.5) y=Floor(a)"),
+    "an epsilon that is dropped": (X, "a=Mul(x,x) e=Add(a,#1e-9) y=Sqrt(e)", "y=Abs(x)"),
+    "digits lost near zero": (X, "y=Tanh(x)", "d=Add(x,x) s=Sigmoid(d) t=Add(s,s) y=Sub(t,#1)"),
+    "an overflow that the original avoids": (X, "y=Softplus(x)", "e=Exp(x) a=Add(e,#1) y=Log(a)"),
+    "a product for a choice": (f"{X}, bool[8] c", "y=Where(c,x,#0)", "m=Cast<to=1>(c) y=Mul(x,m)"),
+    "float16 that nobody asked for": (X, "y=Mul(x,#1.5)", HALF.format(1.5)),
+    "a gain of 2% in float16": (X, HALF.format(1.5), HALF.format(1.53)),
+    "one step in a quantized model": (X, STEPS + "y=Identity(d)", STEPS + "y=Add(d,#0.1)"),
+    "beside an output that is random": (X, "r=RandomNormalLike(x) y=Neg(x)", "r=RandomNormalLike(x) y=Abs(x)"),
+    "another seed": (X, "y=RandomUniformLike<seed=1.0>(x)", "y=RandomUniformLike<seed=2.0>(x)"),
+    "a size that is baked in": ("float[N,M] x", "y=Flatten<axis=0>(x)", "y=Reshape(x,[1,6])"),
+    "an empty cache": ("float[2,P] x, float[2,S] z", "y=Concat<axis=1>(x,z)", "s=Reshape(x,[-1,0]) y=Concat<axis=1>(s,z)"),
+    "the last row of a table": ("int64[64] x", "y=Gather(W(90),x)", "m=Min(x,@88) y=Gather(W(90),m)"),
+    "integers through float32": ("int64[4] x", "y=Abs(x)", "f=Cast<to=1>(x) a=Abs(f) y=Cast<to=7>(a)"),
+    "truncation for floor": ("int64[8] x", "y=Mod(x,@3)", "y=Mod<fmod=1>(x,@3)"),
+}  # fmt: skip
+SAME = {
+    "a quotient as a product": (X, "y=Div(x,#3)", "y=Mul(x,#0.333333333)"),
+    "a quotient at a threshold": (X, "d=Div(x,#3) y=Greater(d,#7)", "d=Mul(x,#0.333333333) y=Greater(d,#7)"),
+    "a floor of a quotient": (X, "d=Div(x,#0.3) y=Floor(d)", "d=Mul(x,#3.33333333) y=Floor(d)"),
+    "a sine of a huge number": (X, "m=Mul(x,#1e9) y=Sin(m)", "a=Mul(x,#1e4) m=Mul(a,#1e5) y=Sin(m)"),
+    "a product that is multiplied out": (f"{X}, float[8] z", "d=Sub(x,z) y=Mul(d,#0.7)", "a=Mul(x,#0.7) b=Mul(z,#0.7) y=Sub(a,b)"),
+    "a maximum of a NaN": (f"{X}, float[8] z", "y=Max(x,z)", "c=Greater(x,z) y=Where(c,x,z)"),
+    "a softmax with its shift": (X, "y=Softmax(x)", "m=ReduceMax(x) d=Sub(x,m) e=Exp(d) s=ReduceSum(e) y=Div(e,s)"),
+    "a sigmoid spelled out": (X, "y=Sigmoid(x)", "n=Neg(x) e=Exp(n) a=Add(e,#1) y=Reciprocal(a)"),
+    "a mean at any size": ("float[N,M] x", "y=ReduceMean(x)", "r=ReduceMean(x,[0]) y=ReduceMean(r)"),
+    "a quantizer behind a product": (X, "a=Mul(x,#0.3) y=QuantizeLinear(a,#0.15)", "y=QuantizeLinear(x,#0.5)"),
+    "the same seed": (X, "r=RandomNormalLike<seed=1.0>(x) d=Div(r,#3) y=Add(d,x)", "r=RandomNormalLike<seed=1.0>(x) d=Mul(r,#0.333333333) y=Add(x,d)"),
+}  # fmt: skip
+
+
+def pair(inputs, first, second, opset):
+    outputs = "y, r" if "r=RandomNormalLike(x)" in first else "y"
+    return [model(inputs, body, opset, outputs) for body in (first, second)]
+
+
+@pytest.mark.parametrize("name", DIFFERENT)
+def test_notices(name):
+    assert onnxlower.validate(*pair(*DIFFERENT[name], 21)).outcome == "mismatch"
+
+
+@pytest.mark.parametrize("opset", [13, 21])
+@pytest.mark.parametrize("name", SAME)
+def test_does_not_cry_wolf(name, opset):
+    if opset == 13 and "[0]" in SAME[name][2]:
+        opset = 23  # its axes are an operand
+    found = onnxlower.validate(*pair(*SAME[name], opset))
+    assert found, found
+
+
+def test_float16_is_allowed_only_by_the_user():
+    first, second = pair(*DIFFERENT["float16 that nobody asked for"], 21)
+    assert diff(first, second, fp16=True) and not diff(first, second)
+    assert not diff(first, model(X, HALF.format(1.53)), fp16=True)
+
+
+def test_float16_does_not_excuse_rounded_positions():
+    first = model("int64[4] x", "p=Cast<to=1>(x) y=Sin(p)")
+    assert not diff(first, model("int64[4] x", "h=Cast<to=10>(x) p=Cast<to=1>(h) y=Sin(p)"), fp16=True)
+
+
+def test_feeds_keep_within_the_grants():
+    first, second = model(X, "y=Relu(x)"), model(X, "y=Abs(x)")
+    assert onnxlower.validate(first.granting({"x": (0, 9)}), second)
+    assert not onnxlower.validate(first.granting({"x": (-1e-3, 9)}), second)
+
+
+def test_a_result_without_a_kernel_is_a_mismatch():
+    first = model("int16[4] x", "w=Cast<to=6>(x) a=Relu(w) y=Cast<to=5>(a)")
+    second = model("int16[4] x", "y=Relu(x)")
+    assert "does not load" in onnxlower.validate(first, second).cause
+    assert onnxlower.validate(first, second, executor="reference")
+
+
+def test_the_order_of_outputs_counts():
+    first, second = (model(X, "y=Neg(x) z=Abs(x)", outputs=each) for each in ("y, z", "z, y"))
+    assert onnxlower.validate(first, second).outcome == "mismatch"
+
+
+def test_diff_fails_if_nothing_was_compared(cli, tmp_path):
+    onnxlower.save(model(X, "y=RandomNormalLike(x)"), path := tmp_path / "random.onnx")
+    assert cli("diff", path, path)[0] == 1
+
+
+def test_what_fails_the_checker_is_not_written(cli, tmp_path):
+    source, output, rules = tmp_path / "in.onnx", tmp_path / "out.onnx", tmp_path / "unchecked.py"
+    onnxlower.save(model("float[1,2,2,2] x", "y=Neg(x)"), source)
+    # onnx cannot check this op's body with `axes` left to its default.
+    rules.write_text(
+        "from onnxlower import rule\n@rule('Neg')\ndef swap(op, b):\n"
+        "    return b.op('MeanVarianceNormalization', op.input)\n"
+    )
+    status, printed = cli("opt", source, "-o", output, "--passes", f"{rules}:swap", "--no-validate")
+    assert status == 1 and "fails the ONNX checker" in printed and not output.exists()
+
+
+def test_the_checker_is_asked_without_the_weights():
+    module = model("float[1,600] x", "y=MatMul(x,W(600,600))")
+    assert not checker_fault(model(X, "y=Neg(x)"), module)
+    assert onnxlower.validate(module, module, inputs={"x": np.ones((1, 600))})
