@@ -66,6 +66,13 @@ class _Doubting(Twin):
                 odd = self.op("And", odd, self._between(self.op("Abs", self.widened(each)), 0, math.inf))
             if not op.has(Trait.OPEN_ON_INFINITY):  # and so is the NaN of Sqrt(-1)
                 odd = self.op("And", odd, self.op("Greater", size, 0))
+        elif op.has(Trait.OPEN_ON_INFINITY):
+            # A kernel may swallow a NaN that another passes on, so all that an odd operand reaches is open.
+            inputs = [
+                self.operand(op, slot, v) if v and is_float(v) else v for slot, v in enumerate(op.inputs)
+            ]
+            gap = self.sub(self.widened(value), self.widened(self.like(op, *inputs)[op.outputs.index(own)]))
+            odd = self.op("Or", odd, self.op("Greater", self.op("Abs", gap), 0))
         return self._unless(self.op("Not", odd), x, value)
 
     def _between(self, x: Value, low: float, high: float) -> Value:
