@@ -97,6 +97,12 @@ class Comparison:
             for part, (_, left), (_, right) in zip(self.parts, _tensors(one), _tensors(other), strict=False):
                 part.allow(left, right, margin)
 
+    def allow_last_digit(self) -> None:
+        """Excuse floats that are two steps off at the most."""
+        for part in self.parts:
+            if (dtype := DType.of(part.want.dtype)).is_float and dtype.bits >= 16:
+                part.wrong = part.wrong[part.error[part.wrong] > 2 * dtype.epsilon * part.size[part.wrong]]
+
     def confirm(self, other: Any) -> None:
         """Excuse what sides with another runtime's result against the expected one."""
         if not _unlike(self.expected, other):

@@ -76,31 +76,19 @@ class _Noisy(Twin):
         return small and bool((np.floor(value.tensor.array()) == value.tensor.array()).all())
 
     def _gives_whole_numbers(self, op: Op) -> bool:
-        if (
-            op.has(Trait.UNARY)
-            and op.has(Trait.EXACT)
-            and op.has(Trait.DECIDES)
-            and not op.kind.attribute_types
-        ):
-            return True  # Floor and its kind
-        keeps = (
-            op.has(Trait.MOVES_DATA) or op.has(Trait.CONVERTS) or (op.has(Trait.WHOLE) and op.code != "Div")
-        )
+        if _is_stepwise(op) and not op.kind.attribute_types:  # Floor and its kind
+            return True
+        adds_up = op.has(Trait.WHOLE) and op.code != "Div"
+        keeps = op.has(Trait.MOVES_DATA) or op.has(Trait.CONVERTS) or adds_up
         return keeps and all(v.type is not None and self._is_whole(v) for v in op.operands)
 
     def _stored_as(self, op: Op, value: Value) -> DType:
         """The narrowest type in which the user lets the value be held."""
-        # Attributes are float32, and so are the constants and statistics in the standard's function bodies.
-        in_single = op.kind.has_body or onnx.AttributeProto.FLOAT in op.kind.attribute_types.values()
-        single = SINGLE in self.precision or (
-            in_single and not _never_rounds(op) and op.code not in ("Gemm", "CastLike")
-        )
-        dtype = FLOAT if value.dtype is DOUBLE and single else value.dtype
-        return (
-            FLOAT16
-            if dtype is FLOAT and HALF in self.precision and op.outputs not in self.counting
-            else dtype
-        )
+        dtype = value.dtype
+        if dtype is DOUBLE and (SINGLE in self.precision or _is_defined_in_float32(op)):
+            dtype = FLOAT
+        halved = HALF in self.precision and op.outputs not in self.counting
+        return FLOAT16 if dtype is FLOAT and halved else dtype
 
     def _relative(self, op: Op, value: Value) -> float:
         stored = self._stored_as(op, value)
@@ -109,9 +97,8 @@ class _Noisy(Twin):
         steps = self.steps + _STEPS_PER_ROOT_OF_TERMS * (math.sqrt(_terms(op)) - 1)
         if stored.bits > 16:
             return steps * stored.epsilon
-        return steps * FLOAT.epsilon + stored.epsilon * _HALF_STEPS * (
-            1 if op.has(Trait.CORRECTLY_ROUNDED) else 2
-        )
+        stores = 1 if op.has(Trait.CORRECTLY_ROUNDED) else 2
+        return steps * FLOAT.epsilon + stores * _HALF_STEPS * stored.epsilon
 
     def operand(self, op: Op, slot: int, value: Value) -> Value:
         role, relative = op.kind.operand(slot).role, self._relative(op, value)
@@ -119,9 +106,7 @@ class _Noisy(Twin):
             return value
         if op.attrs.graphs or not self.sizes.isdisjoint(op.results) or (op.code == "Pow" and slot):
             return value
-        if op.has(Trait.CONVERTS) or (
-            op.has(Trait.UNARY) and op.has(Trait.DECIDES) and not op.has(Trait.QUANTIZES)
-        ):
+        if op.has(Trait.CONVERTS) or _is_stepwise(op):
             stored = self._stored_as(op, value)  # these read their operand exactly
             relative = 0.0 if stored is value.dtype else stored.epsilon * _HALF_STEPS
         if self._is_stripped(op) and not slot and op.operands[1].scalar:
@@ -155,7 +140,13 @@ class _Noisy(Twin):
         ):
             return value  # its operands had the noise
         noisy = self._noised(op, value, relative, own in self.whole)
-        if op.has(Trait.CANCELS):
+        if op.code in (
+            "Exp",
+            "Softmax",
+        ):  # what underflows to 0 here need not elsewhere, and a Log would tell
+            wide = self.widened(noisy)
+            noisy = self.as_type(self.add(wide, self.uniform(wide, 0, 4 / wide.dtype.bounds[1])), value.dtype)
+        if op.has(Trait.CANCELS) or not op.kind.standard:  # of a user's op, nothing better is known
             wide = self.widened(noisy)
             wide = self.add(wide, self.uniform(wide, -relative, relative))
             # What is that small may also come out as exactly 0.
@@ -182,6 +173,16 @@ def _never_rounds(op: Op) -> bool:
         return source is not None and made is not None and (made.holds(source) or not made.is_float)
     scatters = op.has(Trait.SCATTERS) and op.attr("reduction", "none") not in ("add", "mul")
     return op.has(Trait.EXACT) or scatters or (op.has(Trait.RANDOM) and op.code != "Dropout")
+
+
+def _is_stepwise(op: Op) -> bool:
+    return op.has(Trait.UNARY) and op.has(Trait.DECIDES) and not op.has(Trait.QUANTIZES)
+
+
+def _is_defined_in_float32(op: Op) -> bool:
+    """Attributes are float32, and so are the constants and statistics in the standard's function bodies."""
+    tainted = op.kind.has_body or onnx.AttributeProto.FLOAT in op.kind.attribute_types.values()
+    return tainted and not _never_rounds(op) and op.code not in ("Gemm", "CastLike")
 
 
 def _terms(op: Op) -> int:

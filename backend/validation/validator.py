@@ -63,7 +63,8 @@ def as_granted(original: Module, result: Module, executor: str | Executor | None
     ranges = {name: bounds for name, bounds in result.grants.ranges.items() if name in names}
     half = executor is not None and getattr(get_executor(executor), "half_precision", False)
     return giving_up(
-        original.granting(ranges, result.grants.assumptions), [*result.grants.precision, *[HALF] * half]
+        original.granting(ranges, result.grants.assumptions, result.grants.exact),
+        [*result.grants.precision, *[HALF] * half],
     )
 
 

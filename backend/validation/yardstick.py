@@ -108,6 +108,8 @@ class Yardstick:
             return made
 
         each_output = compared(self.tolerance)
+        for comparison in () if self.tolerance or self.module.grants.exact else each_output:
+            comparison.allow_last_digit()
         if not self.tolerance and not self._widen(each_output, self.rounded, feed, expected):
             each_output = compared(self.unmeasured)
         self._widen(each_output, self.doubted, feed, None)

@@ -24,6 +24,7 @@ DIFFERENT = {
     "an epsilon that is dropped": (X, "a=Mul(x,x) e=Add(a,#1e-9) y=Sqrt(e)", "y=Abs(x)"),
     "digits lost near zero": (X, "y=Tanh(x)", "d=Add(x,x) s=Sigmoid(d) t=Add(s,s) y=Sub(t,#1)"),
     "an overflow that the original avoids": (X, "y=Softplus(x)", "e=Exp(x) a=Add(e,#1) y=Log(a)"),
+    "a masked probability that is not 0": (f"{X}, bool[8] c", "w=Where(c,x,#-1e9) y=Softmax(w)", "w=Where(c,x,#-9) y=Softmax(w)"),
     "a product for a choice": (f"{X}, bool[8] c", "y=Where(c,x,#0)", "m=Cast<to=1>(c) y=Mul(x,m)"),
     "float16 that nobody asked for": (X, "y=Mul(x,#1.5)", HALF.format(1.5)),
     "a gain of 2% in float16": (X, HALF.format(1.5), HALF.format(1.53)),
@@ -45,6 +46,8 @@ SAME = {
     "a maximum of a NaN": (f"{X}, float[8] z", "y=Max(x,z)", "c=Greater(x,z) y=Where(c,x,z)"),
     "a softmax with its shift": (X, "y=Softmax(x)", "m=ReduceMax(x) d=Sub(x,m) e=Exp(d) s=ReduceSum(e) y=Div(e,s)"),
     "a sigmoid spelled out": (X, "y=Sigmoid(x)", "n=Neg(x) e=Exp(n) a=Add(e,#1) y=Reciprocal(a)"),
+    "a logarithm of a softmax that underflows": (X, "s=Softmax(x) y=Log(s)", "y=LogSoftmax(x)"),
+    "a last digit": (X, "y=Identity(x)", "a=Mul(x,#3) y=Div(a,#3)"),
     "a mean at any size": ("float[N,M] x", "y=ReduceMean(x)", "r=ReduceMean(x,[0]) y=ReduceMean(r)"),
     "a quantizer behind a product": (X, "a=Mul(x,#0.3) y=QuantizeLinear(a,#0.15)", "y=QuantizeLinear(x,#0.5)"),
     "the same seed": (X, "r=RandomNormalLike<seed=1.0>(x) d=Div(r,#3) y=Add(d,x)", "r=RandomNormalLike<seed=1.0>(x) d=Mul(r,#0.333333333) y=Add(x,d)"),
@@ -92,6 +95,11 @@ def test_a_result_without_a_kernel_is_a_mismatch():
     second = model("int16[4] x", "y=Relu(x)")
     assert "does not load" in onnxlower.validate(first, second).cause
     assert onnxlower.validate(first, second, executor="reference")
+
+
+def test_exact_allows_no_last_digit():
+    first, second = pair(*SAME["a last digit"], 21)
+    assert not onnxlower.validate(first, second.granting(exact=True))
 
 
 def test_the_order_of_outputs_counts():

@@ -216,7 +216,8 @@ class _Checker:
             case = Case(before, tuple(feed for feed in case.feeds if not _clips(before, feed)))
             if not case.feeds:
                 return ""
-        return self._sweep_fault(before, result, rounds) or self._run_fault(case, result)
+        held = result.granting(exact=not rounds)
+        return self._sweep_fault(before, result, rounds) or self._run_fault(case, held)
 
     def _sweep_fault(self, before: Module, after: Module, rounds: bool) -> str:
         if not can_sweep(before, after) or after.grants.precision:

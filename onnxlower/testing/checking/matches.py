@@ -98,32 +98,18 @@ class Match(CaseBuilder):
         slot, anchor = next(iter((given | known).items()), (0, None))
         instance = self._instance(code, _like(anchor) if anchor else like, slot)
         operands: list[Any] = list(instance.operands)
-        if not tree.open_ended:
-            operands = (
-                (operands + operands[-1:] * len(patterns))[: len(patterns)]
-                if self._is_variadic(code)
-                else operands
-            )
+        elementwise = Trait.ELEMENTWISE in DEFINITIONS[code].traits
+        if not tree.open_ended and self._is_variadic(code):
+            operands = (operands + operands[-1:] * len(patterns))[: len(patterns)]
         for slot, each in enumerate(patterns[: len(operands)]):
-            drawn, operands[slot] = (
-                operands[slot],
-                given.get(slot) or self._fitted(each, operands[slot], slot),
-            )
-            drawn = drawn.array if isinstance(drawn, Fixed) else drawn
-            if (
-                isinstance(operands[slot], Value)
-                and isinstance(drawn, np.ndarray)
-                and Trait.ELEMENTWISE not in DEFINITIONS[code].traits
-            ):
-                require(operands[slot].rank == drawn.ndim, "an operand has another rank")
-                self.surely_valid &= operands[slot].shape == drawn.shape and (
-                    not isinstance(each, Tree) or slot == 0
-                )
-        if (
-            Trait.ELEMENTWISE in DEFINITIONS[code].traits
-            and len(operands) > max(1, len(patterns))
-            and rng.random() < 0.4
-        ):
+            fitted = given.get(slot) or self._fitted(each, operands[slot], slot)
+            drawn = operands[slot].array if isinstance(operands[slot], Fixed) else operands[slot]
+            if isinstance(fitted, Value) and isinstance(drawn, np.ndarray) and not elementwise:
+                require(fitted.rank == drawn.ndim, "an operand has another rank")
+                # A later operand may be an index or a size, which not every value will do for.
+                self.surely_valid &= fitted.shape == drawn.shape and not (slot and isinstance(each, Tree))
+            operands[slot] = fitted
+        if elementwise and len(operands) > max(1, len(patterns)) and rng.random() < 0.4:
             slot = rng.randrange(len(patterns), len(operands))
             operands[slot] = self._telling(operands[slot])
         settings = instance.settings | {
@@ -143,11 +129,9 @@ class Match(CaseBuilder):
         if not isinstance(drawn, np.ndarray) or drawn.dtype == object:
             return drawn
         number = self.rng.choice(_TELLING_NUMBERS)
-        return self.constant(
-            np.full(
-                self.rng.choice([(), (), drawn.shape]), number if drawn.dtype.kind == "f" else max(number, -1)
-            ).astype(drawn.dtype)
-        )
+        shape = self.rng.choice([(), (), drawn.shape])
+        filled = np.full(shape, number if drawn.dtype.kind == "f" else max(number, -1))
+        return self.constant(filled.astype(drawn.dtype))
 
     def _fitted(self, pattern: Pattern, drawn: Any, slot: int) -> Any:
         array = drawn.array if isinstance(drawn, Fixed) else drawn
@@ -160,9 +144,8 @@ class Match(CaseBuilder):
         assert isinstance(pattern, Leaf)
         if pattern.name not in self.bound or pattern.name == "_":
             if is_constant(pattern):
-                value = self.constant(
-                    self._telling(array).tensor.array() if self.rng.random() < 0.3 else array
-                )
+                chosen = self._telling(array) if self.rng.random() < 0.3 else array
+                value = chosen if isinstance(chosen, Value) else self.constant(chosen)
                 value = value if pattern.accepts(value) else self.constant(array.flat[0])
             else:
                 value = self._operand(drawn, slot) or self.captured(array)
