@@ -51,6 +51,8 @@ class OnnxRuntime:
         runtime = onnxruntime()
         options = runtime.SessionOptions()
         options.log_severity_level = 4
+        # Sessions take turns, and the idle one's threads would spin on the cores that the other needs.
+        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         if not self.optimise:
             options.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_DISABLE_ALL
         if isinstance(model, bytes) and len(model) < 1 << 16:
