@@ -73,6 +73,13 @@ class _Doubting(Twin):
             ]
             gap = self.sub(self.widened(value), self.widened(self.like(op, *inputs)[op.outputs.index(own)]))
             odd = self.op("Or", odd, self.op("Greater", self.op("Abs", gap), 0))
+        if op.code in ("ReduceProd", "CumProd"):  # in another order, the large factors may meet first
+            large = self.op("Max", self.op("Abs", op.input), 1)
+            odd = self.op(
+                "Or",
+                odd,
+                self.op("Not", self.op("Less", self.widened(self.like(op, large, *op.inputs[1:])[0]), most)),
+            )
         return self._unless(self.op("Not", odd), x, value)
 
     def _between(self, x: Value, low: float, high: float) -> Value:

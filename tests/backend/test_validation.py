@@ -97,6 +97,13 @@ def test_a_result_without_a_kernel_is_a_mismatch():
     assert onnxlower.validate(first, second, executor="reference")
 
 
+def test_a_product_may_overflow_in_another_order():
+    first, second = (
+        model("float[3] x", each) for each in ("y=ReduceProd(x)", "r=Gather(x,[2,1,0]) y=ReduceProd(r)")
+    )
+    assert onnxlower.validate(first, second, inputs={"x": np.float32([0, 1e30, 1e30])})
+
+
 def test_exact_allows_no_last_digit():
     first, second = pair(*SAME["a last digit"], 21)
     assert not onnxlower.validate(first, second.granting(exact=True))
