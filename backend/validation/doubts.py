@@ -50,7 +50,10 @@ class _Doubting(Twin):
     def result(self, op: Op, own: Value, value: Value) -> Value:
         """An overflow or underflow is a rounding error as large as the value."""
         if op.has(Trait.EXACT) or op.has(Trait.CONVERTS) or op.attrs.graphs:
-            return value
+            if value.dtype is not DOUBLE or not self.narrows_double:
+                return value
+            beyond = self._between(self.op("Abs", value), FLOAT.bounds[1], math.inf)
+            return self._unless(self.op("Not", beyond), value, value)
         x = self.widened(value)
         size, held = (
             self.op("Abs", x),

@@ -109,9 +109,9 @@ class _Noisy(Twin):
         if op.has(Trait.CONVERTS) or _is_stepwise(op):
             stored = self._stored_as(op, value)  # these read their operand exactly
             relative = 0.0 if stored is value.dtype else stored.epsilon * _HALF_STEPS
-        if self._is_stripped(op) and not slot and op.operands[1].scalar:
-            step = abs(op.operands[1].scalar)
-            value = self.add(value, self.uniform(value, -step, step))
+        if self._is_stripped(op) and not slot:
+            step = self.op("ReduceMax", self.op("Abs", op.operands[1]), keepdims=0)
+            value = self.add(value, self.mul(self.uniform(value, -1, 1), self.as_type(step, value.dtype)))
         if value.tensor is not None and (
             value.tensor.size > _LARGE_CONSTANT or op.has(Trait.CORRECTLY_ROUNDED)
         ):

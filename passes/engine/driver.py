@@ -99,9 +99,9 @@ class _Driver:
             untried = rules not in node.settled and rules.matching(node.op)
             if untried or (self.tidy and FOLD not in node.settled) or (fallback and fallback.takes_up(node)):
                 workspace.enqueue(node)
-        while (waiting := workspace.next()) is not None:
+        # Pruning a nested graph outdates the op that holds it, so that gets another turn.
+        while (waiting := workspace.next() or workspace.next_after_pruning()) is not None:
             self._visit(waiting)
-        workspace.prune()
 
     def _visit(self, node: Node) -> None:
         active = not self.run.stopped and node.generation < self.generations

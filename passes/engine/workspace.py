@@ -124,6 +124,10 @@ class Workspace:
                 return node
         return None
 
+    def next_after_pruning(self) -> Node | None:
+        self.prune()
+        return self.next()
+
     def watch(self, node: Node, producers_of: Iterable[Value], readers_of: Iterable[Value]) -> None:
         for value in producers_of:
             if value not in node.op.inputs:  # the readers of a value are woken anyway

@@ -122,5 +122,8 @@ NEVER = {
 
 # Here the rule does fire, and a guard decides what it makes.
 ALSO = {
+    "expand_function": [
+        ("uint8[2,1,0] x", "y=Pack<axis=-2,output_type=12,radix=3,group_size=2>(x)", {"opset": 29})
+    ],
     "gemm_as_matmul": [(X, "y=Gemm<beta=0.0>(x,W(3,2),#inf)", {})],
 }

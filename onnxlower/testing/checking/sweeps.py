@@ -189,6 +189,10 @@ def _error(
         else np.fmin(np.abs(actual - target), np.abs(actual - rounded))
     )
     step = np.maximum(np.abs(target), floor) * dtype.epsilon
+    known = _run(module, inputs, exactly=True)
+    for op in (op for op in module.graph.ops if op.has(Trait.COMMUTATIVE) and len(op.operands) > 2):
+        terms = (np.abs(each, dtype=np.float64) for each in _arrays(op, known) if each is not None)
+        step = step + np.nan_to_num(sum(terms)) * dtype.epsilon  # a sum has the error of its terms
     for value in (each for each in inputs if each.dtype.is_float):
         moved = _run(
             module,
