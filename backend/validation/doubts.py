@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 
-from onnxlower.ir import DOUBLE, FLOAT, SINGLE, Module, Op, Trait, Value, element_dtype
+from onnxlower.ir import DOUBLE, FLOAT, SINGLE, DType, Module, Op, Trait, Value, element_dtype
 
 from .perturbing import Twin, is_float, without_calls
 
@@ -37,7 +37,9 @@ class _Doubting(Twin):
         if op.has(Trait.CONVERTS) and made is not None and made.is_integer and not slot:
             x, (low, high) = self.widened(value), made.bounds
             inside = self._between(x, low - max(1, -low / 2**23), high + 1)
-            return self.as_type(self.op("Where", inside, x, self.uniform(x, 0, min(high, 100))), value.dtype)
+            return self.as_type(
+                self.op("Where", inside, x, self._any_integer(x, made, value.dtype)), value.dtype
+            )
         if op.has(Trait.OPEN_ON_INFINITY):
             x, limit = self.widened(value), value.dtype.bounds[1] / _HEADROOM
             small = self.op("Less", x if op.has(Trait.TAKES_MASKS) else self.op("Abs", x), limit)
@@ -84,6 +86,18 @@ class _Doubting(Twin):
                 self.op("Not", self.op("Less", self.widened(self.like(op, large, *op.inputs[1:])[0]), most)),
             )
         return self._unless(self.op("Not", odd), x, value)
+
+    def _any_integer(self, like: Value, made: DType, held: DType) -> Value:
+        """Of any size, and often the least of int32 or of its own type, which is what hardware tends to give."""
+        low, high = max(made.bounds[0], held.bounds[0]), min(made.bounds[1], held.bounds[1])
+        number = self.mul(
+            self.uniform(like, low / 2, high / 2), self.op("Exp", self.uniform(like, -math.log(high), 0))
+        )
+        pick = self.uniform(like, 0, 1)
+        least = self.op(
+            "Where", self.op("Less", pick, 0.2), self.constant(low, like.dtype), float(max(low, -(2**31)))
+        )
+        return self.op("Where", self.op("Less", pick, 0.5), least, number)
 
     def _between(self, x: Value, low: float, high: float) -> Value:
         return self.op("And", self.op("Greater", x, float(low)), self.op("Less", x, float(high)))

@@ -47,6 +47,7 @@ SAME = {
     "a softmax with its shift": (X, "y=Softmax(x)", "m=ReduceMax(x) d=Sub(x,m) e=Exp(d) s=ReduceSum(e) y=Div(e,s)"),
     "a sigmoid spelled out": (X, "y=Sigmoid(x)", "n=Neg(x) e=Exp(n) a=Add(e,#1) y=Reciprocal(a)"),
     "a logarithm of a softmax that underflows": (X, "s=Softmax(x) y=Log(s)", "y=LogSoftmax(x)"),
+    "a Cast of a NaN": (X, "c=Clip(x,#-9,#9) i=Cast<to=7>(c) n=Cast<to=6>(i) w=Cast<to=7>(n) y=Greater(w,@-99)", "c=Clip(x,#-9,#9) n=Cast<to=6>(c) w=Cast<to=7>(n) y=Greater(w,@-99)"),
     "a last digit": (X, "y=Identity(x)", "a=Mul(x,#3) y=Div(a,#3)"),
     "a mean at any size": ("float[N,M] x", "y=ReduceMean(x)", "r=ReduceMean(x,[0]) y=ReduceMean(r)"),
     "a quantizer behind a product": (X, "a=Mul(x,#0.3) y=QuantizeLinear(a,#0.15)", "y=QuantizeLinear(x,#0.5)"),
