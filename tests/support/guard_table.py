@@ -75,7 +75,7 @@ NEVER = {
     "constant_product_as_conv": [("float[2,N] x", "y=MatMul(x,W(0,3))", DLA)],
     "max_pool_in_steps": [("float[2,1,1] x", "y=MaxPool<kernel_shape=[3],strides=[3]>(x)", {})],
     "expand_function": [("float[1,2,3] x", "y=AffineGrid(x,[1,1,4,3])", {}), (X, "y=Bernoulli(x)", {})],
-    "mean_as_sum": [("int32[65536,65536] x", "y=ReduceMean(x)", {"reason": "does not fit"})],
+    "mean_as_sum": [("int32[65536,65536] x", "y=ReduceMean(x)", {"reason": "does not fit"}), ("float[2,0] x", "y=ReduceMean(x,[1])", {})],
     "position_by_comparing": [("float[16777218] x", "y=ArgMax(x)", {"assume": ["finite"]})],
     "gemm_as_matmul": [("int32[2,2] x", "y=Gemm<alpha=0.5>(x,x)", {"reason": "scales integers"})],
     "integer_matmul_widened": [("int8[2,2] x, int8[2] z", "y=MatMulInteger(x,w,z)", QDQ)],
