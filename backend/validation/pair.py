@@ -6,13 +6,13 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from onnxlower.ir import DEFINITIONS, FLOAT16, Module, element_dtype, is_seeded
+from onnxlower.ir import DEFINITIONS, Module, is_seeded
 
 from ..export.adapters import adapt, io_recipe
 from ..runtime.executors import EXECUTORS, get_executor, misevaluated, opened
 from ..runtime.interface import ExecutionError, Executor, Feed, Runner
 from ..runtime.own_ops import has_own_ops
-from .perturbing import rounding_each_op
+from .perturbing import half_results, rounding_each_op
 
 
 class Incompatible(Exception):
@@ -51,7 +51,7 @@ class Pair:
             else ["onnxruntime", *["reference"] * (self.baseline is EXECUTORS["reference"])]
         )
         models = [result]
-        if executor is None and _halves(result) > _halves(original) and result.opset >= 11:
+        if executor is None and half_results(result) > half_results(original) and result.opset >= 11:
             models.append(rounding_each_op(result))
         # Another executor may simply lack what the baseline has.
         self.excuses_lacks = executor is not None and get_executor(executor).name != self.baseline.name
@@ -110,10 +110,6 @@ class Pair:
             named = adapt(self.recipe["outputs"], named) if self.recipe else named
             runs.append([named[name] for name in self.names])
         return runs
-
-
-def _halves(module: Module) -> int:
-    return sum(element_dtype(value.type) is FLOAT16 for op in module.graph.walk() for value in op.results)
 
 
 def _require_same_interface(original: Module, result: Module) -> None:

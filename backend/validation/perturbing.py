@@ -20,6 +20,7 @@ from onnxlower.ir import (
     Op,
     TensorType,
     Value,
+    element_dtype,
     is_static,
     static,
 )
@@ -31,6 +32,10 @@ NOISE, NOISE_LENGTH = "onnxlower noise", 8191
 
 def is_float(value: Value) -> bool:
     return isinstance(value.type, TensorType) and value.type.dtype in _FLOATS
+
+
+def half_results(module: Module) -> int:
+    return sum(element_dtype(value.type) is FLOAT16 for op in module.graph.walk() for value in op.results)
 
 
 def _with_each_op(module: Module, change: Callable[[Op], Iterator[Op]]) -> Module:

@@ -9,14 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from onnxlower.ir import FLOAT16, HALF, Declined, Module, element_dtype, is_seeded
+from onnxlower.ir import HALF, Declined, Module, is_seeded
 
 from ..runtime.executors import OnnxRuntime, execute, opened
 from ..runtime.interface import ExecutionError, Executor, Feed, Runner
 from .compare import Comparison, Difference, Tolerance
 from .doubts import with_open_results
 from .effort import is_heavy
-from .perturbing import NOISE, NOISE_LENGTH
+from .perturbing import NOISE, NOISE_LENGTH, half_results
 from .rounding import STEPS, with_rounding_error
 
 # An element may be off by this many times the most that it moved in a twin.
@@ -85,8 +85,9 @@ class Yardstick:
         self.second = None if is_heavy(module) or tolerance else second
         self.module = module
         # For a model whose twin cannot be run.
-        halves = any(element_dtype(v.type) is FLOAT16 for op in module.graph.walk() for v in op.results)
-        self.unmeasured = Tolerance(3e-2, coarse=True) if halves or self.saturates else Tolerance()
+        self.unmeasured = (
+            Tolerance(3e-2, coarse=True) if half_results(module) or self.saturates else Tolerance()
+        )
 
     def differences(
         self,
