@@ -46,6 +46,7 @@ from .ops.normalisation import softmax_axes
 from .ops.quantization import quantized_axis
 from .ops.reductions import reduced_axes
 from .ops.views import permutation
+from .ops.windows import Window
 from .ordering import Cycle, live, ordered, stable_order
 from .parameters import (
     attribute_names,
@@ -162,6 +163,7 @@ __all__ = [
     "Type",
     "Value",
     "Verbatim",
+    "Window",
     "attribute_names",
     "axis_of",
     "broadcast",

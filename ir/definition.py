@@ -59,6 +59,8 @@ class Trait(StrEnum):
     EXACT = auto()  # it never rounds
     CORRECTLY_ROUNDED = auto()  # every implementation gives the same bits
     CANCELS = auto()  # runtimes are right to a few steps of 1, not of a result that is much smaller
+    SPREADS = auto()  # runtimes are right to a few steps of the first operand's largest element
+    PARTLY_SINGLE = auto()  # runtimes compute some of it in float32, even on float64
     DECIDES = auto()  # the result jumps when an operand crosses a threshold
     PERIODIC = auto()  # so a large operand needs all its digits
     OPEN_ON_NAN = auto()  # the standard does not say what a NaN gives, and runtimes differ

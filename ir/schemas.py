@@ -19,7 +19,7 @@ from .types import ContainerType, OpaqueType, TensorType, Type
 if TYPE_CHECKING:
     from .graph import Op, Value
 
-# Before this opset, broadcasting and much else worked differently. Such ops only pass through.
+# Before this opset, broadcasting and much else worked differently. A pass first upgrades such a model.
 OLDEST_REWRITTEN_OPSET = 7
 NEWEST_OPSET = onnx.defs.onnx_opset_version()
 

@@ -135,3 +135,8 @@ def reduces_first_axes(op: Op, _: IsConstant) -> bool:
 @condition("a constant has to be the second operand")
 def constant_second(op: Op, is_constant: IsConstant) -> bool:
     return not is_constant(op.input) or is_constant(op.operands[1])
+
+
+@condition("its operands have to have the shape of its result")
+def no_broadcasting(op: Op, _: IsConstant) -> bool:
+    return all(each.shape == op.output.shape for each in op.operands)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -16,6 +17,7 @@ from onnxlower.ir import (
     Value,
     normal_axis,
     parameter,
+    reduced_axes,
     type_string,
 )
 
@@ -39,6 +41,9 @@ class Form:
     conditions: tuple[str, ...] = ()
     compile_class: CompileClass | None = None
     cost: float = 1.0
+    operands: Span | None = None  # how many are present
+    results: Span | None = None
+    lengths: Mapping[str, Span] = field(default_factory=dict)  # of attributes and parameters that are lists
 
     def allowed(self, formal: Formal) -> frozenset[DType]:
         """The dtypes for a role. One that the schema fixes needs no mention in the file."""
@@ -99,8 +104,21 @@ class Form:
             yield Refusal(Cause.FORM, unknown.reason)
 
     def _setting_refusals(self, op: Op, is_constant: Callable[[Value], bool]) -> Iterator[Refusal]:
+        for name, span, count in (
+            ("operands", self.operands, len(op.operands)),
+            ("results", self.results, len(op.results)),
+        ):
+            if span and not within(count, span):
+                yield Refusal(
+                    Cause.FORM, f"it has {count} {name}, not {spell(span)}", attribute=name, limit=span
+                )
+        for name, span in self.lengths.items():
+            if not within(count := len(_setting(op, name)), span):
+                yield Refusal(
+                    Cause.FORM, f"{name} has {count} entries, not {spell(span)}", attribute=name, limit=span
+                )
         for name, limit in self.attributes.items():
-            if wrong := [item for item in _setting(op, name) if not within(item, limit)]:
+            if wrong := [item for item in _setting(op, name) if not _is_allowed(op, name, item, limit)]:
                 # An axis is mended by choosing another layout.
                 cause = Cause.LAYOUT if name in ("axis", "axes") else Cause.FORM
                 yield Refusal(
@@ -112,8 +130,16 @@ class Form:
                 yield Refusal(condition.cause, condition.message)
 
 
+def _is_allowed(op: Op, name: str, item: Any, limit: Limit) -> bool:
+    """A limit may count axes from the end."""
+    from_the_end = (
+        name in ("axis", "axes") and not op.has(Trait.ADDS_AXES) and -math.inf < min(limit, default=0) < 0
+    )
+    return within(item, limit) or (from_the_end and within(item - op.input.rank, limit))
+
+
 def _setting(op: Op, name: str) -> tuple[Any, ...]:
-    found = parameter(op, name)
+    found = reduced_axes(op) if name == "axes" and op.has(Trait.REDUCES) else parameter(op, name)
     if found is None and name == "kernel_shape" and len(op.operands) > 1:
         found = op.operands[1].shape[2:]
     items = () if found is None else found if isinstance(found, tuple) else (found,)

@@ -109,7 +109,7 @@ class TableHandler(BackendHandler):
                 listed = ", ".join(map(str, sorted(allowed))) or "nothing"
                 message = f"Cast does not take {source} to {destination}, only to {listed}"
                 yield Refusal(Cause.DTYPE, message, role="output", dtype=destination, limit=allowed)
-        if not self.opsets[0] <= opset <= self.opsets[1]:
+        if opset and not self.opsets[0] <= opset <= self.opsets[1]:
             yield Refusal(
                 Cause.OPSET, f"the model has opset {opset}, not {spell(self.opsets)}", limit=self.opsets
             )
@@ -190,6 +190,8 @@ def _describe(form: Form) -> Iterator[str]:
     for role, axes in form.sizes.items():
         yield from (f"{role}: axis {axis} is {spell(span)}" for axis, span in axes.items())
     yield from (f"{name}: {spell(limit)}" for name, limit in form.attributes.items())
+    yield from (f"{name}: {spell(span)} entries" for name, span in form.lengths.items())
+    yield from (f"{name}: {spell(span)}" for name in ("operands", "results") if (span := getattr(form, name)))
     yield from (name.replace("_", " ") for name in form.conditions)
     if form.constant_rank is not None:
         yield f"constants have rank {form.constant_rank}"

@@ -268,9 +268,9 @@ class _Document:
         def role_list(item: Any) -> frozenset[str]:
             return frozenset(_names(item)) if foreign else _among("role", roles())(item)
 
-        def attributes(item: Any) -> dict[str, Limit]:
+        def by_attribute(item: Any, read: Callable[[Any], T]) -> dict[str, T]:
             known = _typed(item, dict) if foreign else set().union(*map(attribute_names, codes))
-            return _table(item, dict.fromkeys(known, _limit), "attribute")
+            return _table(item, dict.fromkeys(known, read), "attribute")
 
         readers: dict[str, Callable[[Any], Any]] = {
             "names": _codes,
@@ -281,7 +281,10 @@ class _Document:
             "flat": role_list,
             "ranks": by_role(_span),
             "sizes": by_role(_axis_spans),
-            "attributes": attributes,
+            "attributes": lambda item: by_attribute(item, _limit),
+            "lengths": lambda item: by_attribute(item, _span),
+            "operands": _span,
+            "results": _span,
             "opsets": _opsets,
             "conditions": lambda item: tuple(sorted(_among("condition", CONDITIONS)(item))),
             "compile_class": lambda item: CompileClass(_one_of("compile class", list(CompileClass))(item)),

@@ -146,6 +146,14 @@ class _Noisy(Twin):
         ):  # what underflows to 0 here need not elsewhere, and a Log would tell
             wide = self.widened(noisy)
             noisy = self.as_type(self.add(wide, self.uniform(wide, 0, 4 / wide.dtype.bounds[1])), value.dtype)
+        if op.has(Trait.SPREADS):
+            wide, peak = (
+                self.widened(noisy),
+                self.op("ReduceMax", self.op("Abs", self.widened(op.input)), keepdims=0),
+            )
+            noisy = self.as_type(
+                self.add(wide, self.mul(self.uniform(wide, -relative, relative), peak)), value.dtype
+            )
         if op.has(Trait.CANCELS) or not op.kind.standard:  # of a user's op, nothing better is known
             wide = self.widened(noisy)
             wide = self.add(wide, self.uniform(wide, -relative, relative))
@@ -181,7 +189,11 @@ def _is_stepwise(op: Op) -> bool:
 
 def _is_defined_in_float32(op: Op) -> bool:
     """Attributes are float32, and so are the constants and statistics in the standard's function bodies."""
-    tainted = op.kind.has_body or onnx.AttributeProto.FLOAT in op.kind.attribute_types.values()
+    tainted = (
+        op.has(Trait.PARTLY_SINGLE)
+        or op.kind.has_body
+        or onnx.AttributeProto.FLOAT in op.kind.attribute_types.values()
+    )
     return tainted and not _never_rounds(op) and op.code not in ("Gemm", "CastLike")
 
 

@@ -11,7 +11,7 @@ from ..definition import Statement, Step, Trait
 from ..drawing import Draw, Instance
 from ..errors import NeedsOpset
 from ..graph import Op
-from ..intervals import Lookup, Range, add, exactly, extreme, multiply, negate, truth, union
+from ..intervals import Lookup, Range, add, exactly, extreme, multiply, negate, truth, union, whole
 from ..payloads import Array
 from ..shapes import contents
 from ..shapes.contents import Entry
@@ -103,10 +103,35 @@ binary(
 )
 
 _BITS = (Trait.EXACT, Trait.MODULAR)
-unary("BitwiseNot", np.invert, *_BITS)
-binary("BitwiseAnd", np.bitwise_and, *_BITS, Trait.COMMUTATIVE)
-binary("BitwiseOr", np.bitwise_or, *_BITS, Trait.COMMUTATIVE)
-binary("BitwiseXor", np.bitwise_xor, *_BITS, Trait.COMMUTATIVE)
+
+
+def _same_width(op: Op, of: Lookup) -> Range:
+    """No bit appears above those of the operands."""
+    operands = list(map(of, op.operands))
+    if op.code == "BitwiseAnd" and (masks := [each.high for each in operands if each.low >= 0]):
+        return whole(0, min(masks))
+    hull = union(operands)
+    span = 1 << int(max(hull.high, -1 - hull.low)).bit_length()
+    return whole(-span * (hull.low < 0), span - 1)
+
+
+def _complement_range(op: Op, of: Lookup) -> Range:
+    ones, a = sum(op.input.dtype.bounds), of(op.input)
+    return whole(ones - a.high, ones - a.low)
+
+
+unary("BitwiseNot", np.invert, *_BITS, ranges=_complement_range)
+binary("BitwiseAnd", np.bitwise_and, *_BITS, Trait.COMMUTATIVE, ranges=_same_width)
+binary("BitwiseOr", np.bitwise_or, *_BITS, Trait.COMMUTATIVE, ranges=_same_width)
+binary("BitwiseXor", np.bitwise_xor, *_BITS, Trait.COMMUTATIVE, ranges=_same_width)
+
+
+def _shifted_range(op: Op, of: Lookup) -> Range:
+    a, amount = map(of, op.operands)
+    factor = 1 << int(min(max(amount.high, 0), op.input.dtype.bits)) if op.attr("direction") == "LEFT" else 1
+    inside = amount.within(0, op.input.dtype.bits - 1)
+    least = 1 << int(amount.low) if inside and factor == 1 else 1
+    return whole(min(a.low, 0) * factor // least, max(a.high, 0) * factor // least)
 
 
 def _shifted(op: Op, x: Array, amount: Array) -> Any:
@@ -137,6 +162,7 @@ binary(
     Trait.EXACT,
     steps=[Step(28, down=_shift_within_the_word)],
     fold=_shifted,
+    ranges=_shifted_range,
     undefined=_undefined_shifts,
     draw=_shifts,
 )

@@ -57,7 +57,7 @@ def resize_factors(op: Op) -> Factors:
     if (scale := _common_scale(op)) is not None:
         return Factors("kept", _for_every_axis(op, [scale] * len(resized_axes(op)), [1.0] * op.input.rank))
     if _given(op, "sizes") is not None:
-        op.optional(2)  # the scales are then empty
+        op.optional(2), op.attr("axes")  # the scales are then empty, and the result tells the axes
         return Factors("sizes", list(static(op.output.shape)))
     return Factors("scales", _for_every_axis(op, parameter(op, "scales", ()), [1.0] * op.input.rank))
 
@@ -247,6 +247,7 @@ def _grid_samples(d: Draw) -> Instance:
 
 define(
     "GridSample",
+    Trait.PARTLY_SINGLE,
     Trait.OPEN_ON_INFINITY,
     Trait.CANCELS,
     steps=[

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
+
 from ..definition import Param, Statement, Step, Trait, define
 from ..drawing import Draw, Instance
 from ..dtypes import FLOAT
 from ..errors import NeedsOpset, require
 from ..graph import Op, Value
 from ..parameters import normal_axis, parameter, parameter_operand
+from ..payloads import Array
 from ..shapes import contents
 from ..shapes.dims import Dim, Shape, derived, resized
 from .casts import named_dtype
@@ -64,7 +67,7 @@ def _transforms(d: Draw) -> Instance:
 define(
     "DFT",
     Trait.OPEN_ON_INFINITY,
-    Trait.CANCELS,
+    Trait.SPREADS,
     parameters=[Param("dft_length", scalar=True), Param("axis", scalar=True)],
     steps=[Step(20, _axis_given, _axis_given)],
     infer=_transformed_shape,
@@ -100,13 +103,14 @@ def _spectrograms(d: Draw) -> Instance:
 define(
     "STFT",
     Trait.OPEN_ON_INFINITY,
-    Trait.CANCELS,
+    Trait.SPREADS,
     Trait.MISINFERRED,
     parameters=[Param("frame_step", scalar=True), Param("frame_length", scalar=True)],
     infer=_spectrogram_shape,
     coupled_axes=lambda op: (1, 2),
     terms=frame_length,
     draw=_spectrograms,
+    told_by_types=("onesided",),
 )
 
 
@@ -118,6 +122,20 @@ def _windows(d: Draw) -> Instance:
         alpha=d.maybe(0.5),
         beta=d.maybe(0.25),
     )
+
+
+def _mel_weights(op: Op, bands: Array, length: Array, rate: Array, low: Array, high: Array) -> Array:
+    """Triangles between neighbouring bins, which are evenly spaced in mel."""
+    count, bins = int(bands) + 2, np.arange(int(length) // 2 + 1)[:, None]
+    first, last = np.log1p(low / 700), np.log1p(high / 700)
+    hertz = 700 * np.expm1(first + np.arange(count) * (last - first) / count)
+    exact = (int(length) + 1) * hertz / int(rate)
+    near_an_edge = (np.abs(exact - np.rint(exact)) < 1e-5 * exact).any()
+    require(not near_an_edge and exact.max() < len(bins), "runtimes may put a corner in different bins")
+    edges = np.floor(exact)
+    left, peak, right = edges[:-2], edges[1:-1], edges[2:]
+    slopes = np.where(bins < peak, (bins - left) / (peak - left), (right - bins) / (right - peak))
+    return np.where(bins == peak, 1, np.where((bins > left) & (bins < right), slopes, 0))
 
 
 def _mel_matrices(d: Draw) -> Instance:
@@ -157,6 +175,7 @@ define(
     parameters=[Param("num_mel_bins", scalar=True), Param("dft_length", scalar=True)],
     dtype=lambda op: named_dtype(op, "output_datatype"),
     infer=lambda op: (_half_spectrum(_size_in(op.operands[1])), _size_in(op.input)),
+    fold=_mel_weights,
     draw=_mel_matrices,
     told_by_types=("output_datatype",),
 )

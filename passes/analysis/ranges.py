@@ -141,10 +141,14 @@ class Ranges:
             if value is not None and (earlier is None or earlier.definition.ranges is None):
                 self._producers[value] = op
 
-    def equate(self, carrier: Value, original: Value) -> None:
-        """Record that `carrier` holds the same numbers as `original`, up to the sign of zeros."""
+    def first_producer(self, value: Value) -> Op | None:
+        """The op by which a value is judged. It may since have been lowered."""
+        return self._producers.get(value) or (self._beneath.first_producer(value) if self._beneath else None)
+
+    def narrow(self, carrier: Value, other: Range) -> None:
+        """Record that the elements of `carrier` are also in `other`, up to the sign of zeros."""
         if carrier.tensor is None:
-            own, other = self[carrier], self[original]
+            own = self[carrier]
             low, high = max(own.low, other.low), min(own.high, other.high)
             if low <= high and not math.isnan(low):
                 integral, nan = own.integral or other.integral, own.may_be_nan and other.may_be_nan

@@ -34,7 +34,7 @@ class Builder(Scratch):
         """Cast `carrier`, which holds the numbers of `original`, back, such that readers see through it."""
         if carrier in self.space.made:
             self.space.facts_asked += 1
-            self.space.ranges.equate(carrier, original)
+            self.space.ranges.narrow(carrier, self.space.ranges[original])
         return self.cast(carrier, original.dtype)
 
     def cast(self, value: Value, dtype: DType) -> Value:

@@ -53,11 +53,8 @@ def legalise(
     if not any(map(wanted, legality.refused(module, run))):
         return module
     offered = RuleSet(*run.own_rules, rules_from(run.handler.rules if run.handler else ()), rules)
-    tiers = [
-        preferred or RuleSet(),
-        RuleSet(*(each for each in offered if not each.last_resort)),
-        RuleSet(*(each for each in offered if each.last_resort)),
-    ]
+    resorts = sorted({each.last_resort for each in offered})
+    tiers = [preferred or RuleSet(), *(RuleSet(*(r for r in offered if r.last_resort == n)) for n in resorts)]
     search = _Search(run, legality, tiers, bridges, wanted, borrow)
     return rewrite(module, run, cleanup, tidy=tidy, lowering=True, guard=legality.allows, fallback=search)
 
@@ -146,10 +143,9 @@ class _Search:
         refusals = [each for each in everything if each.cause in legality.causes]
         if not refusals or legality.enters(op, b.space) or legality.leaves(op, b.space):
             return []
-        # Nothing helps while a shape is open, unless that is only because the op itself is unknown.
-        if any(each.cause is Cause.DYNAMIC for each in everything) and (
-            op.kind.standard or op.definition.infer
-        ):
+        # Nothing helps while a shape is open, unless that is only because the op is unknown or not unrolled yet.
+        told = (op.kind.standard or op.definition.infer) and not op.has(Trait.CONTROL_FLOW)
+        if told and any(each.cause is Cause.DYNAMIC for each in everything):
             return []
         if handler and handler.static_shapes and any(value.content is not None for value in op.results):
             return []  # it computes with a dynamic shape, so it belongs with the ops that have one

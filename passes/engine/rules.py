@@ -31,7 +31,7 @@ class Rule:
     arguments: tuple[str, ...]  # the bindings that the function takes before the builder
     rounds: bool = False
     mends: frozenset[Cause] = frozenset(Cause)
-    last_resort: bool = False
+    last_resort: int = False
     within: float | None = None
     floor: float = 0
     ignores: frozenset[str] = frozenset()
@@ -114,7 +114,7 @@ def rule(
     *patterns: str,
     rounds: bool = False,
     mends: Cause | Iterable[Cause] = (Cause.OP, Cause.DTYPE, Cause.FORM, Cause.OPSET),
-    last_resort: bool = False,
+    last_resort: int = False,
     within: float | None = None,
     floor: float = 0,
     ignores: Iterable[str] = (),
@@ -126,7 +126,8 @@ def rule(
     `rounds` declares that floats may be reassociated or narrowed, by at most `within` rounding steps of the
     result, or of `floor` where the result is smaller.
     For the legaliser, `mends` names the objections that the rule can remove, and a `last_resort` is tried
-    only if all else fails. `ignores` names the attributes and optional operands that need not be read.
+    only if all else fails (of those, a greater number later).
+    `ignores` names the attributes and optional operands that need not be read.
     """
     if any(not isinstance(pattern, str) for pattern in patterns):
         raise InputError('@rule needs the op types that it matches, as in @rule("Relu")')

@@ -16,7 +16,7 @@ from onnxlower.backend import (
 from onnxlower.ir import DType, InputError, Module, Op
 
 from ..engine import Legality, RuleSet, Run, legalise, rewrite
-from ..rules import catalogue, indexing, logic, quantization
+from ..rules import catalogue, comparisons, indexing, logic, quantization
 from ..rules.simplify import BRIDGES, SIMPLIFY, identities, reshapes
 from ..transforms import half, layouts, promotion, quantized_groups
 from ..transforms.opsets import without_unused_functions
@@ -98,9 +98,9 @@ built_in("choose-layouts")(layouts.choose_layouts)
 built_in("regroup-qdq")(quantized_groups.regroup_quantized)
 
 _BOOLEANS = RuleSet(
-    identities.cast_chain, logic.decided_test, logic.decided_choice, identities.decided_where,
+    identities.cast_chain, comparisons.decided_test, logic.decided_choice, identities.decided_where,
     logic.not_as_subtraction, logic.and_as_product, logic.or_as_maximum, logic.or_as_sum, logic.xor_as_distance,
-    logic.comparison_as_arithmetic, logic.weak_comparison, logic.where_on_booleans,
+    comparisons.comparison_as_arithmetic, comparisons.weak_comparison, logic.where_on_booleans,
     logic.where_as_product, logic.where_on_integers, logic.where_as_extremes, logic.carry_in_float,
 )  # fmt: skip
 

@@ -26,6 +26,7 @@ from onnxlower.ir import (
 
 from ..engine import PassRecord, Rule, RuleSet, Run, rewrite
 from ..engine.journal import Journal
+from ..transforms.upgrading import upgraded
 
 MAX_ROUNDS = 32
 
@@ -107,7 +108,7 @@ class Step(Pass):
         run.pass_name = str(self)
         run.on_start(run.pass_name)
         start, fired = time.perf_counter(), run.journal.fired.copy()
-        result = self.function(module, run, **self.options)
+        result = self.function(upgraded(module, run), run, **self.options)
         result = giving_up(result, precision_lost(run.journal))
         seconds = time.perf_counter() - start
         record = PassRecord(

@@ -78,7 +78,10 @@ def _best_opset(module: Module, run: Run, handler: BackendHandler) -> int:
         refused = len(list(legality.refused(candidate, around)))
         return refused + (not low <= candidate.opset <= high)
 
-    if "" not in module.dialect.opsets or not (fewest := objections(module, run)):
+    if not opset:  # all its ops are of other domains, and whatever replaces them needs an opset
+        refused = any(Legality(handler, frozenset({Cause.OP, Cause.FORM, Cause.DTYPE})).refused(module, run))
+        return min(max(_ROOMY_OPSET, low), high) if refused else opset
+    if not (fewest := objections(module, run)):
         return opset
     nearest = min(max(opset, low), high)
     # Further down, ops are taken apart for want of features, which helps no target that has later opsets.

@@ -1,4 +1,4 @@
-"""Activations and the functions of analysis, from simpler ones.
+"""Activations and the hyperbolic functions, from simpler ones.
 
 Each form keeps its digits near zero and stays finite for as long as the function does.
 """
@@ -6,30 +6,18 @@ Each form keeps its digits near zero and stays finite for as long as the functio
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 
 from onnxlower.ir import DOUBLE, FLOAT, Op, Value, require
 
 from ..engine import Builder, rule
-from .precision import is_half, rounded_down
+from .facts import LACKED
+from .powers import odd_polynomial
+from .precision import is_half, note_narrowing, rounded_down
 
 # erf(x) = tanh(x P(x^2)) to within 6e-8 on [-3.9, 3.9], beyond which it is 1 in float32.
 _ERF_COEFFICIENTS = (
     1.12837971, 0.102765481, -0.000184383172, -0.000625720066, 8.97127877e-05, -5.98572563e-06, 1.58962333e-07,
 )  # fmt: skip
-# atan(x) = x P(x^2) to within 2e-7 on [-1, 1].
-_ATAN_COEFFICIENTS = (
-    0.999999415, -0.333302194, 0.19951074, -0.139330271, 0.0970878901, -0.0568726209, 0.0225606759, -0.00425559349,
-)  # fmt: skip
-
-
-def _odd_polynomial(b: Builder, x: Value, coefficients: Sequence[float]) -> Value:
-    """x P(x^2), by Horner's scheme."""
-    square = b.mul(x, x)
-    total = b.mul(square, coefficients[-1])
-    for coefficient in coefficients[-2:0:-1]:
-        total = b.mul(b.add(total, coefficient), square)
-    return b.mul(b.add(total, coefficients[0]), x)
 
 
 def _log1p(b: Builder, x: Value, moderate: bool = False) -> Value:
@@ -55,12 +43,6 @@ def _expm1(b: Builder, x: Value) -> Value:
     return b.mul(b.op("Tanh", b.mul(x, 0.5)), b.add(b.op("Exp", x), 1))
 
 
-@rule("Relu(x)")
-def relu_as_maximum(x: Value, b: Builder) -> Value:
-    """max(x, 0)."""
-    return b.op("Max", x, 0)
-
-
 @rule("LeakyRelu(x, alpha=alpha)", within=1)
 def leaky_relu_as_parts(x: Value, alpha: float, b: Builder) -> Value:
     """max(x, 0) + alpha min(x, 0)."""
@@ -74,6 +56,12 @@ def prelu_as_parts(x: Value, slope: Value, b: Builder) -> Value:
     """max(x, 0) + slope min(x, 0)."""
     b.require_finite(slope)
     return b.add(b.op("Max", x, 0), b.mul(b.op("Min", x, 0), slope))
+
+
+@rule("PRelu(x, slope)", mends=LACKED)
+def prelu_as_choice(x: Value, slope: Value, b: Builder) -> Value:
+    """slope x where x is negative."""
+    return b.op("Where", b.op("Less", x, 0), b.mul(x, slope), x)
 
 
 def _exponential_unit(b: Builder, x: Value, alpha: float, width: float = 1) -> Value:
@@ -164,48 +152,18 @@ def gelu_spelled_out(x: Value, form: str, b: Builder) -> Value:
     """0.5 x (1 + erf(x / sqrt 2)), or its tanh form."""
     if form == "tanh":
         scale = math.sqrt(2 / math.pi)
-        curve = b.op("Tanh", _odd_polynomial(b, x, (scale, 0.044715 * scale)))
+        curve = b.op("Tanh", odd_polynomial(b, x, (scale, 0.044715 * scale)))
     else:
         curve = b.op("Erf", b.mul(x, math.sqrt(0.5)))
     return b.mul(b.mul(x, 0.5), b.add(curve, 1))
-
-
-def _note_narrowing(op: Op, b: Builder) -> None:
-    if op.input.dtype is DOUBLE:
-        b.note("narrowed", f"{op.code} {op.label!r} is approximated to float32 precision")
 
 
 @rule("Erf(x)", rounds=True, within=8, last_resort=True)
 def erf_as_polynomial(op: Op, x: Value, b: Builder) -> Value:
     """A fit that is as good as float32."""
     require(x.dtype.is_float, "the fit is for floats")
-    _note_narrowing(op, b)
-    return b.op("Tanh", _odd_polynomial(b, b.op("Clip", x, min=-3.9, max=3.9), _ERF_COEFFICIENTS))
-
-
-@rule("Atan(x)", rounds=True, within=8, last_resort=True)
-def arctangent_as_polynomial(op: Op, x: Value, b: Builder) -> Value:
-    """A fit that is as good as float32, after halving the angle has brought x into [-1, 1]."""
-    _note_narrowing(op, b)
-    limit = min(
-        1e7, math.sqrt(x.dtype.bounds[1]) - 1
-    )  # beyond it the result hardly changes, and x^2 overflows
-    x = b.op("Clip", x, min=-limit, max=limit)
-    half = b.div(x, b.add(b.op("Sqrt", b.add(b.mul(x, x), 1)), 1))
-    return _odd_polynomial(b, half, [2 * each for each in _ATAN_COEFFICIENTS])
-
-
-@rule("Asin(x)", rounds=True, within=4)
-def arcsine_as_arctangent(x: Value, b: Builder) -> Value:
-    """2 atan(x / (1 + sqrt(1 - x^2)))."""
-    cosine = b.op("Sqrt", b.mul(b.sub(1, x), b.add(x, 1)))
-    return b.mul(b.op("Atan", b.div(x, b.add(cosine, 1))), 2)
-
-
-@rule("Acos(x)", rounds=True, within=4)
-def arccosine_as_arctangent(x: Value, b: Builder) -> Value:
-    """2 atan(sqrt((1 - x) / (1 + x)))."""
-    return b.mul(b.op("Atan", b.op("Sqrt", b.div(b.sub(1, x), b.add(x, 1)))), 2)
+    note_narrowing(op, b)
+    return b.op("Tanh", odd_polynomial(b, b.op("Clip", x, min=-3.9, max=3.9), _ERF_COEFFICIENTS))
 
 
 @rule("Sigmoid(x)", rounds=True, within=4)
@@ -232,12 +190,6 @@ def tanh_as_continued_fraction(x: Value, b: Builder) -> Value:
     for level in reversed(range(depth)):
         tail = b.add(b.div(square, tail), 2 * level + 1)
     return b.div(x, tail)
-
-
-@rule("Tan(x)", rounds=True, within=4)
-def tangent_as_quotient(x: Value, b: Builder) -> Value:
-    """sin x / cos x."""
-    return b.div(b.op("Sin", x), b.op("Cos", x))
 
 
 @rule("Expm1(x)", rounds=True, within=4)
@@ -287,17 +239,3 @@ def acosh_from_logarithms(x: Value, b: Builder) -> Value:
 def atanh_from_logarithms(x: Value, b: Builder) -> Value:
     """(log(1 + x) - log(1 - x)) / 2."""
     return b.mul(b.sub(_log1p(b, x), _log1p(b, b.op("Neg", x))), 0.5)
-
-
-@rule("Exp(x)", rounds=True, within=2)
-def exp_as_power(x: Value, b: Builder) -> Value:
-    """e^x."""
-    return b.op("Pow", b.constant(math.e, x.dtype), x)
-
-
-@rule("Sqrt(x)", rounds=True, within=1)
-def root_as_power(x: Value, b: Builder) -> Value:
-    """x^0.5."""
-    if b.range(x).low == -math.inf:
-        b.require_finite(x)  # pow(-inf, 0.5) is inf, not NaN
-    return b.op("Pow", x, 0.5)

@@ -150,7 +150,7 @@ def change_dtype(op: Op, b: Builder) -> Sequence[Value | None] | None:
     return _retype(op, b, narrow=False)
 
 
-@rule(mends=(Cause.DTYPE, Cause.OP), last_resort=True, within=4)
+@rule(mends=(Cause.DTYPE, Cause.OP), last_resort=2, within=4)
 def narrow_double(op: Op, b: Builder) -> Sequence[Value | None] | None:
     """As a last resort, compute float64 in float32."""
     return _retype(op, b, narrow=True)

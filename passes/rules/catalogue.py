@@ -6,19 +6,36 @@ from ..engine import RuleSet
 from . import (
     activations,
     arithmetic,
+    bits,
     casts,
+    circular,
+    comparisons,
     control,
+    convolutions,
     creation,
+    emptiness,
+    extremes,
+    features,
     functions,
     indexing,
+    integer_products,
     logic,
     movement,
     normalisation,
+    pools,
+    powers,
+    predictors,
     products,
     quantization,
+    ranking,
     recurrent,
     reductions,
+    resizing,
+    roundings,
     sampling,
+    scatters,
+    signal,
+    trees,
     versions,
     views,
     windows,
@@ -32,15 +49,18 @@ def _without(rules: RuleSet, others: RuleSet) -> RuleSet:
 
 
 # These wait until the bridges that can cancel have done so.
-LEFTOVER_CASTS = RuleSet(casts.route_cast, logic.cast_of_mask)
+LEFTOVER_CASTS = RuleSet(
+    casts.route_cast, logic.cast_of_mask, quantization.cast_as_dequantize, quantization.cast_as_quantize
+)
 # These change what a model is rather than whether it is legal, so only their own passes run them.
 _ON_REQUEST = RuleSet(logic.carry_in_float, quantization.strip_16_bit_pair, quantization.dequantize_weights)
 RESTATING = RuleSet(versions.change_opset)
 
 _TRIVIAL = RuleSet(identities.identity, identities.dropout_at_inference, identities.cast_like_as_cast)
 _FAMILIES = RuleSet(
-    logic, arithmetic, activations, normalisation, reductions, products, windows, sampling, views, movement, creation,
-    indexing, quantization, recurrent, versions, functions,
+    emptiness, comparisons, logic, arithmetic, extremes, powers, roundings, circular, activations, bits, normalisation,
+    reductions, ranking, products, windows, convolutions, pools, resizing, sampling, signal, views, movement, creation,
+    indexing, scatters, quantization, integer_products, recurrent, features, predictors, trees, versions, functions,
 )  # fmt: skip
 _LAYOUT = RuleSet(elementwise, transposes, along_axes, matmul, spatial)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 from onnxlower.backend import Cause
 from onnxlower.ir import (
@@ -33,6 +34,25 @@ def _stacked(b: Builder, values: Sequence[Value], axis: int = 0) -> Value:
     return b.concat([b.op("Unsqueeze", each, axes=[axis]) for each in values], axis)
 
 
+def _unstacked(b: Builder, value: Value, axis: int) -> list[Value]:
+    return [
+        b.op("Squeeze", part, axes=[axis])
+        for part in b.split(value, axis, [1] * static([value.shape[axis]])[0])
+    ]
+
+
+def _scanned(
+    b: Builder, op: Op, state: Sequence[Value], columns: Sequence[Sequence[Value]]
+) -> tuple[list[Value], list[Sequence[Value]]]:
+    """The last state, and the slices of each scanned result."""
+    scans = []
+    for row in zip(*columns, strict=True):
+        results = replayed(op.attr("body"), [*state, *row], b)
+        state = results[: len(state)]
+        scans.append(results[len(state) :])
+    return list(state), list(zip(*scans, strict=True))
+
+
 def _check_count(op: Op, count: int) -> None:
     require(
         count == 1 or not ops.creation.is_seeded(op),
@@ -42,28 +62,86 @@ def _check_count(op: Op, count: int) -> None:
         raise Declined(f"it runs {count} times, and only 1 to {MAX_ITERATIONS} are unrolled")
 
 
+def _known(b: Builder, value: Value) -> Any:
+    """The one number that a count or a condition can be, if there is just one."""
+    found = b.range(value)
+    return int(found.low) if found.low == found.high else None
+
+
+def _require_harmless(op: Op, graphs: Sequence[Graph]) -> None:
+    """For nested graphs that are going to run even when the model would not run them."""
+    require(not ops.creation.is_seeded(op), "a seeded op would draw even when its turn has not come")
+    for each in (inner for graph in graphs for inner in graph.walk()):
+        for value in each.results:
+            static(value.shape)
+        risky = (
+            each.has(Trait.CAN_FAIL)
+            and each.operands[1].tensor is None
+            and not each.operands[1].dtype.is_float
+        )
+        if risky or not each.kind.standard or each.code == "Loop":
+            raise Declined(f"{each.code} {each.label!r} could fail in the branch that is not taken")
+
+
+def _iteration(b: Builder, body: Graph, number: int, state: Sequence[Value]) -> list[Value]:
+    header = zip((b.constant(number, INT64), b.constant(True, BOOL)), body.inputs, strict=False)
+    return replayed(body, [*(b.reshape(value, formal.shape) for value, formal in header), *state], b)
+
+
 @rule("Loop")
 def unroll_loop(op: Op, b: Builder) -> list[Value]:
     """Repeat the body, if the number of iterations follows from constants."""
-    body: Graph = op.attr("body")
     b.faithful = True
     trips, condition, state = op.inputs[0], op.inputs[1], op.operands[sum(map(bool, op.inputs[:2])) :]
-    limit = trips.scalar if trips else MAX_ITERATIONS + 1
-    going = condition.scalar if condition else True
+    limit = _known(b, trips) if trips else MAX_ITERATIONS + 1
+    going = _known(b, condition) if condition else True
     scans: list[list[Value]] = []
     while going and limit is not None and len(scans) < min(limit, MAX_ITERATIONS + 1):
-        counter, flag = b.constant(len(scans), INT64), b.constant(True, BOOL)
-        header = [
-            b.reshape(value, formal.shape)
-            for value, formal in zip((counter, flag), body.inputs, strict=False)
-        ]
-        again, *results = replayed(body, [*header, *state], b)
+        again, *results = _iteration(b, op.attr("body"), len(scans), state)
         going, state = again.scalar, results[: len(state)]
         scans.append(results[len(state) :])
     if limit is None or (going is None and len(scans) != limit):
         raise Declined("its number of iterations is known only at run time")
     _check_count(op, len(scans))
     return [*state, *(_stacked(b, each) for each in zip(*scans, strict=True))]
+
+
+@rule("Loop", last_resort=True)
+def unroll_bounded_loop(op: Op, b: Builder) -> list[Value] | None:
+    """Repeat the body as often as it can run, and keep the state as it is once the loop would have ended."""
+    body: Graph = op.attr("body")
+    trips, condition, state = op.inputs[0], op.inputs[1], op.operands[sum(map(bool, op.inputs[:2])) :]
+    if trips is None or len(op.outputs) > len(state):
+        return None
+    if (limit := int(b.range(trips).high)) > MAX_ITERATIONS:
+        raise Declined(f"it may run more than {MAX_ITERATIONS} times", b.range_hint(trips))
+    _require_harmless(op, [body])
+    going = b.reshape(condition, ()) if condition else b.constant(True, BOOL)
+    for number in range(limit):
+        going = b.op("And", going, b.op("Less", number, b.reshape(trips, ())))
+        again, *results = _iteration(b, body, number, state)
+        require([each.type for each in results] == [each.type for each in state], "its state changes shape")
+        state = [b.op("Where", going, *pair) for pair in zip(results, state, strict=True)]
+        going = b.op("And", going, b.reshape(again, ()))
+    return state
+
+
+@rule("Scan")
+def unroll_batched_scan(op: Op, b: Builder) -> list[Value] | None:
+    """In opset 8 every operand has a batch axis, and each item of the batch is scanned by itself."""
+    if op.kind.version >= 9 or op.inputs[0] is not None:
+        return None
+    count, b.faithful = op.attr("num_scan_inputs"), True
+    batch, length = static(op.operands[-1].shape[:2])
+    _check_count(op, batch * length)
+    items = []
+    for item in zip(*(_unstacked(b, each, 0) for each in op.operands), strict=True):
+        pairs = zip(item[-count:], op.attr("directions") or [0] * count, strict=True)
+        state, scans = _scanned(
+            b, op, item[:-count], [_unstacked(b, x, 0)[:: -1 if back else 1] for x, back in pairs]
+        )
+        items.append([*state, *(_stacked(b, each) for each in scans)])
+    return [_stacked(b, each) for each in zip(*items, strict=True)]
 
 
 @rule("Scan")
@@ -78,17 +156,14 @@ def unroll_scan(op: Op, b: Builder) -> list[Value] | None:
         axis = normal_axis((op.attr("scan_input_axes") or [0] * count)[i], value.rank)
         (length,) = static([value.shape[axis]])
         _check_count(op, length)
-        parts = [b.op("Squeeze", part, axes=[axis]) for part in b.split(value, axis, [1] * length)]
-        columns.append(parts[:: -1 if (op.attr("scan_input_directions") or [0] * count)[i] else 1])
-    scans = []
-    for row in zip(*columns, strict=True):
-        results = replayed(op.attr("body"), [*state, *row], b)
-        state = results[: len(state)]
-        scans.append(results[len(state) :])
+        columns.append(
+            _unstacked(b, value, axis)[:: -1 if (op.attr("scan_input_directions") or [0] * count)[i] else 1]
+        )
+    state, scans = _scanned(b, op, state, columns)
     axes, backwards = (
-        op.attr(name) or [0] * len(scans[0]) for name in ("scan_output_axes", "scan_output_directions")
+        op.attr(name) or [0] * len(scans) for name in ("scan_output_axes", "scan_output_directions")
     )
-    rows = zip(zip(*scans, strict=True), axes, backwards, strict=True)
+    rows = zip(scans, axes, backwards, strict=True)
     return [*state, *(_stacked(b, each[:: -1 if back else 1], axis) for each, axis, back in rows)]
 
 
@@ -96,17 +171,7 @@ def unroll_scan(op: Op, b: Builder) -> list[Value] | None:
 def if_as_where(op: Op, b: Builder) -> list[Value]:
     """Compute both branches and select, if neither could fail when it is not taken."""
     branches = ops.control.branches(op)
-    require(not ops.creation.is_seeded(op), "a seeded op would draw even when its branch is not taken")
-    for each in (inner for branch in branches for inner in branch.walk()):
-        for value in each.results:
-            static(value.shape)
-        risky = (
-            each.has(Trait.CAN_FAIL)
-            and each.operands[1].tensor is None
-            and not each.operands[1].dtype.is_float
-        )
-        if risky or not each.kind.standard or each.code == "Loop":
-            raise Declined(f"{each.code} {each.label!r} could fail in the branch that is not taken")
+    _require_harmless(op, branches)
     pairs = list(zip(*(replayed(branch, [], b) for branch in branches), strict=True))
     if any(first.shape != second.shape for first, second in pairs):
         raise Declined("its branches give different shapes")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from onnxlower.backend import Cause
-from onnxlower.ir import Declined, Op, Value, ops, static
+from onnxlower.ir import BOOL, Declined, Op, Value, ops, parameter_operand, require, static
 
 from ..engine import Builder, rule
 from .tables import MAX_TABLE, index_table
@@ -35,3 +35,13 @@ def range_as_table(op: Op, b: Builder) -> Value:
     if dtype.is_float:
         b.rounds()
     return b.add(b.mul(b.cast(index_table(b, np.arange(length)), dtype), step), start)
+
+
+@rule("Dropout(x, ...)", mends=Cause, ignores="ratio seed")
+def dropout_keeps_all(op: Op, x: Value, b: Builder) -> list[Value] | None:
+    """Outside training, its mask is true everywhere."""
+    training = parameter_operand(op, "training_mode")
+    if len(op.results) < 2 or not (training is None or training.scalar is False):
+        return None
+    require(op.kind.version >= 12, "before opset 12, runtimes disagree on its mask")
+    return [x, b.expand(b.constant(True, BOOL), x.shape)]

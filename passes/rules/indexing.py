@@ -1,4 +1,4 @@
-"""Gathers, scatters and OneHot, from one another and from slices."""
+"""The gathers and OneHot, from one another, from slices, and from comparisons."""
 
 from __future__ import annotations
 
@@ -13,6 +13,8 @@ from onnxlower.ir import (
     INT16,
     INT32,
     INT64,
+    NO_SIGNED_ZEROS,
+    Array,
     Declined,
     DType,
     Op,
@@ -21,14 +23,15 @@ from onnxlower.ir import (
     Value,
     axis_of,
     normal_axis,
-    ops,
     product,
     require,
     static,
 )
 
 from ..engine import Builder, rule
-from .tables import MAX_TABLE, index_table
+from .facts import BUT_LAYOUT, counted, delicate, flag
+from .layout.placement import around
+from .tables import MAX_TABLE, moved, require_room, require_table, with_axis
 
 # Above this, the offsets of several axes are added one by one rather than stored as a table.
 MAX_MERGED_OFFSETS = 1 << 14
@@ -79,7 +82,7 @@ def _with_offsets(b: Builder, positions: Value, shape: Sequence[int], strides: d
 
 def _nd_positions(b: Builder, op: Op, dtype: DType, strides: Sequence[int]) -> Value:
     """For each index tuple of a GatherND, where its slice starts."""
-    data, indices = op.operands
+    data, indices = op.operands[:2]
     shape, batch, (*outer, length) = static(data.shape), op.attr("batch_dims", 0), static(indices.shape)
     whole = b.cast(indices, dtype)
     parts = [
@@ -133,16 +136,9 @@ def flat_gather(op: Op, b: Builder) -> Value | None:
 @rule("GatherND", mends=(Cause.OP, Cause.LAYOUT, Cause.DTYPE, Cause.OPSET))
 def gather_nd_as_rows(op: Op, b: Builder) -> Value:
     """The indexed axes merge into one, whose rows are gathered."""
-    data, indices = op.operands
-    indexed = op.attr("batch_dims", 0) + static(indices.shape[-1:])[0]
-    leading = static(data.shape[:indexed])
-    rows = math.prod(leading)
-    index = INT32 if rows <= INT32.bounds[1] else INT64
-    if not rows:
-        raise Declined("the tensor is empty")
-    positions = _nd_positions(b, op, _arithmetic_dtype(b, index, rows), _strides(leading))
-    table = b.reshape(data, (rows, *data.shape[indexed:]))
-    return b.reshape(b.op("Gather", table, b.cast(positions, index)), op.output.shape)
+    (positions, rows), data = row_positions(b, op), op.input
+    table = b.reshape(data, (rows, *op.output.shape[positions.rank :]))
+    return b.reshape(b.op("Gather", table, positions), op.output.shape)
 
 
 @rule("Gather", "GatherElements", mends=Cause.FORM)
@@ -163,45 +159,42 @@ def widen_flat_gather(op: Op, b: Builder) -> Value:
     return b.op("Gather", op.input, b.cast(op.operands[1], INT32))
 
 
+def _runs(positions: list[int]) -> list[range]:
+    """Stretches with one positive step each."""
+    found = [range(positions[0], positions[0] + 1)]
+    for position in positions[1:]:
+        last = found[-1]
+        step = position - last[-1]
+        if step > 0 and (len(last) == 1 or step == last.step):
+            found[-1] = range(last.start, position + 1, step)
+        else:
+            found.append(range(position, position + 1))
+        require(len(found) <= MAX_PARTS, f"it would take more than {MAX_PARTS} Slices")
+    return found
+
+
+def _joined_slices(b: Builder, data: Value, axis: int, positions: Array) -> Value:
+    return b.concat(
+        [b.slice(data, axis, run.start, run.stop, run.step) for run in _runs(positions.tolist())], axis
+    )
+
+
 @rule("Gather", mends=(Cause.OP, Cause.DTYPE))
 def constant_gather_as_slices(op: Op, b: Builder) -> Value | None:
-    """Each run of consecutive indices is a Slice."""
+    """Each run of evenly spaced indices is a Slice. Windows that slide have such runs across them."""
     (data, indices), axis = op.operands, axis_of(op)
     if indices.tensor is None or not indices.tensor.size:
         return None
-    positions = indices.tensor.array().reshape(-1) % static([data.shape[axis]])[0]
-    runs = np.split(positions, np.flatnonzero(np.diff(positions) != 1) + 1)
-    if len(runs) > MAX_PARTS:
-        raise Declined(f"it would take more than {MAX_PARTS} Slices")
-    parts = [b.slice(data, axis, int(run[0]), int(run[-1]) + 1) for run in runs]
-    return b.reshape(b.concat(parts, axis), op.output.shape)
-
-
-@rule(Trait.SCATTERS, mends=Cause)
-def constant_scatter_as_gather(op: Op, b: Builder) -> Value | None:
-    """With constant indices, each element of the result has a known source in data or updates."""
-    data, indices, updates = op.operands
-    if indices.tensor is None or op.attr("reduction", "none") != "none":
-        return None
-    where, shape = indices.tensor.array(), static(data.shape)
-    if op.code == "ScatterND":
-        index, shape = list(np.moveaxis(where, -1, 0)), shape[: where.shape[-1]]
-    else:
-        index = list(ops.indexing.element_index(op, where))
-    count, written, row = (
-        math.prod(shape),
-        np.broadcast(*index).shape if index else (),
-        product(data.shape[len(shape) :]),
-    )
-    if count > MAX_TABLE or not index:
-        raise Declined(f"it needs a table of more than {MAX_TABLE:,} positions")
-    sources = np.arange(count).reshape(shape)
-    try:
-        sources[tuple(index)] = count + np.arange(math.prod(written)).reshape(written)
-    except IndexError:
-        raise Declined("an index is out of range") from None
-    both = b.concat([b.reshape(data, (count, row)), b.reshape(updates, (math.prod(written), row))], 0)
-    return b.reshape(b.op("Gather", both, index_table(b, sources.reshape(-1))), data.shape)
+    positions = indices.tensor.array().astype(np.int64) % static([data.shape[axis]])[0]
+    if (
+        positions.ndim == 2
+        and 1 < positions.shape[1] < positions.shape[0]
+        and len(set(np.diff(positions, axis=0).flat)) == 1
+    ):
+        across = _joined_slices(b, data, axis, positions.T.reshape(-1))
+        across = b.reshape(across, (*data.shape[:axis], *positions.T.shape, *data.shape[axis + 1 :]))
+        return moved(b, across, axis, axis + 1)
+    return b.reshape(_joined_slices(b, data, axis, positions.reshape(-1)), op.output.shape)
 
 
 @rule("OneHot", mends=Cause)
@@ -220,3 +213,93 @@ def one_hot_as_comparison(op: Op, b: Builder) -> Value:
     if values.tensor is not None and values.tensor.array().tolist() == [0, 1]:
         return b.cast(hit, values.dtype)
     return b.op("Where", hit, b.slice(values, 0, 1, 2), b.slice(values, 0, 0, 1))
+
+
+def valid_positions(b: Builder, indices: Value, size: int) -> Value:
+    """Indices along an axis, counted from its front. The model is undefined for any beyond it."""
+    require(0 < size <= INT32.bounds[1], "the axis is empty, or too long")
+    narrow = b.cast(indices, INT32)
+    if b.range(indices).low < 0:
+        narrow = b.add(narrow, b.mul(flag(b, "Less", narrow, 0, INT32), size))
+    return counted(b, narrow, 0, size - 1)
+
+
+def row_positions(b: Builder, op: Op) -> tuple[Value, int]:
+    """For each index tuple, the row that it means once the indexed axes are merged, and the number of rows."""
+    data, indices = op.operands[:2]
+    leading = static(data.shape[: op.attr("batch_dims", 0) + static(indices.shape[-1:])[0]])
+    rows = math.prod(leading)
+    require(rows, "the tensor is empty")
+    index = INT32 if rows <= INT32.bounds[1] else INT64
+    positions = _nd_positions(b, op, _arithmetic_dtype(b, index, rows), _strides(leading))
+    return b.cast(counted(b, positions, 0, rows - 1), index), rows
+
+
+@rule("Gather(data, indices)", mends=(Cause.OP, Cause.FORM))
+def gather_as_elements(op: Op, data: Value, indices: Value, b: Builder) -> Value:
+    """The indices are repeated along the other axes."""
+    before, size, after = around(data.shape, axis_of(op))
+    count = product(indices.shape)
+    places = b.expand(b.reshape(indices, (1, count, 1)), (before, count, after))
+    return b.reshape(
+        b.op("GatherElements", b.reshape(data, (before, size, after)), places, axis=1), op.output.shape
+    )
+
+
+@rule("Gather(data, indices)", mends=Cause.OP)
+def gather_as_tuples(op: Op, data: Value, indices: Value, b: Builder) -> Value:
+    """With the axis in front, each index is a tuple of one."""
+    tuples = b.cast(b.reshape(indices, (product(indices.shape), 1)), INT64)
+    picked_rows = b.op("GatherND", moved(b, data, axis_of(op), 0), tuples)
+    return b.reshape(moved(b, picked_rows, 0, axis_of(op)), op.output.shape)
+
+
+@rule("Gather(data, indices)", mends=BUT_LAYOUT, last_resort=True, within=1)
+def gather_as_product(op: Op, data: Value, indices: Value, b: Builder) -> Value | None:
+    """A product with a matrix that has one 1 for each index. The data have to be finite."""
+    if not data.dtype.is_float:
+        return None
+    b.require_finite(data)
+    if b.range(data).may_be_negative_zero and not b.assumes(NO_SIGNED_ZEROS):
+        b.rounds()
+    before, size, after = static(around(data.shape, axis_of(op)))
+    (count,) = static([product(indices.shape)])
+    require_table(size * (count if indices.tensor else 1))
+    require_room(size, count)
+    places = b.reshape(valid_positions(b, indices, size), (count,))
+    if before == 1:
+        hits = flag(b, "Equal", with_axis(b, places, 1), np.arange(size), data.dtype)
+        return b.reshape(b.op("MatMul", hits, b.reshape(data, (size, after))), op.output.shape)
+    rows = b.transpose(b.reshape(data, (before, size, after)), (0, 2, 1))
+    made = b.op("MatMul", rows, flag(b, "Equal", places, np.arange(size)[:, None], data.dtype))
+    return b.reshape(b.transpose(made, (0, 2, 1)), op.output.shape)
+
+
+def _bisected(b: Builder, data: Value, places: Value) -> Value:
+    """Narrow the first axis of `data` down to one element for each place, which broadcasts to the other axes."""
+    while (size := static(data.shape[:1])[0]) > 1:
+        half = (size + 1) // 2  # of an odd length, both halves have the middle
+        early = b.op("Less", places, half)
+        data = b.op("Where", early, b.slice(data, 0, 0, half), b.slice(data, 0, size - half, size))
+        places = counted(b, b.op("Where", early, places, b.sub(places, size - half)), 0, half - 1)
+    return data
+
+
+@delicate
+@rule("(Gather | GatherElements)(data, indices)", mends=BUT_LAYOUT, last_resort=True)
+def gather_by_bisection(op: Op, data: Value, indices: Value, b: Builder) -> Value:
+    """Choose the half that each index is in, again and again."""
+    axis, shape = axis_of(op), op.output.shape
+    (size,) = static([data.shape[axis]])
+    require_room(product(shape), size // 2)
+    places = valid_positions(b, indices, size)
+    if op.code == "Gather":
+        before, _, after = around(data.shape, axis)
+        count = product(indices.shape)
+        source = b.transpose(b.reshape(data, (before, size, 1, after)), (1, 0, 2, 3))
+        made = _bisected(b, source, b.reshape(places, (1, 1, count, 1)))
+        return b.reshape(b.expand(made, (1, before, count, after)), shape)
+    for other, used in enumerate(static(shape)):
+        data = data if other == axis else b.slice(data, other, 0, used)
+    made = _bisected(b, with_axis(b, moved(b, data, axis, 0), axis + 1), with_axis(b, places, 0))
+    return b.reshape(b.expand(made, (1, *shape)), shape)

@@ -1,4 +1,4 @@
-"""Booleans as arithmetic on 0 and 1."""
+"""Logic and Where, from one another and as arithmetic on 0 and 1."""
 
 from __future__ import annotations
 
@@ -10,7 +10,6 @@ import numpy as np
 from onnxlower.backend import Cause
 from onnxlower.ir import (
     BOOL,
-    FINITE,
     INT32,
     NO_SIGNED_ZEROS,
     PLAIN,
@@ -24,6 +23,7 @@ from onnxlower.ir import (
 
 from ..analysis.type_groups import why_fixed
 from ..engine import Builder, rule
+from .facts import LACKED
 from .retyping import carrier_of, prove_retyping, retyped, selects
 from .simplify.identities import uniform
 
@@ -63,71 +63,11 @@ def xor_as_distance(x: Value, y: Value, b: Builder) -> Value:
     return b.cast(b.op("Abs", b.sub(bit(b, x), bit(b, y))), BOOL)
 
 
-@rule(Trait.COMPARES, "IsNaN", "IsInf", ignores="detect_positive detect_negative")
-def decided_test(op: Op, b: Builder) -> Value | None:
-    """A test whose answer the ranges give."""
-    found = b.range(op.output)
-    if found.low != found.high:
-        return None
-    if not op.has(Trait.COMPARES) and f"--assume {FINITE}" in found.grounds:
-        b.note("nan-guard", f"{op.code} {op.label!r} was removed by --assume {FINITE}")
-    return b.expand(b.constant(bool(found.low), BOOL), op.output.shape)
-
-
 @rule("Where")
 def decided_choice(op: Op, b: Builder) -> Value | None:
     """A condition that the ranges decide."""
     found = b.range(op.input)
     return b.expand(op.operands[1 if found.low else 2], op.output.shape) if found.low == found.high else None
-
-
-@rule("IsNaN(x)")
-def nan_is_unequal(x: Value, b: Builder) -> Value:
-    """Only NaN differs from itself."""
-    return b.op("Not", b.op("Equal", x, x))
-
-
-@rule("IsInf")
-def infinity_is_beyond_the_largest(op: Op, b: Builder) -> Value:
-    """Only an infinity is beyond the largest finite value."""
-    x, most = op.input, op.input.dtype.bounds[1]
-    above, below = op.attr("detect_positive"), op.attr("detect_negative")
-    if above and below:
-        return b.op("Greater", b.op("Abs", x), most)
-    return b.op("Less", x, -most) if below else b.op("Greater", x, most if above else math.inf)
-
-
-@rule("GreaterOrEqual", "LessOrEqual")
-def weak_comparison(op: Op, b: Builder) -> Value:
-    """a >= b is not a < b, unless one may be NaN."""
-    strict = op.code.removesuffix("OrEqual")
-    if any(b.range(each).may_be_nan for each in op.operands):
-        return b.op("Or", b.op(strict, *op.operands), b.op("Equal", *op.operands))
-    return b.op("Not", b.op(strict, *op.operands[::-1]))
-
-
-@rule(Trait.COMPARES)
-def comparison_as_arithmetic(op: Op, b: Builder) -> Value:
-    """The sign of a - b decides. Integers differ by at least 1, so they need only a Clip."""
-    whole = not op.input.dtype.is_float
-    if whole:
-        prove_retyping(op, op.kind.operand(0).variable, b.real, b, rounds_back=True)
-    left, right = (carrier_of(b, each, b.real) if whole else each for each in op.operands)
-    b.require_finite(left, right)
-    flipped = op.code in ("Less", "GreaterOrEqual")
-    gap = b.sub(right, left) if flipped else b.sub(left, right)
-    gap = b.op("Abs", gap) if op.code == "Equal" else gap
-    differs = b.op("Clip", gap if whole else b.op("Sign", gap), min=0, max=1)
-    return b.carries(differs if op.code in ("Greater", "Less") else b.sub(1, differs), op.output)
-
-
-@rule("Cast", mends=Cause.DTYPE)
-def truth_as_comparison(op: Op, b: Builder) -> Value | None:
-    """Anything but zero is true. As 0 or 1, the Cast is only a bridge."""
-    x = op.input
-    if op.output.dtype is not BOOL or x.dtype not in PLAIN or b.fits(x, BOOL):
-        return None
-    return b.cast(b.sub(1, bit(b, b.op("Equal", x, 0))), BOOL)
 
 
 @rule("Cast", mends=Cause.DTYPE)
@@ -233,3 +173,39 @@ def carry_in_float(op: Op, b: Builder) -> Sequence[Value | None] | None:
         return [b.cast(b.op("Clip", b.like(op, bit(b, op.input), *op.inputs[1:])[0], min=0, max=1), BOOL)]
     prove_retyping(op, variable, b.real, b, rounds_back=True)
     return retyped(op, b, {variable: b.real})
+
+
+@rule("(And | Or)(x, y)", mends=Cause.OP)
+def de_morgan(op: Op, x: Value, y: Value, b: Builder) -> Value:
+    """x and y = not (not x or not y), and the other way round."""
+    return b.op("Not", b.op("Or" if op.code == "And" else "And", b.op("Not", x), b.op("Not", y)))
+
+
+@rule("Not(x)", mends=Cause.OP)
+def not_as_xor(x: Value, b: Builder) -> Value:
+    """x xor true."""
+    return b.op("Xor", x, True)
+
+
+@rule("Xor(x, y)", mends=Cause.OP)
+def xor_as_logic(x: Value, y: Value, b: Builder) -> Value:
+    """Either, but not both."""
+    return b.op("And", b.op("Or", x, y), b.op("Not", b.op("And", x, y)))
+
+
+@rule("Where(condition, chosen, other)", mends=LACKED, last_resort=True)
+def where_as_blend(condition: Value, chosen: Value, other: Value, b: Builder) -> Value | None:
+    """c x + (1 - c) y, for finite branches. The one not taken is made -0.0, which changes no sum."""
+    dtype = chosen.dtype
+    if dtype not in PLAIN - {BOOL}:
+        return None
+    b.require_finite(chosen, other)
+    signed = any(b.range(each).may_be_negative_zero for each in (chosen, other))
+    terms = []
+    for branch, when in ((chosen, True), (other, False)):
+        gate = _gate(b, condition, dtype, when)
+        terms.append(b.mul(branch, gate))
+        if signed and not b.assumes(NO_SIGNED_ZEROS):
+            sign = b.sub(b.add(gate, gate), 1)
+            terms[-1] = b.mul(b.sub(terms[-1], b.mul(sign, 0)), sign)
+    return b.add(*terms)

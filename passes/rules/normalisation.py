@@ -175,3 +175,20 @@ def hardmax_as_comparison(op: Op, x: Value, b: Builder) -> Value:
     rows = b.reshape(x, (product(x.shape[: axes[0]]), length, product(x.shape[axes[-1] + 1 :])))
     hit = b.op("Equal", b.op("ArgMax", rows, axis=1), np.arange(length).reshape(1, -1, 1))
     return b.reshape(b.cast(hit, x.dtype), x.shape)
+
+
+@rule(
+    "BatchNormalization(x, scale, bias, mean, variance, training_mode=1)", rounds=True, within=4, mends=Cause
+)
+def batch_norm_in_training(
+    op: Op, x: Value, scale: Value, bias: Value, mean: Value, variance: Value, b: Builder
+) -> list[Value]:
+    """Standardise by the batch's own statistics, and move the running ones toward them."""
+    axes, wide, momentum = [0, *range(2, x.rank)], widened(b, x), op.attr("momentum")
+    y, centre, _ = _standardised(b, x, axes, op.attr("epsilon"))
+    spread = b.reduce("ReduceMean", b.op("Pow", b.sub(wide, centre), 2), axes)
+    running = [
+        b.add(b.mul(old, momentum), b.mul(b.cast(b.reshape(new, old.shape), old.dtype), 1 - momentum))
+        for old, new in ((mean, centre), (variance, spread))
+    ]
+    return [b.add(b.mul(y, _per_channel(b, scale, x)), _per_channel(b, bias, x)), *running][: len(op.outputs)]

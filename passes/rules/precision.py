@@ -5,7 +5,7 @@ from __future__ import annotations
 import ml_dtypes
 import numpy as np
 
-from onnxlower.ir import FLOAT, Declined, Dim, DType, Op, Value
+from onnxlower.ir import DOUBLE, FLOAT, Declined, Dim, DType, Op, Value
 
 from ..engine import Builder
 
@@ -44,3 +44,8 @@ def wide_enough(b: Builder, x: Value, power: float, count: Dim) -> Value:
     ):
         raise Declined(f"a sum over {x.name!r} may overflow {x.dtype}", b.range_hint(x))
     return wide
+
+
+def note_narrowing(op: Op, b: Builder) -> None:
+    if op.input.dtype is DOUBLE:
+        b.note("narrowed", f"{op.code} {op.label!r} is approximated to float32 precision")

@@ -1,16 +1,25 @@
-"""Gemm, MatMul and Einsum."""
+"""Gemm, MatMul, Einsum and Det."""
 
 from __future__ import annotations
 
+from functools import reduce
+
+import numpy as np
+
 from onnxlower.backend import Cause
-from onnxlower.ir import INT32, Declined, Dim, Op, Value, broadcast, ops, product, static
+from onnxlower.ir import INT32, Declined, Dim, Op, Value, broadcast, ops, product, require, static
 
 from ..engine import Builder, rule
+from .facts import flag
 from .layout.placement import layout_of
+from .precision import rounds_floats, widened
+from .tables import MAX_BRANCHES, require_room, with_axis
+
+MAX_ELIMINATED_ROWS = 256
 
 
-def _swapped(b: Builder, x: Value, flag: int) -> Value:
-    return b.transpose(x, (*range(x.rank - 2), x.rank - 1, x.rank - 2)) if flag and x.rank > 1 else x
+def _swapped(b: Builder, x: Value, swaps: int) -> Value:
+    return b.transpose(x, (*range(x.rank - 2), x.rank - 1, x.rank - 2)) if swaps and x.rank > 1 else x
 
 
 def _scaled(b: Builder, x: Value, factor: float) -> Value:
@@ -78,13 +87,21 @@ def _untransposed(b: Builder, matrix: Value) -> Value:
 
 @rule("MatMul", mends=Cause.FORM, within=2)
 def matmul_in_blocks(op: Op, b: Builder) -> Value | None:
-    """Halve the longest of rows, depth and columns, until the target takes the sizes."""
+    """Halve rows, depth or columns, until the target takes the sizes."""
     left, right = op.operands
     if left.rank < 2 or right.rank < 2:
         return None
-    sizes = static((left.shape[-2], left.shape[-1], right.shape[-1]))
+    ranks = {"A": left.rank, "B": right.rank, "Y": op.output.rank}
+    long = {
+        (each.role, each.axis - ranks[each.role])
+        for each in b.refusals
+        if each.role in ranks and each.axis is not None
+    }
+    places = ({("A", -2), ("Y", -2)}, {("A", -1), ("B", -2)}, {("B", -1), ("Y", -1)})
+    given = static((left.shape[-2], left.shape[-1], right.shape[-1]))
+    sizes = [size * bool(long & each) for size, each in zip(given, places, strict=True)]
     longest = max(sizes)
-    if longest < 256 or all(each.axis is None for each in b.refusals):
+    if longest < 2:
         return None
     halves = [(0, longest // 2), (longest // 2, longest)]
     if sizes[0] == longest:
@@ -101,8 +118,7 @@ def matmul_as_sum_of_products(op: Op, b: Builder) -> Value | None:
     left, right = op.operands
     if left.rank < 2 or right.rank < 2:
         return None
-    if static([product(op.output.shape) * left.shape[-1]])[0] > 1 << 24:
-        raise Declined("its products would take too much memory")
+    require_room(product(op.output.shape), left.shape[-1])
     if left.dtype.is_float:
         b.rounds()
     elif b.range(op.output)[:2] == left.dtype.bounds:  # a ReduceSum may saturate instead
@@ -113,7 +129,7 @@ def matmul_as_sum_of_products(op: Op, b: Builder) -> Value | None:
     return b.reduce("ReduceSum", terms, [-2], keep=False)
 
 
-@rule("MatMul", mends=Cause.LAYOUT)
+@rule("MatMul", mends=(Cause.LAYOUT, Cause.OP))
 def vector_as_matrix(op: Op, b: Builder) -> Value | None:
     """A vector is a matrix of one row or column."""
     left, right = op.operands
@@ -122,16 +138,6 @@ def vector_as_matrix(op: Op, b: Builder) -> Value | None:
     left = left if left.rank > 1 else b.reshape(left, (1, *left.shape))
     right = right if right.rank > 1 else b.reshape(right, (*right.shape, 1))
     return b.reshape(b.op("MatMul", left, right), op.output.shape)
-
-
-@rule("MatMulInteger")
-def integer_matmul_widened(op: Op, b: Builder) -> Value | None:
-    """Subtract the zero points in int32, and multiply there."""
-    if (zero := op.optional(2)) is not None and product(zero.shape) != 1:
-        return None
-    sides = [b.cast(op.operands[side], INT32) for side in (0, 1)]
-    sides = [b.sub(x, b.cast(z, INT32)) if (z := op.optional(2 + i)) else x for i, x in enumerate(sides)]
-    return b.op("MatMul", *sides)
 
 
 def _diagonals(b: Builder, x: Value, labels: str) -> tuple[Value, str]:
@@ -189,3 +195,118 @@ def einsum_as_matmuls(op: Op, b: Builder) -> Value:
         needed = result + "".join(terms[position:])
         total, labels = _contracted(b, total, labels, *_summed_out(b, *side, needed + labels), needed)
     return b.transpose(total, [labels.index(label) for label in result])
+
+
+@rule("MatMul(left, right)", mends=Cause.OP, rounds=True, within=2)
+def matmul_as_gemm(op: Op, left: Value, right: Value, b: Builder) -> Value:
+    """The batch joins the rows if the right side has none. Else there is one Gemm for each item of it."""
+    left = left if left.rank > 1 else with_axis(b, left, 0)
+    right = right if right.rank > 1 else with_axis(b, right, 1)
+    batch, zero = broadcast(left.shape[:-2], right.shape[:-2]), [0] if b.opset < 11 else None
+    if product(right.shape[:-2]) == 1:
+        rows = b.reshape(left, (product(left.shape[:-1]), left.shape[-1]))
+        return b.reshape(b.op("Gemm", rows, b.reshape(right, right.shape[-2:]), zero), op.output.shape)
+    (count,) = static([product(batch)])
+    require(0 < count <= MAX_BRANCHES, f"it would take more than {MAX_BRANCHES} branches")
+
+    def items(x: Value) -> list[Value]:
+        rows, columns = static(x.shape[-2:])
+        return b.split(
+            b.reshape(b.expand(x, (*batch, rows, columns)), (count * rows, columns)), 0, [rows] * count
+        )
+
+    products = [b.op("Gemm", *pair, zero) for pair in zip(items(left), items(right), strict=True)]
+    return b.reshape(b.concat(products, 0), op.output.shape)
+
+
+@rule("MatMul(left, right)", mends=Cause.OP, within=2)
+def matmul_as_einsum(op: Op, left: Value, right: Value, b: Builder) -> Value:
+    """With the batch merged into one axis."""
+    rounds_floats(op, b)
+    left, right = _as_batches(b, left, right)
+    return b.reshape(b.op("Einsum", left, right, equation="bij,bjk->bik"), op.output.shape)
+
+
+def _as_batches(b: Builder, left: Value, right: Value) -> tuple[Value, Value]:
+    """Two stacks with equally many matrices."""
+    left = left if left.rank > 1 else with_axis(b, left, 0)
+    right = right if right.rank > 1 else with_axis(b, right, 1)
+    if product(right.shape[:-2]) == 1:
+        return b.reshape(left, (1, product(left.shape[:-1]), left.shape[-1])), b.reshape(
+            right, (1, *right.shape[-2:])
+        )
+    batch = broadcast(left.shape[:-2], right.shape[:-2])
+    left, right = (
+        b.reshape(b.expand(x, (*batch, *x.shape[-2:])), (product(batch), *x.shape[-2:]))
+        for x in (left, right)
+    )
+    return left, right
+
+
+@rule("MatMul(left, right)", mends=Cause.FORM, last_resort=True, within=2)
+def matmul_without_broadcasting(op: Op, left: Value, right: Value, b: Builder) -> Value | None:
+    """Both operands get the same batch, in one axis."""
+    if left.rank == right.rank == 3 and left.shape[0] == right.shape[0]:
+        return None
+    rounds_floats(op, b)
+    return b.reshape(b.op("MatMul", *_as_batches(b, left, right)), op.output.shape)
+
+
+@rule("MatMul(left, right)", mends=Cause.OP, rounds=True, within=2, last_resort=True)
+def matmul_as_grouped_conv(op: Op, left: Value, right: Value, b: Builder) -> Value:
+    """Each item of the batch is a group, whose weights are the left matrix and whose image is the right one."""
+    require(
+        left.dtype.is_float and 0 not in (*left.shape, *right.shape), "a Conv takes floats, and no empty axis"
+    )
+    left, right = _as_batches(b, left, right)
+    count, rows, depth = static(left.shape)
+    image, weights = (
+        b.reshape(right, (1, count * depth, right.shape[2], 1)),
+        b.reshape(left, (count * rows, depth, 1, 1)),
+    )
+    return b.reshape(b.op("Conv", image, weights, group=count), op.output.shape)
+
+
+@rule("Gemm", mends=Cause.FORM, rounds=True, within=2)
+def gemm_in_plain_form(op: Op, b: Builder) -> Value | None:
+    """Factors, transposes and the bias are taken out, or the second operand is transposed, as the target has it."""
+    left, flipped = _swapped(b, op.input, op.attr("transA")), op.attr("transB")
+    wanted = flipped != any(each.attribute == "transB" for each in b.refusals)
+    right, bias = _swapped(b, op.operands[1], wanted != flipped), _bias(op)
+    plain = op.attr("alpha") == op.attr("beta") == 1
+    inside = (
+        bias if plain and not any(e.role == "C" or e.attribute == "operands" for e in b.refusals) else None
+    )
+    if (left, right, inside) == (op.input, op.operands[1], bias) and plain:
+        return None
+    zero = [0] if b.opset < 11 else None
+    total = _scaled(b, b.op("Gemm", left, right, inside or zero, transB=int(wanted)), op.attr("alpha"))
+    return b.add(total, _scaled(b, bias, op.attr("beta"))) if bias and not inside else total
+
+
+def _eliminated(b: Builder, matrices: Value) -> tuple[Value, Value]:
+    """One step of Gaussian elimination: each pivot, signed by its swap, and the smaller matrices that are left."""
+    count, size, _ = static(matrices.shape)
+    place = b.op("ArgMax", b.op("Abs", b.slice(matrices, 2, 0, 1)), axis=1)
+    row = b.op("GatherElements", matrices, b.expand(b.cast(place, INT32), (count, 1, size)), axis=1)
+    swapped = b.op("Equal", place, np.arange(1, size)[:, None])
+    rest = b.op("Where", swapped, b.slice(matrices, 1, 0, 1), b.slice(matrices, 1, 1, size))
+    pivot = b.slice(row, 2, 0, 1)
+    factors = b.div(b.slice(rest, 2, 0, 1), b.add(pivot, flag(b, "Equal", pivot, 0, pivot.dtype)))
+    sign = b.sub(b.mul(flag(b, "Equal", place, 0, pivot.dtype), 2), 1)
+    return b.mul(pivot, sign), b.sub(b.slice(rest, 2, 1, size), b.mul(factors, b.slice(row, 2, 1, size)))
+
+
+@rule("Det(x)", mends=Cause, rounds=True, within=8)
+def determinant_by_elimination(op: Op, x: Value, b: Builder) -> Value:
+    """The product of the pivots, each the largest of its column. It takes one step for each row."""
+    (size,) = static(x.shape[-1:])
+    require(
+        0 < size <= MAX_ELIMINATED_ROWS and 0 not in x.shape,
+        f"only 1 to {MAX_ELIMINATED_ROWS} rows are eliminated",
+    )
+    matrices, pivots = b.reshape(widened(b, x), (product(x.shape[:-2]), size, size)), []
+    for _ in range(size - 1):
+        pivot, matrices = _eliminated(b, matrices)
+        pivots.append(pivot)
+    return b.cast(b.reshape(reduce(b.mul, [*pivots, matrices]), op.output.shape), x.dtype)

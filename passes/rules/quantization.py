@@ -5,22 +5,50 @@ from __future__ import annotations
 import numpy as np
 
 from onnxlower.backend import Cause
-from onnxlower.ir import INT16, UINT16, Op, Value, ops, quantized_axis, require
+from onnxlower.ir import (
+    FLOAT,
+    INT8,
+    INT16,
+    PLAIN,
+    UINT8,
+    UINT16,
+    DType,
+    Op,
+    Value,
+    axis_of,
+    ops,
+    product,
+    quantized_axis,
+    require,
+    static,
+)
 
 from ..engine import Builder, rule
+from .facts import counted, delicate, flag
 from .precision import is_half
+from .tables import gathered
 
-_ALL = (Cause.OP, Cause.DTYPE, Cause.OPSET)
+_ALL = (Cause.OP, Cause.DTYPE, Cause.OPSET, Cause.FORM)
 
 
 def _per_element(op: Op, b: Builder, per_group: Value) -> Value:
     """A scale or zero point as a float that broadcasts to the first operand."""
-    axis, scale = quantized_axis(op), op.operands[1].dtype
+    scale, rank = op.operands[1].dtype, op.input.rank
     require(scale.is_float and not op.attr("precision"), "it divides in a precision of its own")
-    shape = [per_group.shape[0] if each == axis else 1 for each in range(op.input.rank)]
-    return b.cast(b.reshape(per_group, shape), b.real if scale.bits <= 32 else scale)
+    real = b.cast(per_group, b.real if scale.bits <= 32 else scale)
+    if (blocks := op.attr("block_size")) and product(per_group.shape) != 1:
+        return gathered(b, real, np.arange(static([op.input.shape[axis_of(op)]])[0]) // blocks, axis_of(op))
+    axis = quantized_axis(op)
+    return b.reshape(real, [per_group.shape[0] if each == axis else 1 for each in range(rank)])
 
 
+def as_steps(b: Builder, level: Value, like: Value) -> Value:
+    """Whole floats, saturated to the integer type of `like`. What a NaN becomes is open."""
+    low, high = like.dtype.bounds
+    return b.cast(counted(b, b.op("Clip", level, min=low, max=high), low, high), like.dtype)
+
+
+@delicate
 @rule("QuantizeLinear(x, scale, optional(zero))", last_resort=True, mends=_ALL, ignores="saturate", within=1)
 def quantize_as_arithmetic(op: Op, x: Value, scale: Value, zero: Value | None, b: Builder) -> Value:
     """clip(round(x / scale) + zero)."""
@@ -30,7 +58,7 @@ def quantize_as_arithmetic(op: Op, x: Value, scale: Value, zero: Value | None, b
         b.rounds()
     level = b.op("Round", b.div(b.cast(x, divisor.dtype), divisor))
     level = b.add(level, _per_element(op, b, zero)) if zero else level
-    return b.carries(b.op("Clip", level, min=steps.bounds[0], max=steps.bounds[1]), op.output)
+    return as_steps(b, level, op.output)
 
 
 @rule("DequantizeLinear(x, scale, optional(zero))", last_resort=True, mends=_ALL, within=1)
@@ -72,3 +100,38 @@ def dequantize_weights(op: Op, steps: Value, scale: Value, zero: Value | None, b
         return b.constant(
             centred * ops.quantization.spread(op, scale.tensor.array().astype(np.float32)), op.output.dtype
         )
+
+
+@delicate
+@rule("DynamicQuantizeLinear(x)", mends=Cause, rounds=True, within=1)
+def dynamic_quantize_as_arithmetic(op: Op, x: Value, b: Builder) -> list[Value]:
+    """The scale spreads the range of x, with 0, over 255 steps."""
+    require(0 not in x.shape, "the tensor is empty")
+    low, high = (b.op(code, b.reduce(f"Reduce{code}", x, range(x.rank)), 0) for code in ("Min", "Max"))
+    scale = b.add(b.div(b.sub(high, low), 255), flag(b, "Equal", low, high, x.dtype))
+    zero = b.op("Round", b.op("Clip", b.div(b.op("Neg", low), scale), min=0, max=255))
+    steps = as_steps(b, b.add(b.op("Round", b.div(x, scale)), zero), op.output)
+    return [steps, b.reshape(scale, ()), b.cast(counted(b, b.reshape(zero, ()), 0, 255), UINT8)]
+
+
+def _one_and_zero(b: Builder, steps: DType) -> tuple[Value, Value]:
+    require(steps in (INT8, UINT8, INT16, UINT16), "no quantizer has this type")
+    return b.constant(1, FLOAT), b.constant(0, steps)
+
+
+@rule("Cast(x)", mends=Cause.DTYPE)
+def cast_as_dequantize(op: Op, x: Value, b: Builder) -> Value | None:
+    """For a target that reads narrow integers only through DequantizeLinear: a scale of 1."""
+    if not x.dtype.is_integer or x.dtype.bits > 16 or op.output.dtype not in PLAIN:
+        return None
+    real = counted(b, b.op("DequantizeLinear", x, *_one_and_zero(b, x.dtype)), *b.range(x)[:2])
+    return b.cast(real, op.output.dtype)
+
+
+@rule("Cast(x)", mends=Cause.DTYPE)
+def cast_as_quantize(op: Op, x: Value, b: Builder) -> Value | None:
+    """And the other way, for whole numbers that fit."""
+    steps = op.output.dtype
+    if not steps.is_integer or steps.bits > 16 or x.dtype is not FLOAT or not b.fits(x, steps):
+        return None
+    return b.op("QuantizeLinear", x, *_one_and_zero(b, steps))

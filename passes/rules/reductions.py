@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
+import math
+
 import numpy as np
 
 from onnxlower.backend import Cause
-from onnxlower.ir import Declined, Op, Value, axis_of, product, reduced_axes, require, static
+from onnxlower.ir import Declined, Op, Trait, Value, axis_of, product, reduced_axes, require, static
 
 from ..engine import Builder, rule
+from .extremes import OPPOSITE, in_reverse_order
+from .facts import LACKED, objects_to
 from .layout.placement import around
 from .precision import is_half, rounds_floats, smallest_normal, wide_enough, widened
 
 MAX_TRIANGLE = 1024
+_COMBINED_BY = {"ReduceProd": "Mul", "ReduceSum": "Add", "ReduceMax": "Max", "ReduceMin": "Min"}
 
 
 def _like(b: Builder, op: Op, code: str, x: Value) -> Value:
@@ -104,18 +109,42 @@ def log_sum_exp_shifted(op: Op, b: Builder) -> Value:
     return b.add(b.op("Log", total), b.reshape(peak, op.output.shape))
 
 
-@rule("ReduceMin(x)")
-def minimum_as_maximum(op: Op, x: Value, b: Builder) -> Value:
+def _as_opposite(op: Op, b: Builder) -> Value:
+    _count(op)
+    code = "Reduce" + OPPOSITE[op.code.removeprefix("Reduce")]
+    return in_reverse_order(b, _like(b, op, code, in_reverse_order(b, op.input)))
+
+
+@rule("ReduceMin")
+def minimum_as_maximum(op: Op, b: Builder) -> Value:
     """The maximum of the negation, negated."""
-    require(x.dtype.is_float, "the least integer has no negation")
-    return b.op("Neg", _like(b, op, "ReduceMax", b.op("Neg", x)))
+    return _as_opposite(op, b)
 
 
-@rule("ArgMin(x)")
-def least_as_greatest(op: Op, x: Value, b: Builder) -> Value:
-    """Where the negation is greatest."""
-    require(x.dtype.is_float, "the least integer has no negation")
-    return b.op("ArgMax", b.op("Neg", x), **op.attrs)
+@rule("ReduceMax", mends=LACKED)
+def maximum_as_minimum(op: Op, b: Builder) -> Value:
+    """The minimum of the negation, negated."""
+    return _as_opposite(op, b)
+
+
+@rule("ReduceMax", mends=Cause.OP)
+def maximum_as_global_pool(op: Op, b: Builder) -> Value:
+    """Each row is the plane of a pooling."""
+    require(op.input.dtype.is_float and 0 not in op.input.shape, "a pooling takes floats, and no empty axis")
+    rows = _last(b, op)
+    if b.range(rows).low == -math.inf:
+        b.require_finite(rows)  # of nothing but minus infinity, a pooling may give the lowest finite value
+    return b.reshape(b.op("GlobalMaxPool", b.reshape(rows, (1, *rows.shape, 1))), op.output.shape)
+
+
+@rule("ReduceSum", mends=Cause.OP, rounds=True, within=2)
+def sum_as_mean(op: Op, b: Builder) -> Value:
+    """The mean times the count."""
+    require(
+        op.input.dtype.is_float and not b.range(op.input).integral, "a sum of whole numbers has to stay whole"
+    )
+    require(_count(op) <= op.input.dtype.bounds[1], f"its count does not fit {op.input.dtype}")
+    return b.mul(_like(b, op, "ReduceMean", op.input), _count(op))
 
 
 @rule("ReduceSum", rounds=True, within=2)
@@ -129,7 +158,7 @@ def sum_as_product_with_ones(op: Op, b: Builder) -> Value | None:
 @rule("ReduceProd", "ReduceMax", "ReduceMin", "ReduceSum", last_resort=True, within=2)
 def reduce_by_halves(op: Op, b: Builder) -> Value:
     """Combine one half with the other until one element is left."""
-    code = {"ReduceProd": "Mul", "ReduceSum": "Add"}.get(op.code, op.code.removeprefix("Reduce"))
+    code = _COMBINED_BY[op.code]
     if code in ("Mul", "Add"):
         rounds_floats(op, b)
     rows, count = _last(b, op), _count(op)
@@ -141,25 +170,6 @@ def reduce_by_halves(op: Op, b: Builder) -> Value:
     for each in odd:
         rows = b.op(code, rows, each)
     return b.reshape(rows, op.output.shape)
-
-
-@rule("ArgMax", "ArgMin")
-def position_by_comparing(op: Op, b: Builder) -> Value:
-    """The extreme of the positions at which the extreme is reached."""
-    x, axis, last = op.input, axis_of(op), op.attr("select_last_index")
-    b.require_finite(x, infinite_ok=True)
-    (length,) = static(x.shape[axis : axis + 1])
-    if length > b.real.exact_bounds[1]:
-        raise Declined(f"its positions do not fit {b.real}")
-    hit = b.cast(b.op("Equal", x, b.reduce(f"Reduce{op.code[3:]}", x, [axis])), b.real)
-    ranks = np.arange(length) if last else np.arange(length)[::-1]
-    best = b.reduce(
-        "ReduceMax",
-        b.mul(hit, ranks.reshape(-1, *[1] * (x.rank - axis - 1))),
-        [axis],
-        bool(op.attr("keepdims")),
-    )
-    return b.carries(best if last else b.sub(length - 1, best), op.output)
 
 
 @rule("CumSum", within=2)
@@ -195,3 +205,41 @@ def scan_by_doubling(op: Op, b: Builder) -> Value:
     for power in range(max(length - 1, 0).bit_length()):
         rows = b.op(code, rows, shifted(rows, 1 << power))
     return b.reshape(shifted(rows, 1) if op.attr("exclusive") else rows, op.input.shape)
+
+
+@rule(Trait.REDUCES, "ArgMax", "ArgMin", mends=Cause.FORM)
+def other_keepdims(op: Op, b: Builder) -> Value | None:
+    """Keep the axes or drop them, and reshape."""
+    if not objects_to(b, "keepdims"):
+        return None
+    return b.reshape(b.like(op, *op.inputs, keepdims=1 - op.attr("keepdims"))[0], op.output.shape)
+
+
+@rule(Trait.REDUCES, mends=(Cause.FORM, Cause.LAYOUT), last_resort=True, within=2)
+def reduce_rows(op: Op, b: Builder) -> Value | None:
+    """Transpose the reduced axes to the end, where they merge into one."""
+    if reduced_axes(op) == (op.input.rank - 1,):
+        return None
+    if not op.has(Trait.SELECTS):
+        rounds_floats(op, b)
+    return b.reshape(b.reduce(op.code, _last(b, op), [1], bool(op.attr("keepdims"))), op.output.shape)
+
+
+@rule(
+    "ReduceSum",
+    "ReduceProd",
+    "ReduceMax",
+    "ReduceMin",
+    mends=(Cause.FORM, Cause.LAYOUT),
+    last_resort=True,
+    within=2,
+)
+def reduce_in_parts(op: Op, b: Builder) -> Value | None:
+    """Halve a reduced axis that is longer than the target allows."""
+    axis = next((each.axis for each in b.refusals if each.axis in reduced_axes(op)), None)
+    if axis is None or (length := static([op.input.shape[axis]])[0]) < 2:
+        return None
+    if not op.has(Trait.SELECTS):
+        rounds_floats(op, b)
+    halves = b.split(op.input, axis, [length // 2, length - length // 2])
+    return b.op(_COMBINED_BY[op.code], *(_like(b, op, op.code, each) for each in halves))

@@ -1,30 +1,26 @@
-"""Convolutions and pools, from one another and in other forms."""
+"""What all ops with a sliding window share: their forms, and cutting a tensor into windows and back."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
+from contextlib import suppress
 
 import numpy as np
 
 from onnxlower.backend import Cause
-from onnxlower.ir import Declined, Op, Value, ops, product, require, static
+from onnxlower.ir import Array, Declined, Op, Trait, Value, Window, integers, ops, require, static
 
 from ..engine import Builder, rule
-from .precision import wide_enough
+from .facts import objects_to
+from .tables import gathered, require_table
+
+# A larger table of positions is stored as one for each axis.
+_MAX_MERGED_TABLE = 1 << 14
+_SLIDING = ("Conv", "ConvInteger", "QLinearConv", "MaxPool", "AveragePool", "LpPool")
 
 
-def _geometry(op: Op) -> tuple[tuple[int, ...], ...]:
-    """Kernel, strides, dilations and pads."""
-    found = ops.windows.window(op)
-    return found.kernel, found.strides, found.dilations, found.pads
-
-
-def _padded(b: Builder, x: Value, pads: tuple[int, ...], fill: float = 0) -> Value:
-    half = len(pads) // 2
-    return b.op("Pad", x, pads=[0, 0, *pads[:half], 0, 0, *pads[half:]], value=fill) if any(pads) else x
-
-
-@rule("Conv", "ConvInteger", "QLinearConv", "MaxPool", "AveragePool", "LpPool", mends=Cause.FORM)
+@rule(*_SLIDING, mends=Cause.FORM)
 def automatic_padding_spelt_out(op: Op, b: Builder) -> list[Value] | None:
     """With static sizes, `auto_pad` says the same as `pads`."""
     if op.attr("auto_pad") == "NOTSET":
@@ -32,190 +28,131 @@ def automatic_padding_spelt_out(op: Op, b: Builder) -> list[Value] | None:
     return b.like(op, *op.inputs, pads=ops.windows.window(op).pads, auto_pad=None)
 
 
-@rule("Conv", mends=Cause.FORM)
-def conv_with_separate_padding(op: Op, b: Builder) -> Value | None:
-    """Pad first."""
-    pads = ops.windows.window(op).pads
-    return (
-        b.like(op, _padded(b, op.input, pads), *op.inputs[1:], pads=None, auto_pad=None)[0]
-        if any(pads)
-        else None
-    )
+def geometry(op: Op) -> tuple[tuple[int, ...], ...]:
+    """Kernel, strides, dilations and pads."""
+    found = ops.windows.window(op)
+    return found.kernel, found.strides, found.dilations, found.pads
 
 
-@rule("Conv", mends=Cause.FORM, rounds=True, within=2)
-def patch_conv_as_pointwise(op: Op, b: Builder) -> Value | None:
-    """Windows that do not overlap are folded into the channels."""
-    kernel, strides, dilations, pads = _geometry(op)
-    if op.input.rank != 4 or strides != kernel or set(strides) == {1} or any(pads) or set(dilations) != {1}:
-        return None
-    (batch, channels), (rows, columns), (high, wide) = (
-        op.input.shape[:2],
-        static(op.output.shape[2:]),
-        strides,
-    )
-    used = b.slice(b.slice(op.input, 2, 0, rows * high), 3, 0, columns * wide)
-    patches = b.transpose(b.reshape(used, (batch * channels, rows, high, columns, wide)), (0, 2, 4, 1, 3))
-    weights = op.operands[1]
-    flat = b.reshape(weights, (weights.shape[0], product(weights.shape[1:]), 1, 1))
-    return b.op(
-        "Conv",
-        b.reshape(patches, (batch, channels * high * wide, rows, columns)),
-        flat,
-        op.optional(2),
-        group=op.attr("group"),
-    )
+def with_padding(b: Builder, x: Value, pads: tuple[int, ...], fill: float = 0) -> Value:
+    half = len(pads) // 2
+    return b.op("Pad", x, pads=[0, 0, *pads[:half], 0, 0, *pads[half:]], value=fill) if any(pads) else x
 
 
-@rule("Conv", mends=(Cause.OP, Cause.FORM), last_resort=True, rounds=True, within=2)
-def convolution_as_matmul(op: Op, b: Builder) -> Value | None:
-    """Gather each window's elements into a column, and multiply by the weights."""
-    x, weights = op.operands[:2]
-    kernel, strides, dilations, pads = _geometry(op)
-    padded, groups, batch = _padded(b, x, pads), op.attr("group"), x.shape[0]
-    space, out = static(padded.shape[2:]), static(op.output.shape[2:])
-    if math.prod(out) * math.prod(kernel) > 1 << 22:
-        raise Declined("its table of positions would be too large")
-    taps, starts = (np.indices(each).reshape(len(space), -1) for each in (kernel, out))
-    positions = taps[:, :, None] * np.reshape(dilations, (-1, 1, 1)) + starts[:, None] * np.reshape(
-        strides, (-1, 1, 1)
-    )
-    columns = b.reshape(padded, (batch, x.shape[1], math.prod(space)))
-    if set(kernel) != {1} or set(strides) != {1}:
-        table = np.ravel_multi_index(tuple(positions), space).astype(np.int32)
-        columns = b.op("Gather", columns, b.constant(table), axis=2)
-    filters, depth = static([weights.shape[0], product(weights.shape[1:])])
-    columns = b.reshape(columns, (batch, groups, depth, math.prod(out)))
-    made = b.reshape(
-        b.op("MatMul", b.reshape(weights, (groups, filters // groups, depth)), columns), op.output.shape
-    )
-    return b.add(made, b.reshape(bias, (filters, *(1,) * len(out)))) if (bias := op.optional(2)) else made
+def taps_of(found: Window, counts: Sequence[int]) -> list[Array]:
+    """For each axis, the position that each tap (row) of each window (column) reads. It may be in the padding."""
+    rows = zip(found.kernel, found.strides, found.dilations, found.before, counts, strict=True)
+    for size, count in zip(found.kernel, counts, strict=True):
+        require_table(size * count)
+    return [
+        np.arange(size)[:, None] * step + np.arange(count) * stride - pad
+        for size, stride, step, pad, count in rows
+    ]
 
 
-@rule("ConvTranspose", mends=Cause.FORM)
-def transposed_conv_then_crop(op: Op, b: Builder) -> Value | None:
-    """Its padding only crops the result."""
-    found = ops.windows.transposed_window(op)
-    if not any(found.pads) or min(found.pads) < 0:
-        return None
-    made = b.like(op, *op.inputs, pads=None, auto_pad=None, output_padding=None, output_shape=None)[0]
-    for axis, (start, size) in enumerate(zip(found.before, static(op.output.shape[2:]), strict=True), 2):
-        made = b.slice(made, axis, start, start + size)
-    return made
+def merged_positions(tables: Sequence[Array], space: Sequence[int]) -> Array:
+    """(taps, windows) over all axes at once, as flat positions in `space`."""
+    merged = np.zeros((1, 1), int)
+    require_table(math.prod(each.size for each in tables))
+    for table, size in zip(tables, space, strict=True):
+        merged = (merged[:, None, :, None] * size + table[:, None]).reshape(len(merged) * len(table), -1)
+    return merged
 
 
-@rule("ConvTranspose", mends=(Cause.OP, Cause.FORM), rounds=True, within=2, last_resort=True)
-def transposed_conv_as_conv(op: Op, b: Builder) -> Value | None:
-    """Spread the input out with zeros, and convolve with the flipped kernel."""
-    x, weights = op.operands[:2]
-    b.require_finite(weights)
-    (kernel, strides, dilations, pads, _), groups = ops.windows.transposed_window(op), op.attr("group")
-    for axis, stride in enumerate(strides, 2):
-        spaced = b.reshape(x, (product(x.shape[: axis + 1]), 1, product(x.shape[axis + 1 :])))
-        spaced = b.op("Pad", spaced, pads=[0, 0, 0, 0, stride - 1, 0]) if stride > 1 else spaced
-        x = b.reshape(spaced, (*x.shape[:axis], x.shape[axis] * stride, *x.shape[axis + 1 :]))
-    reach = [(size - 1) * dilation for size, dilation in zip(kernel, dilations, strict=True)]
-    before = [each - pad for each, pad in zip(reach, pads, strict=False)]
-    rows = zip(static(op.output.shape[2:]), reach, before, static(x.shape[2:]), strict=True)
-    x = _padded(b, x, (*before, *(out + each - start - size for out, each, start, size in rows)))
-    inputs, per_group = static(weights.shape[:2])
-    flipped = b.slice(
-        b.reshape(weights, (groups, inputs // groups, per_group, math.prod(kernel))), 3, -1, -(2**63), -1
-    )
-    flipped = b.reshape(b.transpose(flipped, (0, 2, 1, 3)), (groups * per_group, inputs // groups, *kernel))
-    return b.op("Conv", x, flipped, op.optional(2), group=groups, dilations=dilations)
-
-
-@rule("MaxPool", mends=Cause.FORM, ignores="storage_order")
-def max_pool_in_steps(op: Op, b: Builder) -> Value | None:
-    """A window is the union of two overlapping smaller ones."""
-    kernel, strides, dilations, pads = _geometry(op)
-    if len(op.results) > 1 or op.attr("ceil_mode") or set(dilations) != {1} or max(kernel) < 3:
-        return None
-    require(op.output.known_shape is not None, "its window does not fit its operand")
-    first = [(size + 1) // 2 for size in kernel]
-    second = [size - part + 1 for size, part in zip(kernel, first, strict=True)]
-    # Each step may be padded by less than its window, so that no window is all padding.
-    early = [min(pad, part - 1) for pad, part in zip(pads, first * 2, strict=True)]
-    inner = b.op("MaxPool", op.input, kernel_shape=first, pads=early)
-    return b.op(
-        "MaxPool",
-        inner,
-        kernel_shape=second,
-        strides=strides,
-        pads=[p - e for p, e in zip(pads, early, strict=True)],
-    )
-
-
-@rule("MaxPool", mends=(Cause.OP, Cause.DTYPE), last_resort=True, ignores="storage_order")
-def max_pool_as_slices(op: Op, b: Builder) -> Value | None:
-    """The maximum of one strided Slice for each tap, one axis at a time."""
-    kernel, strides, dilations, pads = _geometry(op)
-    if len(op.results) > 1 or op.attr("ceil_mode"):
-        return None
-    x = _padded(b, op.input, pads, -math.inf if op.input.dtype.is_float else op.input.dtype.bounds[0])
-    for axis, size in enumerate(static(op.output.shape[2:])):
-        starts = [tap * dilations[axis] for tap in range(kernel[axis])]
-        x = b.op(
-            "Max",
-            *(b.slice(x, axis + 2, s, s + (size - 1) * strides[axis] + 1, strides[axis]) for s in starts),
+def patches(b: Builder, x: Value, tables: Sequence[Array]) -> Value:
+    """(batch, channels, taps, windows), of positions that are all inside `x`."""
+    (batch, channels), space, count = x.shape[:2], static(x.shape[2:]), len(tables)
+    taps, windows = (math.prod(each.shape[side] for each in tables) for side in (0, 1))
+    gathers = b.handler is None or b.handler.supported_dtypes("Gather", "data")
+    if taps * windows <= _MAX_MERGED_TABLE and gathers:
+        return gathered(
+            b, b.reshape(x, (batch, channels, math.prod(space))), merged_positions(tables, space), 2
         )
-    return x
+    for axis in reversed(range(count)):
+        x = gathered(b, x, tables[axis], 2 + axis)
+    x = b.transpose(x, (0, 1, *range(2, 2 + 2 * count, 2), *range(3, 3 + 2 * count, 2)))
+    return b.reshape(x, (batch, channels, taps, windows))
 
 
-@rule("AveragePool", rounds=True, within=4)
-def average_pool_as_conv(op: Op, b: Builder) -> Value:
-    """A depthwise convolution with ones, divided by the number of elements in each window."""
-    kernel, strides, dilations, pads = _geometry(op)
-    channels, *space = static(op.input.shape[1:])
-    weights = np.full((channels, 1, *kernel), 1 / math.prod(kernel))
-    mean = b.op("Conv", op.input, weights, group=channels, strides=strides, dilations=dilations, pads=pads)
-    if op.attr("count_include_pad") or not any(pads):
-        return mean
-    counts = np.ones(())
-    for axis, size in enumerate(static(op.output.shape[2:])):
-        taps = (
-            np.arange(size)[:, None] * strides[axis] + np.arange(kernel[axis]) * dilations[axis] - pads[axis]
+def sources_of(table: Array, size: int) -> Array:
+    """For each position along an axis (column), the flat entries of the table that name it. -1 fills the rest."""
+    flat = table.reshape(-1)
+    entries = np.flatnonzero((flat >= 0) & (flat < size))
+    entries = entries[np.argsort(flat[entries], kind="stable")]
+    turns = np.arange(entries.size) - np.searchsorted(flat[entries], flat[entries])
+    require_table((turns.max(initial=0) + 1) * size)
+    sources = np.full((turns.max(initial=0) + 1, size), -1)
+    sources[turns, flat[entries]] = entries
+    return sources
+
+
+def folded(b: Builder, columns: Value, found: Window, counts: Sequence[int], space: Sequence[int]) -> Value:
+    """The inverse of `patches`, in which the taps that fall on one position are summed."""
+    (batch, channels), count = columns.shape[:2], len(space)
+    x = b.reshape(columns, (batch * channels, *found.kernel, *counts))
+    tiles = found.strides == found.kernel and found.reach == found.kernel and not any(found.pads)
+    if tiles and all(k * n == size for k, n, size in zip(found.kernel, counts, space, strict=True)):
+        x = b.transpose(x, (0, *(axis for each in range(1, count + 1) for axis in (count + each, each))))
+        return b.reshape(x, (batch, channels, *space))
+    tables = taps_of(found, counts)
+    x = b.transpose(x, (0, *(axis for each in range(1, count + 1) for axis in (each, count + each))))
+    for axis, table in enumerate(tables):
+        sources = sources_of(table, space[axis])
+        x = b.reshape(
+            x,
+            (
+                batch * channels * math.prod(space[:axis]),
+                table.size,
+                math.prod(t.size for t in tables[axis + 1 :]),
+            ),
         )
-        counts = np.multiply.outer(counts, ((taps >= 0) & (taps < space[axis])).sum(1))
-    return b.mul(mean, math.prod(kernel) / counts)
+        x = b.op("Pad", x, pads=[0, 0, 0, 0, 1, 0]) if sources.min() < 0 else x
+        x = gathered(b, x, np.where(sources < 0, table.size, sources), 1)
+        if len(sources) > 1:
+            if x.dtype.is_float:
+                b.rounds()
+            x = b.reduce("ReduceSum", x, [1], keep=False)
+    return b.reshape(x, (batch, channels, *space))
 
 
-@rule("LpPool(x, p=p, ceil_mode=0)", rounds=True, within=4)
-def lp_pool_as_average(op: Op, x: Value, p: int, b: Builder) -> Value:
-    """The p-th root of the window's size times its mean of |x|^p."""
-    kernel, strides, dilations, pads = _geometry(op)
-    powers = b.op("Pow", b.op("Abs", wide_enough(b, x, p, math.prod(kernel))), p)
-    spacing = dilations if set(dilations) != {1} else None
-    mean = b.op(
-        "AveragePool",
-        powers,
-        count_include_pad=1,
-        kernel_shape=kernel,
-        strides=strides,
-        dilations=spacing,
-        pads=pads,
-    )
-    return b.cast(b.op("Pow", b.mul(mean, math.prod(kernel)), 1 / p), x.dtype)
+@rule("Col2Im(columns, ...)", mends=Cause, within=2)
+def columns_folded_back(op: Op, columns: Value, b: Builder) -> Value:
+    """Each pixel gathers the taps that fall on it. Where windows tile the image, that is a Transpose."""
+    require(0 not in (*columns.shape, *op.output.shape), "the tensor is empty")
+    found, space = ops.windows.as_written(op, integers(op, "block_shape")), static(op.output.shape[2:])
+    counts = static(ops.windows.windowed(op, space, found))
+    require(math.prod(counts) == columns.shape[2], "its columns are not as many as its windows")
+    shape = (*op.output.shape[:2], math.prod(found.kernel), math.prod(counts))
+    return folded(b, b.reshape(columns, shape), found, counts, space)
 
 
-_NOT_FOR_LAYOUT = (Cause.OP, Cause.DTYPE, Cause.OPSET)
+@rule(*_SLIDING, mends=Cause.FORM)
+def padding_as_automatic(op: Op, b: Builder) -> list[Value] | None:
+    """For a target that takes padding only by the name of a scheme."""
+    found = ops.windows.window(op)
+    if op.attr("auto_pad") != "NOTSET" or op.attr("ceil_mode") or not objects_to(b, "auto_pad", "pads"):
+        return None
+    for scheme in ("VALID", "SAME_UPPER", "SAME_LOWER"):
+        with suppress(Declined):
+            made = b.like(op, *op.inputs, pads=None, auto_pad=scheme)
+            if (new := b.producer(made[0])) and ops.windows.window(new) == found:
+                return made
+    return None
 
 
-@rule("GlobalMaxPool(x)", mends=_NOT_FOR_LAYOUT)
-def global_maximum_as_reduction(x: Value, b: Builder) -> Value:
-    """A reduction over the spatial axes."""
-    return b.reduce("ReduceMax", x, range(2, x.rank))
-
-
-@rule("GlobalAveragePool(x)", mends=_NOT_FOR_LAYOUT, rounds=True, within=2)
-def global_average_as_reduction(x: Value, b: Builder) -> Value:
-    """A reduction over the spatial axes."""
-    return b.reduce("ReduceMean", x, range(2, x.rank))
-
-
-@rule("GlobalLpPool(x, p=p)", mends=_NOT_FOR_LAYOUT, rounds=True, within=4)
-def global_norm_as_reduction(x: Value, p: int, b: Builder) -> Value:
-    """The p-th root of the sum of |x|^p over the spatial axes."""
-    powers = b.op("Pow", b.op("Abs", wide_enough(b, x, p, product(x.shape[2:]))), p)
-    return b.cast(b.op("Pow", b.reduce("ReduceSum", powers, range(2, x.rank)), 1 / p), x.dtype)
+@rule("Conv", "MaxPool", "AveragePool", mends=Cause.FORM, last_resort=True, within=2)
+def strides_as_slice(op: Op, b: Builder) -> Value | None:
+    """Compute every window, and keep some."""
+    found = ops.windows.window(op)
+    if (
+        set(found.strides) == {1}
+        or len(op.results) > 1
+        or op.attr("ceil_mode")
+        or not objects_to(b, "strides")
+    ):
+        return None
+    if not op.has(Trait.SELECTS):
+        b.rounds()
+    dense = b.like(op, *op.inputs, strides=None, pads=found.pads, auto_pad=None)[0]
+    steps = zip(static(op.output.shape[2:]), found.strides, strict=True)
+    return b.slices(dense, {axis: (0, (n - 1) * s + 1, s) for axis, (n, s) in enumerate(steps, 2) if s > 1})

@@ -27,6 +27,7 @@ from onnxlower.ir import (
 
 from ..analysis.type_groups import bound_values, type_groups, why_fixed
 from ..engine import Builder, RuleSet, Run, rewrite, rule
+from ..rules.facts import DELICATE
 from ..rules.retyping import retyped
 from ..rules.simplify import BRIDGES
 
@@ -141,7 +142,8 @@ def to_fp16(module: Module, run: Run) -> Module:
         raise InputError("float16 changes rounding, which --exact forbids")
     ops = list(module.graph.walk())
     counting = Counting(module)
-    kept = {op for op in counting.ops if not _is_exact_in_half(op, run)}
+    delicate = {op for op in ops if op.origin and not DELICATE.isdisjoint(op.origin.rules)}
+    kept = {op for op in counting.ops | delicate if not _is_exact_in_half(op, run)}
     mixed = run.handler is None or run.handler.mixed_precision
     for op, reason in _overflowing_ops(module, ops, counting, run).items():
         if op not in kept:

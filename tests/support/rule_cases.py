@@ -38,14 +38,14 @@ def journal_of(name, module, options, reasons=None):
 
 def keeps_results(name, count=12, seed=0):
     """On its row of the table, and on drawn instances."""
-    options = RULES[name][2]
-    examples = [prepared(*row) for row in (RULES[name], *ALSO.get(name, ()))]
+    rows = [*([RULES[name]] if name in RULES else []), *ALSO.get(name, ())]
+    options, examples = rows[0][2] if rows else {}, [prepared(*row) for row in rows]
     return check_rule(BY_NAME[name], count=count, seed=seed, examples=examples, target=options.get("target"))
 
 
 def must_decline(name):
     """Each model that the rule has to leave alone, with its options."""
-    inputs, _, options = RULES[name]
+    inputs, _, options = RULES.get(name, ("", "", {}))
     if never := options.get("never"):
         yield prepared(*((inputs, never) if isinstance(never, str) else never), options), options
     for row in NEVER.get(name, ()):

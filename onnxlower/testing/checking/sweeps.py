@@ -193,6 +193,11 @@ def _error(
     for op in (op for op in module.graph.ops if op.has(Trait.COMMUTATIVE) and len(op.operands) > 2):
         terms = (np.abs(each, dtype=np.float64) for each in _arrays(op, known) if each is not None)
         step = step + np.nan_to_num(sum(terms)) * dtype.epsilon  # a sum has the error of its terms
+    for op in (op for op in module.graph.ops if op.has(Trait.PERIODIC)):
+        # One step of a large angle passes whole turns, so that a second evaluation tells nothing.
+        step = step + np.nan_to_num(
+            np.abs(known[op.input], dtype=np.float64) * dtype.epsilon * (np.abs(known[op.input]) > 8)
+        )
     for value in (each for each in inputs if each.dtype.is_float):
         moved = _run(
             module,

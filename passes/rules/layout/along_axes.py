@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from onnxlower.backend import Cause
+from onnxlower.backend import Cause, Refusal, roles
 from onnxlower.ir import (
     Declined,
     Dim,
@@ -27,11 +27,11 @@ from onnxlower.ir import (
 )
 
 from ...engine import Builder, rule
+from ..tables import MAX_BRANCHES
 from .elementwise import POINTWISE
 from .placement import Placement, around, layout_of, no_room, placed, placements, with_trailing
 from .views import runs
 
-MAX_BRANCHES = 64
 # How a reduction in two steps goes on after its first.
 _SECOND_STEP = {"ReduceL1": "ReduceSum", "ReduceSumSquare": "ReduceSum", "ReduceLogSum": None}
 
@@ -255,13 +255,78 @@ def branch_along_axis(op: Op, b: Builder) -> Value:
     if not options:
         raise Declined(f"it has no axis of at most {MAX_BRANCHES} along which it can be split")
     size, axis, place = min(options)
-    data = data_operands(op)
-
-    def part(value: Value, index: int) -> Value:
-        own = axis - len(shape) + value.rank
-        return b.slice(value, own, index, index + 1) if own >= 0 and value.shape[own] != 1 else value
-
-    branches = [
-        b.like(op, *(part(each, i) for each in data), *op.inputs[len(data) :])[0] for i in range(size)
-    ]
+    branches = [_on_part(b, op, data_operands(op), axis - len(shape), i, i + 1) for i in range(size)]
     return b.concat(branches, place)
+
+
+@rule(
+    Trait.SOFTMAX, "ArgMax", "ArgMin", "TopK", "LpNormalization", "CumSum", "CumProd", "Split", "Concat", "Gather",
+    "GatherElements", "ScatterElements", mends=(Cause.LAYOUT, Cause.FORM),
+)  # fmt: skip
+def on_another_axis(op: Op, b: Builder) -> list[Value | None] | None:
+    """Transpose around the op, so that it works along an axis that the target allows."""
+    axes, rank = _coupled_axes(op), op.input.rank
+    data = op.operands if op.code in ("Concat", "GatherElements", "ScatterElements") else [op.input]
+    if len(axes) != 1 or not any(e.attribute == "axis" or not (e.role or e.attribute) for e in b.refusals):
+        return None
+    rest = list(op.inputs[len(data) :])
+    if op.code == "Gather":
+        rest = [b.reshape(op.operands[1], [product(op.operands[1].shape)])]
+    for place in (each for each in reversed(range(rank)) if each != axes[0]):
+        swap = [{place: axes[0], axes[0]: place}.get(axis, axis) for axis in range(rank)]
+        if op.has(Trait.SOFTMAX) and op.kind.version < 13 and place != rank - 1:
+            continue
+        swapped = [b.transpose(each, swap) for each in data]
+        if "axis" in op.kind.slots:
+            made = b.like(op, *swapped, b.constant(place, op.operands[1].dtype))
+        else:
+            made = b.like(op, *swapped, *rest, axis=place, **{"keepdims": 1} if op.code[:3] == "Arg" else {})
+        if not any(
+            each.attribute == "axis" or not (each.role or each.attribute) for each in _objections(b, made[0])
+        ):
+            return _restored(b, op, [b.transpose(each, swap) for each in made])
+    return None
+
+
+def _objections(b: Builder, value: Value) -> list[Refusal]:
+    op = b.producer(value)
+    return list(b.handler.refusals(op, b.space)) if op and b.handler else []
+
+
+@rule(
+    "Transpose",
+    *POINTWISE,
+    Trait.REDUCES,
+    Trait.SOFTMAX,
+    "ArgMax",
+    "ArgMin",
+    mends=Cause.FORM,
+    last_resort=True,
+)
+def halve_a_long_axis(op: Op, b: Builder) -> Value | None:
+    """Do the op on both halves of an axis that is longer than the target allows, and join the results."""
+    pointwise = op.code in POINTWISE
+    shape, data = op.output.shape if pointwise else op.input.shape, data_operands(op)
+    ranks = {role: value.rank for role, value in roles(op)}
+    long = {
+        e.axis + (len(shape) - ranks[e.role]) * pointwise
+        for e in b.refusals
+        if e.axis is not None and e.role in ranks
+    }
+    options = [
+        (a, place) for a, place in _parallel_axes(op).items() if a in long and static([shape[a]])[0] > 1
+    ]
+    if not options:
+        return None
+    axis, place = options[0]
+    (size,) = static([shape[axis]])
+    return b.concat(
+        [_on_part(b, op, data, axis - len(shape), *span) for span in ((0, size // 2), (size // 2, size))],
+        place,
+    )
+
+
+def _on_part(b: Builder, op: Op, data: list[Value], axis: int, start: int, end: int) -> Value:
+    """The op on a stretch of an axis, which counts from the end. An operand that broadcasts along it stays whole."""
+    parts = [b.slice(v, axis, start, end) if -axis <= v.rank and v.shape[axis] != 1 else v for v in data]
+    return b.like(op, *parts, *op.inputs[len(data) :])[0]

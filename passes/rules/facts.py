@@ -1,0 +1,66 @@
+"""What a rule knows of the values that it makes, beyond what intervals can show."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from onnxlower.backend import Cause
+from onnxlower.ir import INT32, DType, Operand, Range, Value, intervals
+
+from ..engine import Builder, Rule
+
+# For the rules that connect the core: an op is made from its kin only where the target lacks it.
+LACKED = (Cause.OP, Cause.DTYPE)
+# For a rule that takes an op apart, unless reshaping it is enough.
+BUT_LAYOUT = (Cause.OP, Cause.DTYPE, Cause.FORM, Cause.OPSET)
+
+
+def proved(b: Builder, value: Value, found: Range) -> Value:
+    """The rule vouches for this range, so that what it made can be lowered in turn."""
+    if value in b.space.made:
+        b.space.ranges.narrow(value, found._replace(grounds=frozenset(b.grounds)))
+    return value
+
+
+def counted(b: Builder, value: Value, low: float, high: float) -> Value:
+    """The rule vouches that these are whole numbers from `low` to `high`."""
+    return proved(b, value, intervals.whole(low, high))
+
+
+def without_nan(b: Builder, x: Value, instead: float) -> Value:
+    found = b.range(x)
+    if not found.may_be_nan:
+        return x
+    hull = intervals.union([found._replace(may_be_nan=False), intervals.exactly(instead)])
+    return proved(b, b.op("Where", b.op("Equal", x, x), x, instead), hull)
+
+
+def as_position(b: Builder, whole: Value, low: int, high: int) -> Value:
+    """Whole floats as integers within bounds. Even a NaN gives one, since it is to be an index."""
+    inside = without_nan(b, b.op("Clip", whole, min=low, max=high), low)
+    return b.cast(counted(b, inside, low, high), INT32)
+
+
+def flag(b: Builder, code: str, x: Operand, y: Operand, dtype: DType) -> Value:
+    """A comparison as 0 or 1."""
+    return b.cast(b.op(code, x, y), dtype)
+
+
+def choice(b: Builder, condition: Value, chosen: Any, other: Any, dtype: DType) -> Value:
+    """A Where between two constants."""
+    return b.op("Where", condition, b.constant(chosen, dtype), b.constant(other, dtype))
+
+
+def objects_to(b: Builder, *attributes: str) -> bool:
+    """Whether the target may have refused the op for one of these. A handler need not say for which."""
+    vague = [each for each in b.refusals if each.cause is Cause.FORM and not each.attribute and not each.role]
+    return not b.refusals or bool(vague) or any(each.attribute in attributes for each in b.refusals)
+
+
+# The rules whose ops count, or rely on the width of their type. Conversion to float16 leaves those ops alone.
+DELICATE: set[str] = set()
+
+
+def delicate(each: Rule) -> Rule:
+    DELICATE.add(each.name)
+    return each

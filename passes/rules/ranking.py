@@ -1,0 +1,112 @@
+"""ArgMax, ArgMin and TopK, by comparisons. Of equal elements the first wins, as the standard has it."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from onnxlower.backend import Cause
+from onnxlower.ir import BOOL, INT32, INT64, DType, Op, Value, axis_of, product, require, static
+
+from ..engine import Builder, rule
+from .extremes import in_reverse_order
+from .facts import counted, delicate, flag, without_nan
+from .tables import along, gathered, moved, require_room, require_table, with_axis
+
+# Up to this length every pair is compared. A longer axis goes through a sorting network.
+MAX_COMPARED_IN_PAIRS = 512
+
+
+def _counter(b: Builder, length: int) -> DType:
+    """A type that holds the positions along an axis."""
+    return b.real if length <= b.real.exact_bounds[1] else INT32 if length <= INT32.bounds[1] else INT64
+
+
+@rule("ArgMin(x)")
+def least_as_greatest(op: Op, x: Value, b: Builder) -> Value:
+    """Where the negation is greatest."""
+    return b.op("ArgMax", in_reverse_order(b, x), **op.attrs)
+
+
+@rule("ArgMax(x)", mends=Cause.OP)
+def greatest_as_least(op: Op, x: Value, b: Builder) -> Value:
+    """Where the negation is least."""
+    return b.op("ArgMin", in_reverse_order(b, x), **op.attrs)
+
+
+@delicate
+@rule("ArgMax", "ArgMin")
+def position_by_comparing(op: Op, b: Builder) -> Value:
+    """The extreme of the positions at which the extreme is reached."""
+    x, axis, last = op.input, axis_of(op), op.attr("select_last_index")
+    (length,) = static(x.shape[axis : axis + 1])
+    hit = flag(b, "Equal", x, b.reduce(f"Reduce{op.code[3:]}", x, [axis]), _counter(b, length))
+    require_table(length)
+    ranks = along(np.arange(length)[:: 1 if last else -1], axis, x.rank)
+    best = b.reduce("ReduceMax", b.mul(hit, ranks), [axis], bool(op.attr("keepdims")))
+    return b.carries(best if last else b.sub(length - 1, best), op.output)
+
+
+@rule("TopK(x, largest=0)", mends=Cause.FORM)
+def smallest_as_largest(op: Op, x: Value, b: Builder) -> list[Value]:
+    """The largest of the negation. A NaN stays last."""
+    keys = without_nan(b, x, math.inf)
+    values, places = b.like(op, in_reverse_order(b, keys), *op.inputs[1:], largest=None)
+    if keys is x:
+        return [in_reverse_order(b, values), places]
+    return [b.op("GatherElements", x, places, axis=axis_of(op)), places]
+
+
+def _ranks(b: Builder, keys: Value, length: int, dtype: DType) -> Value:
+    """For each element of each row, how many come before it in the order."""
+    own, others = with_axis(b, keys, 2), with_axis(b, keys, 1)
+    earlier = b.mul(flag(b, "Equal", own, others, dtype), np.tri(length, k=-1))
+    ranks = b.reduce("ReduceSum", b.add(flag(b, "Less", own, others, dtype), earlier), [2], keep=False)
+    return counted(b, ranks, 0, length - 1)
+
+
+def _order_by_pairs(b: Builder, keys: Value, length: int, count: int) -> Value:
+    dtype = _counter(b, length)
+    require_room(keys.shape[0], length, length)
+    hit = flag(b, "Equal", with_axis(b, _ranks(b, keys, length, dtype), 1), np.arange(count)[:, None], dtype)
+    return b.reduce("ReduceSum", b.mul(hit, np.arange(length)), [2], keep=False)
+
+
+def _order_by_network(b: Builder, keys: Value, length: int, count: int) -> Value:
+    """A bitonic sort. In each stage, every element is compared with one partner and one of the two stays."""
+    stages = (length - 1).bit_length()
+    places, lowest = np.arange(1 << stages), b.range(keys).low
+    require_table(places.size)
+    keys = b.op("Pad", keys, pads=[0, 0, 0, places.size - length], value=lowest)
+    order = b.expand(b.constant(places[None], _counter(b, places.size)), keys.shape)
+    for stage in range(stages):
+        for bit in reversed(range(stage + 1)):
+            partners = places ^ ((2 << bit) - 1 if bit == stage else 1 << bit)
+            other_keys, other_order = (gathered(b, each, partners, 1) for each in (keys, order))
+            tied = b.op("And", b.op("Equal", keys, other_keys), b.op("Less", order, other_order))
+            wins = b.op("Or", b.op("Less", other_keys, keys), tied)
+            stays = b.op("Xor", wins, b.constant(places >> bit & 1, BOOL))
+            keys, order = b.op("Where", stays, keys, other_keys), b.op("Where", stays, order, other_order)
+    return b.slice(order, 1, 0, count)
+
+
+@delicate
+@rule("TopK(x)", last_resort=True, ignores="sorted")
+def top_by_sorting(op: Op, x: Value, b: Builder) -> list[Value]:
+    """Rank a short axis by comparing every pair, and sort a long one in a network of log^2 stages."""
+    axis, rows = axis_of(op), moved(b, x, axis_of(op), -1)
+    length, count = static([x.shape[axis], op.output.shape[axis]])
+    require(count, "it picks nothing")
+    flat = b.reshape(rows, (product(rows.shape[:-1]), length))
+    keys = without_nan(b, flat, math.inf)  # so that there is an order at all
+    keys = keys if op.attr("largest", 1) else in_reverse_order(b, keys)
+    order = (_order_by_pairs if length <= MAX_COMPARED_IN_PAIRS else _order_by_network)(
+        b, keys, length, count
+    )
+    order = counted(b, order, 0, length - 1)
+    values = b.op("GatherElements", flat, b.cast(order, INT32), axis=1)
+    values, order = (
+        moved(b, b.reshape(each, (*rows.shape[:-1], count)), -1, axis) for each in (values, order)
+    )
+    return [values, b.cast(order, INT64)]

@@ -1,0 +1,172 @@
+"""Scatters, as gathers and reductions."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from onnxlower.backend import Cause
+from onnxlower.ir import (
+    BOOL,
+    INT32,
+    INT64,
+    Declined,
+    DType,
+    Op,
+    Trait,
+    Value,
+    axis_of,
+    ops,
+    product,
+    require,
+    static,
+)
+
+from ..engine import Builder, rule
+from .facts import counted, delicate
+from .indexing import row_positions, valid_positions
+from .tables import along, index_table, moved, require_room, require_table, with_axis
+
+_REDUCED_BY = {
+    "add": ("Add", "ReduceSum"),
+    "mul": ("Mul", "ReduceProd"),
+    "max": ("Max", "ReduceMax"),
+    "min": ("Min", "ReduceMin"),
+}
+
+
+@rule(Trait.SCATTERS, mends=Cause)
+def constant_scatter_as_gather(op: Op, b: Builder) -> Value | None:
+    """With constant indices, each element of the result has a known source in data or updates."""
+    data, indices, updates = op.operands
+    if indices.tensor is None or op.attr("reduction", "none") != "none":
+        return None
+    where, shape = indices.tensor.array(), static(data.shape)
+    if op.code == "ScatterND":
+        index, shape = list(np.moveaxis(where, -1, 0)), shape[: where.shape[-1]]
+    else:
+        index = list(ops.indexing.element_index(op, where))
+    count, written, row = (
+        math.prod(shape),
+        np.broadcast(*index).shape if index else (),
+        product(data.shape[len(shape) :]),
+    )
+    require(index, "its index tuples are empty")
+    require_table(count)
+    sources = np.arange(count).reshape(shape)
+    try:
+        sources[tuple(index)] = count + np.arange(math.prod(written)).reshape(written)
+    except IndexError:
+        raise Declined("an index is out of range") from None
+    both = b.concat([b.reshape(data, (count, row)), b.reshape(updates, (math.prod(written), row))], 0)
+    return b.reshape(b.op("Gather", both, index_table(b, sources.reshape(-1))), data.shape)
+
+
+def _neutral(reduction: str, dtype: DType) -> float:
+    low, high = (-math.inf, math.inf) if dtype.is_float else dtype.bounds
+    return {"add": 0, "mul": 1, "max": low, "min": high}[reduction]
+
+
+def _hits(b: Builder, places: Value, size: int) -> Value:
+    """(batch, size, updates): whether each update goes to each place."""
+    require_table(size)
+    require_room(*places.shape, size)
+    return b.op("Equal", with_axis(b, places, 1), np.arange(size)[:, None])
+
+
+def scattered(b: Builder, data: Value, places: Value, updates: Value, reduction: str = "none") -> Value:
+    """Of data (batch, size, width), places (batch, count) and updates (batch, count, width). The last update wins."""
+    (batch, size, width), count = static(data.shape), static(places.shape)[1]
+    hits = _hits(b, places, size)
+    if reduction == "none":
+        dtype = b.real if size + count <= b.real.exact_bounds[1] else INT32
+        last = b.reduce("ReduceMax", b.mul(b.cast(hits, dtype), size + np.arange(count)), [2])
+        sources = b.cast(b.op("Max", last, np.arange(size)[:, None]), INT32)
+        both = b.concat([data, updates], 1)
+        if batch == 1:
+            return b.op("Gather", both, b.reshape(sources, (size,)), axis=1)
+        return b.op("GatherElements", both, b.expand(sources, data.shape), axis=1)
+    require(
+        reduction in _REDUCED_BY and data.dtype is not BOOL, "its reduction is unknown, or is one of booleans"
+    )
+    if data.dtype.is_float and reduction in ("add", "mul"):
+        b.rounds()
+    if reduction == "add" and data.dtype.is_float and b.range(updates).finite:
+        return b.add(data, b.op("MatMul", b.cast(hits, data.dtype), updates))
+    require_room(batch, size, count, width)
+    terms = b.op("Where", with_axis(b, hits, 3), with_axis(b, updates, 1), _neutral(reduction, data.dtype))
+    combine, reduce_all = _REDUCED_BY[reduction]
+    return b.op(combine, data, b.reduce(reduce_all, terms, [2], keep=False))
+
+
+@delicate
+@rule("ScatterND(data, _, updates)", mends=Cause, last_resort=True, within=2)
+def scatter_rows_by_comparing(op: Op, data: Value, updates: Value, b: Builder) -> Value:
+    """Compare each row's number with every index, to find the updates that reach it."""
+    require(0 not in (*data.shape, *updates.shape), "the tensor is empty")
+    places, rows = row_positions(b, op)
+    count, width = product(places.shape), product(updates.shape[places.rank :])
+    operands = (
+        b.reshape(data, (1, rows, width)),
+        b.reshape(places, (1, count)),
+        b.reshape(updates, (1, count, width)),
+    )
+    return b.reshape(scattered(b, *operands, op.attr("reduction", "none")), data.shape)
+
+
+@delicate
+@rule("(ScatterElements | Scatter)(data, indices, updates)", mends=Cause, last_resort=True, within=2)
+def scatter_elements_by_comparing(op: Op, data: Value, indices: Value, updates: Value, b: Builder) -> Value:
+    """Along the axis, compare each position with every index. What the indices do not cover is joined on again."""
+    require(0 not in (*data.shape, *updates.shape), "the tensor is empty")
+    axis, rests = axis_of(op), []
+    for other, (have, used) in enumerate(zip(static(data.shape), static(indices.shape), strict=True)):
+        if other != axis and have != used:
+            data, rest = b.split(data, other, [used, have - used])
+            rests.append((other, rest))
+    places = valid_positions(b, indices, static([data.shape[axis]])[0])
+    data, places, updates = (moved(b, each, axis, -1) for each in (data, places, updates))
+    batch = product(data.shape[:-1])
+    made = scattered(
+        b,
+        b.reshape(data, (batch, data.shape[-1], 1)),
+        b.reshape(places, (batch, places.shape[-1])),
+        b.reshape(updates, (batch, places.shape[-1], 1)),
+        op.attr("reduction", "none"),
+    )
+    result = moved(b, b.reshape(made, data.shape), -1, axis)
+    for other, rest in reversed(rests):
+        result = b.concat([result, rest], other)
+    return result
+
+
+def written_from(
+    b: Builder, cache: Value, update: Value, starts: Value, axis: int, circular: bool = False
+) -> Value:
+    """The cache with the update written along an axis, from one start for each item of the batch."""
+    size, count = static([cache.shape[axis], update.shape[axis]])
+    starts = counted(b, b.cast(b.op("Clip", starts, min=0, max=size), INT32), 0, size)
+    offsets = b.sub(
+        along(np.arange(size), axis, cache.rank),
+        b.reshape(starts, (product(starts.shape), *[1] * (cache.rank - 1))),
+    )
+    offsets = b.op("Mod", offsets, size) if circular else offsets
+    places = b.op("Clip", offsets, min=0, max=count - 1)
+    if count > 1 and product(starts.shape) == 1:
+        update = b.op("Gather", update, b.reshape(places, (size,)), axis=axis)
+    elif count > 1:
+        update = b.op("GatherElements", update, b.expand(places, cache.shape), axis=axis)
+    return b.op("Where", b.op("Equal", places, offsets), update, cache)
+
+
+@delicate
+@rule("TensorScatter(cache, update, optional(starts), mode=mode)", mends=Cause)
+def cache_update_as_choice(
+    op: Op, cache: Value, update: Value, starts: Value | None, mode: str, b: Builder
+) -> Value:
+    """Each position of the cache takes the update's element if one lands there."""
+    require(0 not in (*cache.shape, *update.shape), "the tensor is empty")
+    starts, circular = starts or b.constant([0], INT64), mode == "circular"
+    starts = b.op("Mod", starts, static([cache.shape[axis_of(op)]])[0]) if circular else starts
+    return written_from(b, cache, update, starts, axis_of(op), circular)
