@@ -306,4 +306,4 @@ def type_string(type_: Type | DType | None) -> str | None:
 
 
 def standard_op_types() -> set[str]:
-    return {schema.name for schema in onnx.defs.get_all_schemas()}
+    return {schema.name for schema in onnx.defs.get_all_schemas() if not schema.domain}

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
 
-from onnxlower.ir import DType, Formal, Op, TensorType, every_version
+from onnxlower.ir import DType, Formal, Op, TensorType, Trait, Value, every_version
 
 from ..flat_gather import FLAT_GATHER
 from ..handler import BackendHandler
@@ -54,6 +54,7 @@ class TableHandler(BackendHandler):
     non_negative_indices: frozenset[str] = frozenset()
     compile_barriers: frozenset[str] = frozenset()
     cpu_stream_for_float64: bool = False
+    quantized_inputs: bool = True  # whether a DequantizeLinear may read an input of the model
     route_table: Mapping[str, Route] = field(default_factory=dict)
     rules: Sequence[Any] = ()
 
@@ -90,7 +91,14 @@ class TableHandler(BackendHandler):
                         limit=(0, math.inf),
                     ),
                 )
+        if not self.quantized_inputs and op.code == "DequantizeLinear" and self._enters(op.input, around):
+            found += (Refusal(Cause.FORM, "it reads integers that no QuantizeLinear made", role="x"),)
         return (*found, *self._overflows(op, around)) if self.computed_as else found
+
+    def _enters(self, value: Value, around: Surroundings) -> bool:
+        while (op := around.producer(value)) and op.has(Trait.RESHAPES):
+            value = op.input
+        return op is None and value.tensor is None
 
     def _judge(self, op: Op, around: Surroundings) -> Iterator[Refusal]:
         constants = {value for value in op.operands if self.is_constant(value, around)}

@@ -313,8 +313,9 @@ def _pools(d: Draw) -> Instance:
 def _max_pool_ranges(op: Op, of: Lookup) -> list[Range]:
     a = of(op.input)  # a window that is all padding, NaN or -inf gives the lowest finite value
     padded = any(op.attr("pads", ())) or op.attr("ceil_mode") or op.attr("auto_pad").startswith("SAME")
-    places = positions(product(op.input.shape))
-    if a.finite and not padded:
+    written, places = as_written(op), positions(product(op.input.shape))
+    thin = all(pad < size for pad, size in zip(written.pads, written.kernel * 2, strict=True))
+    if a.finite and (not padded or (thin and written.reach == written.kernel)):
         return [a, places]
     return [union([a, exactly(op.input.dtype.bounds[0])])]
 

@@ -6,13 +6,26 @@ a circle where an op turns up under itself, and remembers what it has found for 
 
 from __future__ import annotations
 
+import math
 from bisect import bisect
 from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from onnxlower.backend import Cause, Costs, Refusal, form_of
-from onnxlower.ir import Declined, InputError, Misspelt, Module, NeedsOpset, Op, Trait, Value, live
+from onnxlower.ir import (
+    Declined,
+    InputError,
+    Misspelt,
+    Module,
+    NeedsOpset,
+    Op,
+    OpKind,
+    Trait,
+    Value,
+    element_dtype,
+    live,
+)
 
 from .attempts import Rewrite, attempt, splice
 from .builder import Builder
@@ -28,6 +41,7 @@ from .workspace import Node
 MAX_DEPTH = 24
 MAX_SEARCHES_PER_OP = 2_000
 MAX_OPS_PER_OP = 200_000
+_LACKED_SURCHARGE = 0.5
 # Rules care about a bound only by which of the types can hold it.
 _TELLING_BOUNDS = (0, 1, 2**7, 2**8, 2**11, 2**15, 2**16, 2**23, 2**24, 2**31, 2**53, 2**63, 1e38)
 
@@ -111,6 +125,7 @@ class _Search:
         self.costs = self.legality.handler or Costs()
         self.ways: dict[Hashable, Way] = {}
         self.asking_facts: set[Hashable] = set()  # forms whose answer depends on the operands' ranges
+        self.lacked: dict[OpKind, bool] = {}
         self.turn = _Turn()
 
     def takes_up(self, node: Node) -> bool:
@@ -158,13 +173,17 @@ class _Search:
     def _solved(self, op: Op, refusals: list[Refusal], ways: dict[Hashable, Way]) -> Solution | DeadEnd:
         """The answer from memory if that still works, else from a search. A way found goes into `ways`."""
         turn, space = self.turn, self.b.space
-        form = form_of(op, self._is_constant)
+        form = self._form(op, refusals)
         key = self._key(op, form)
         if (way := self.ways.get(key) or turn.ways.get(key)) and (made := self._followed(way, op, refusals)):
             return Solution(made, way)
-        if key in turn.dead_ends:
-            turn.cuts += key in turn.provisional
-            return turn.dead_ends[key]
+        exact = (
+            key,
+            form_of(op, self._is_constant),
+        )  # a way is checked as it is followed, but a dead end is not
+        if exact in turn.dead_ends:
+            turn.cuts += exact in turn.provisional
+            return turn.dead_ends[exact]
         facts, cuts, provisional = space.facts_asked, turn.cuts, len(turn.provisional)
         found = self._searched(op, refusals)
         if space.facts_asked > facts:
@@ -175,9 +194,19 @@ class _Search:
             while len(turn.provisional) > provisional:  # they took it that this op has no way
                 turn.dead_ends.pop(turn.provisional.pop(), None)
         else:
-            turn.dead_ends[key] = found
-            turn.provisional += [key] * (turn.cuts > cuts)
+            turn.dead_ends[key, exact[1]] = found
+            turn.provisional += [(key, exact[1])] * (turn.cuts > cuts)
         return found
+
+    def _form(self, op: Op, refusals: list[Refusal]) -> Hashable:
+        """How an elementwise op is made from others depends neither on its shape nor on just any constant."""
+        if not op.has(Trait.ELEMENTWISE) or any(
+            each.cause not in (Cause.OP, Cause.DTYPE) for each in refusals
+        ):
+            return form_of(op, self._is_constant)
+        operands = [v and (element_dtype(v.type), v.tensor is None, _telling(v.scalar)) for v in op.inputs]
+        ranks = [len(value.known_shape or ()) for value in op.operands]
+        return op.kind, op.attrs.key, *operands, *ranks
 
     def _is_constant(self, value: Value) -> bool:
         handler = self.legality.handler
@@ -243,10 +272,14 @@ class _Search:
         return DeadEnd(declines)
 
     def _closes_a_circle(self, here: Ancestor) -> bool:
+        return self._comes_back(here.lacked) or any(
+            each.signature == here.signature for each in self.turn.ancestors
+        )
+
+    def _comes_back(self, code: str) -> bool:
         """An op that the target lacks may become itself in another form, but not by way of another such op."""
         lacked = [each.lacked for each in self.turn.ancestors if each.lacked]
-        comes_back = bool(here.lacked) and here.lacked in lacked and lacked[-1] != here.lacked
-        return comes_back or any(each.signature == here.signature for each in self.turn.ancestors)
+        return code in lacked and lacked[-1] != code
 
     def _rules(self, op: Op, refusals: list[Refusal], tiers: Sequence[RuleSet]) -> list[Rule]:
         causes = {each.cause for each in refusals}
@@ -271,7 +304,7 @@ class _Search:
                     started.append((each, made))
             except Declined as declined:
                 self._declined(each, declined, declines)
-        estimates = {each: self._cost(made) if len(started) > 1 else 0.0 for each, made in started}
+        estimates = {each: self._estimate(made) if len(started) > 1 else 0.0 for each, made in started}
         best, least = None, float("inf")
         for each, made in sorted(started, key=lambda pair: estimates[pair[0]]):
             if estimates[each] >= least:  # lowering an op further hardly ever makes it cheaper
@@ -288,6 +321,16 @@ class _Search:
     def _cost(self, made: Rewrite) -> float:
         return sum(map(self.costs.cost, made.ops))
 
+    def _estimate(self, made: Rewrite) -> float:
+        """What a rewrite will cost once it is legal. An op that the target lacks becomes at least one dearer op."""
+        lacked = [op for op in made.ops if self._lacks(op)]
+        return self._cost(made) + _LACKED_SURCHARGE * sum(map(self.costs.cost, lacked))
+
+    def _lacks(self, op: Op) -> bool:
+        if op.kind not in self.lacked:
+            self.lacked[op.kind] = any(e.cause is Cause.OP for e in self.legality.refusals(op, self.b.space))
+        return self.lacked[op.kind] and op.kind.code not in self.bridges
+
     def _attempt(self, each: Rule, op: Op, refusals: list[Refusal]) -> Rewrite | None:
         self.b.objections = (op, refusals)
         return attempt(each, op, self.b, lowering=True)
@@ -300,6 +343,9 @@ class _Search:
 
     def _legalised(self, each: Rule, made: Rewrite) -> Solution:
         ways: list[Way] = []
+        if circling := next((op for op in made.ops if self._lacks(op) and self._comes_back(op.code)), None):
+            self.turn.cuts += 1  # found before any work is spent on its other ops
+            raise _blocked(circling, [Refusal(Cause.OP)], DeadEnd([]))
 
         def next_step(new: Op, objections: list[Refusal]) -> Rewrite:
             found = self._solved(new, objections, self.turn.ways)
@@ -336,6 +382,13 @@ class _Search:
         made.results = [value and aliases.get(value, value) for value in made.results]
         made.ops = live(ops, filter(None, made.results)) if made.inner_rules else ops
         return made
+
+
+def _telling(number: Any) -> Hashable:
+    """Rules single out the small whole numbers and halves."""
+    if isinstance(number, int | float) and not math.isnan(number):
+        return repr(number) if math.isinf(number) or (abs(number) <= 16 and 2 * number % 1 == 0) else "number"
+    return None
 
 
 def _blocked(op: Op, refusals: list[Refusal], dead_end: DeadEnd) -> Blocked:

@@ -105,9 +105,9 @@ def _retype(op: Op, b: Builder, narrow: bool) -> Sequence[Value | None] | None:
     for variable, source in wrong.items():
         options = [each for each in destinations(b.run, source) if takes(handler, op, variable, each)]
         if not options and not handler.supported_dtypes(op.code, op.kind.operand(0).role):
-            options = [b.real] * (
-                source is not b.real and not is_index(op, variable)
-            )  # where rules can take the op apart
+            wide = source.is_integer and handler.is_dtype_supported("Add", "A", DOUBLE)
+            options = [each for each in (b.real, *[DOUBLE] * wide) if each is not source]
+            options *= not is_index(op, variable)  # in a float, rules can take the op apart
         if narrow and source is DOUBLE and FLOAT in options:
             b.rounds()
             if huge := next(

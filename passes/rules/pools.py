@@ -266,7 +266,7 @@ def average_pool_as_reduction(op: Op, x: Value, b: Builder) -> Value:
     return _as_mean_of(b, op, _window_means(b, op, x), math.prod(op.attr("kernel_shape")))
 
 
-@rule("LpPool(x, p=p)", rounds=True, within=4)
+@rule("LpPool(x, p=p)", mends=Cause, rounds=True, within=4)
 def lp_pool_as_average(op: Op, x: Value, p: int, b: Builder) -> Value:
     """The p-th root of the window's size times its mean of |x|^p."""
     found = _covered(op)

@@ -11,7 +11,7 @@ from onnxlower.backend import Cause
 from onnxlower.ir import DOUBLE, FLOAT, INT32, NO_SIGNED_ZEROS, Declined, DType, Op, Value, require
 
 from ..engine import Builder, rule
-from .facts import LACKED, choice, delicate
+from .facts import DELICATE, LACKED, choice, delicate
 from .precision import is_half, smallest_normal
 
 _MAX_SQUARED_EXPONENT = 16
@@ -42,6 +42,14 @@ def reciprocal_as_division(x: Value, b: Builder) -> Value:
     return b.div(1, x)
 
 
+def _has_to_round_correctly(b: Builder, x: Value) -> bool:
+    """A quotient that a quantizer rounds to a step is worth float64, if the target has that."""
+    decides = b.root and b.root.origin and not DELICATE.isdisjoint(b.root.origin.rules)
+    return bool(
+        decides and x.dtype is FLOAT and b.handler and b.handler.is_dtype_supported("Mul", "A", DOUBLE)
+    )
+
+
 @rule("Div(x, y)", rounds=True, within=4, mends=Cause.OP)
 def division_as_product(x: Value, y: Value, b: Builder) -> Value:
     """x / y = x (1 / y). A y so small that its reciprocal would overflow is scaled up first."""
@@ -49,6 +57,8 @@ def division_as_product(x: Value, y: Value, b: Builder) -> Value:
         not (b.range(x).integral and b.range(y).integral),
         "a whole quotient could come out just below itself, and then be truncated",
     )
+    if _has_to_round_correctly(b, x):
+        return b.cast(b.mul(b.cast(x, DOUBLE), b.op("Reciprocal", b.cast(y, DOUBLE))), x.dtype)
     tiny, found = smallest_normal(x.dtype), b.range(y)
     if found.integral or found.low >= tiny or found.high <= -tiny:
         return b.mul(x, b.op("Reciprocal", y))

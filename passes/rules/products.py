@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from functools import reduce
+from collections.abc import Callable
+from functools import partial, reduce
 
 import numpy as np
 
@@ -197,26 +198,31 @@ def einsum_as_matmuls(op: Op, b: Builder) -> Value:
     return b.transpose(total, [labels.index(label) for label in result])
 
 
-@rule("MatMul(left, right)", mends=Cause.OP, rounds=True, within=2)
-def matmul_as_gemm(op: Op, left: Value, right: Value, b: Builder) -> Value:
-    """The batch joins the rows if the right side has none. Else there is one Gemm for each item of it."""
-    left = left if left.rank > 1 else with_axis(b, left, 0)
-    right = right if right.rank > 1 else with_axis(b, right, 1)
-    batch, zero = broadcast(left.shape[:-2], right.shape[:-2]), [0] if b.opset < 11 else None
-    if product(right.shape[:-2]) == 1:
-        rows = b.reshape(left, (product(left.shape[:-1]), left.shape[-1]))
-        return b.reshape(b.op("Gemm", rows, b.reshape(right, right.shape[-2:]), zero), op.output.shape)
-    (count,) = static([product(batch)])
+def _item_by_item(b: Builder, op: Op, multiply: Callable[[Value, Value], Value]) -> Value:
+    """A MatMul by products of plain matrices."""
+    left, right = _as_batches(b, *op.operands)
+    (count,) = static(left.shape[:1])
     require(0 < count <= MAX_BRANCHES, f"it would take more than {MAX_BRANCHES} branches")
+    sides = [
+        b.split(b.reshape(x, (count * x.shape[1], x.shape[2])), 0, static(x.shape[1:2]) * count)
+        for x in (left, right)
+    ]
+    return b.reshape(b.concat(list(map(multiply, *sides)), 0), op.output.shape)
 
-    def items(x: Value) -> list[Value]:
-        rows, columns = static(x.shape[-2:])
-        return b.split(
-            b.reshape(b.expand(x, (*batch, rows, columns)), (count * rows, columns)), 0, [rows] * count
-        )
 
-    products = [b.op("Gemm", *pair, zero) for pair in zip(items(left), items(right), strict=True)]
-    return b.reshape(b.concat(products, 0), op.output.shape)
+@rule("MatMul", mends=Cause.OP, rounds=True, within=2)
+def matmul_as_gemm(op: Op, b: Builder) -> Value:
+    """The batch joins the rows if the right side has none. Else there is one Gemm for each item of it."""
+    return _item_by_item(b, op, lambda left, right: b.op("Gemm", left, right, [0] if b.opset < 11 else None))
+
+
+@rule("MatMul(left, right)", mends=Cause.LAYOUT, last_resort=True, within=2)
+def matmul_item_by_item(op: Op, left: Value, right: Value, b: Builder) -> Value | None:
+    """For a target whose MatMul has no batch."""
+    if max(left.rank, right.rank) < 3 or layout_of(b).min_rank > 2:
+        return None
+    rounds_floats(op, b)
+    return _item_by_item(b, op, partial(b.op, "MatMul"))
 
 
 @rule("MatMul(left, right)", mends=Cause.OP, within=2)

@@ -194,11 +194,12 @@ def scan_by_doubling(op: Op, b: Builder) -> Value:
     rounds_floats(op, b)
     before, length, after = static(around(op.input.shape, axis_of(op)))
     code, neutral = ("Add", 0) if op.code == "CumSum" else ("Mul", 1)
+    backwards = op.attr("reverse")
 
     def shifted(rows: Value, by: int) -> Value:
         if by >= length:
             return b.expand(b.constant(neutral, rows.dtype), rows.shape)
-        start, pads = (by, [0, 0, 0, 0, by, 0]) if op.attr("reverse") else (0, [0, by, 0, 0, 0, 0])
+        start, pads = (by, [0, 0, 0, 0, by, 0]) if backwards else (0, [0, by, 0, 0, 0, 0])
         return b.op("Pad", b.slice(rows, 1, start, start + length - by), pads=pads, value=neutral)
 
     rows = b.reshape(op.input, (before, length, after))

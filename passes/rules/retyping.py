@@ -14,6 +14,7 @@ from onnxlower.ir import (
     Value,
     axis_of,
     intervals,
+    is_static,
     type_string,
 )
 
@@ -137,10 +138,11 @@ def _entering(b: Builder) -> Callable[[Value, DType], Value]:
 
 def carrier_of(b: Builder, value: Value, dtype: DType, inside: Collection[Value] = ()) -> Value:
     """`value` as `dtype`, for an op whose result is cast back. So a carried integer zero may be -0.0."""
-    bridge = b.producer(value, "Cast")
+    viewed = value.known_shape is not None and is_static(value.shape) and not inside
+    bridge = b.producer(b.unreshaped(value) if viewed else value, "Cast")
     if bridge and bridge.input.type and bridge.input.dtype is dtype:
         if value in inside or (not value.dtype.is_float and b.fits(bridge.input, value.dtype)):
-            return bridge.input
+            return bridge.input if bridge.output is value else b.reshape(bridge.input, value.shape)
     return b.cast(value, dtype)
 
 

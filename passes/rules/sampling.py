@@ -190,6 +190,11 @@ class _Bins(NamedTuple):
     counts: Value  # (regions, 1): of samples in each bin
 
 
+def _needs_border(b: Builder, image: Value) -> bool:
+    """A weight of 0 does not hide an infinity, so such samples read a pixel of 0 that is added at the end."""
+    return not b.range(image).finite
+
+
 def _bins(b: Builder, op: Op, start: Value, end: Value, size: int, count: int) -> _Bins:
     """The samples of a RoiAlign along one axis. One outside the image, or beyond its bin's number, has no weight."""
     length = b.sub(end, start)
@@ -209,7 +214,10 @@ def _bins(b: Builder, op: Op, start: Value, end: Value, size: int, count: int) -
     used = flag(b, "Equal", x, b.op("Clip", x, min=-1, max=size), x.dtype)
     used = b.mul(used, flag(b, "Less", turns, samples, x.dtype)) if adapts else used
     taps = _clamped(b, _interpolating(b, x, "linear", 0, size - 1), size)
-    return _Bins(taps._replace(weights=b.mul(taps.weights, used)), divisor)
+    places = taps.places
+    if _needs_border(b, op.input):
+        places = counted(b, b.add(b.mul(b.sub(places, size), b.cast(used, INT32)), size), 0, size)
+    return _Bins(_Taps(places, b.mul(taps.weights, used)), divisor)
 
 
 @delicate
@@ -234,7 +242,8 @@ def roi_align_as_sampling(
         _Taps(*(with_axis(b, v, place) for v in each.taps if v)) for each, place in ((rows, 3), (columns, 2))
     ]
     chosen = b.reshape(valid_positions(b, items, static(image.shape[:1])[0]), (regions, 1, 1))
-    terms = _weighed_taps(b, image, chosen, axes)
+    source = with_padding(b, image, (0, 0, 1, 1)) if _needs_border(b, image) else image
+    terms = _weighed_taps(b, source, chosen, axes)
     high, wide = (size // count for size, count in zip(static(terms.shape[2:4]), counts, strict=True))
     code = (
         "ReduceSum" if mode == "avg" else "ReduceMax"

@@ -270,6 +270,17 @@ def on_another_axis(op: Op, b: Builder) -> list[Value | None] | None:
     if len(axes) != 1 or not any(e.attribute == "axis" or not (e.role or e.attribute) for e in b.refusals):
         return None
     rest = list(op.inputs[len(data) :])
+    rank = max(
+        [
+            rank,
+            *(
+                int(min(e.limit)) + 1
+                for e in b.refusals
+                if e.attribute == "axis" and e.limit and min(e.limit) > 0
+            ),
+        ]
+    )
+    data = [b.reshape(each, (*each.shape, *[1] * (rank - each.rank))) for each in data]
     if op.code == "Gather":
         rest = [b.reshape(op.operands[1], [product(op.operands[1].shape)])]
     for place in (each for each in reversed(range(rank)) if each != axes[0]):

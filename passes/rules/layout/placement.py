@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import replace
 from functools import lru_cache
 from typing import NamedTuple, TypeVar
 
 from onnxlower.backend import Cause, Layout
-from onnxlower.ir import Declined, Dim, Shape, Value, product
+from onnxlower.ir import Declined, Dim, Shape, Trait, Value, product
 
 from ...engine import Builder
 from .views import refine
@@ -35,7 +36,26 @@ class Placement(NamedTuple):
 
 
 def layout_of(b: Builder) -> Layout:
-    return b.handler.layout if b.handler else Layout()
+    """The target's layout, with the ranks that it has just asked of the op's first operand."""
+    layout = b.handler.layout if b.handler else Layout()
+    if b.objections is None or b.objections[0] is not b.root:
+        return layout
+    op, refusals = b.objections
+    first = {
+        op.kind.operand(0).role,
+        op.kind.result(0).role,
+        *[op.kind.operand(1).role] * op.has(Trait.CONTRACTS),
+    }
+    for each in refusals:
+        if (
+            each.cause is Cause.LAYOUT
+            and each.role in first
+            and each.axis is None
+            and isinstance(each.limit, tuple)
+        ):
+            low, high = max(each.limit[0], layout.min_rank), min(each.limit[1], layout.ranks[1])
+            layout = replace(layout, min_rank=int(low), max_rank=None if math.isinf(high) else int(high))
+    return layout
 
 
 def free_axes(layout: Layout) -> int:

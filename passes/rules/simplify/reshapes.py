@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from onnxlower.backend import Cause
 from onnxlower.ir import Op, Trait, Value, having, is_static, permutation, quantized_axis
 
 from ...engine import Builder, rule
@@ -30,7 +31,8 @@ def cast_through_reshape(first: Op, reshape: Op, cast: Op, b: Builder) -> Value 
     """A Reshape does not keep two Casts from cancelling."""
     before = len(b.ops)
     direct = b.recast(first.output, cast.output.dtype)
-    return b.like(reshape, direct, reshape.inputs[1])[0] if direct and len(b.ops) == before else None
+    pays = len(b.ops) == before or not b.accepts(cast.output, Cause.DTYPE)
+    return b.like(reshape, direct, reshape.inputs[1])[0] if direct and pays else None
 
 
 @rule("Transpose")
@@ -101,3 +103,12 @@ def view_of_quantized_weights(dequantize: Op, view: Op, b: Builder) -> Value | N
     axis = None if axis is None else axis_after(view, axis)
     moved = b.like(view, dequantize.input, *view.inputs[1:])[0]
     return applied(b, dequantize, [moved], axis) if moved.tensor else None
+
+
+@rule("(Cast | DequantizeLinear)(view := Reshape(source, ...), ...)")
+def widen_before_reshape(op: Op, view: Op, source: Value, b: Builder) -> Value | None:
+    """Where the target cannot reshape a mask or quantized integers, it reshapes what they become."""
+    if b.accepts(view.output, Cause.DTYPE) or not b.producer(source) or quantized_axis(op) is not None:
+        return None
+    made = b.like(view, b.like(op, source, *op.inputs[1:])[0], *view.inputs[1:])[0]
+    return made if b.accepts(made, Cause.DTYPE) else None

@@ -1,0 +1,59 @@
+"""A target that has an op, but not in every form, gets it in a form that it has."""
+
+import pytest
+from small_targets import faults, limiting
+
+POOLS, REDUCTIONS = "MaxPool AveragePool LpPool", "ReduceSum ReduceMax ReduceMean ReduceL2"
+ALONG_AN_AXIS = "Softmax LogSoftmax ArgMax TopK CumSum Concat Split Gather GatherElements ScatterElements"
+LIMITS = [
+    (f"Conv ConvTranspose {POOLS}", "attributes.dilations = 1"),
+    (f"Conv ConvTranspose {POOLS}", "attributes.strides = 1"),
+    (f"Conv ConvTranspose {POOLS}", "attributes = { pads = 0, auto_pad = 'NOTSET' }"),
+    (f"Conv {POOLS}", "attributes.auto_pad = 'VALID SAME_UPPER'"),
+    (f"Conv ConvTranspose {POOLS}", "attributes.kernel_shape = { max = 2 }"),
+    ("Conv ConvTranspose", "attributes.group = 1"),
+    ("Conv ConvTranspose", "attributes.group = { max = 2 }"),
+    ("Conv ConvTranspose", "operands = 2"),
+    ("Conv ConvTranspose", "sizes = { X.1 = { max = 2 }, Y.1 = { max = 1 } }"),
+    ("Conv MaxPool", "sizes.X.2 = { max = 4 }"),
+    (f"Conv ConvTranspose {POOLS}", "ranks.X = 4"),
+    (POOLS, "attributes.ceil_mode = 0"),
+    ("AveragePool", "attributes.count_include_pad = 1"),
+    ("AveragePool", "attributes.count_include_pad = 0"),
+    ("MaxPool", "results = 1"),
+    ("Pad", "attributes.mode = 'constant'"),
+    ("Pad", "attributes.mode = 'reflect'"),
+    ("Pad", "attributes.pads = { min = 0, max = 1 }"),
+    (f"{REDUCTIONS} ArgMax ArgMin", "attributes.keepdims = 0"),
+    (f"{REDUCTIONS} ArgMax ArgMin", "attributes.keepdims = 1"),
+    (REDUCTIONS, "attributes.axes = -1"),
+    (REDUCTIONS, "lengths.axes = 1"),
+    (REDUCTIONS, "sizes.data.0 = { max = 2 }"),
+    (ALONG_AN_AXIS, "attributes.axis = -1"),
+    (ALONG_AN_AXIS, "attributes.axis = 0"),
+    (ALONG_AN_AXIS, "attributes.axis = 1"),
+    ("ArgMax", "attributes.select_last_index = 0"),
+    ("TopK", "attributes.largest = 1"),
+    ("CumSum", "attributes = { reverse = 0, exclusive = 0 }"),
+    ("Slice", "attributes.steps = 1"),
+    ("Slice", "attributes.steps = { min = 1 }"),
+    ("Slice", "lengths.starts = 1"),
+    ("Concat Sum Max Min Mean", "operands = { max = 2 }"),
+    ("Split", "results = 2"),
+    ("Add Mul Less Where", "conditions = 'no_broadcasting'"),
+    ("Add Relu Softmax", "sizes = { C.-1 = { max = 2 }, Y.-1 = { max = 2 }, output.0 = { max = 2 } }"),
+    ("MatMul", "sizes = { A.-1 = { max = 2 }, B.-1 = { max = 2 } }"),
+    ("MatMul", "ranks = { A = 3, B = 3 }"),
+    ("MatMul", "ranks = { A = 2, B = 2 }"),
+    ("Gemm", "attributes = { transA = 0, transB = 1, alpha = 1.0, beta = 1.0 }"),
+    ("Resize", "attributes.mode = 'nearest'"),
+    ("Resize", "attributes.coordinate_transformation_mode = 'align_corners'"),
+    ("ScatterND", "attributes.reduction = 'none'"),
+]
+
+
+@pytest.mark.parametrize(("codes", "limits"), LIMITS)
+def test_an_op_arrives_in_a_form_that_the_target_has(codes, limits):
+    outcomes = [faults(code, limiting(codes, limits), 10) for code in codes.split()]
+    assert sum(lowered for _, lowered in outcomes)
+    assert not (found := [each for found, _ in outcomes for each in found]), found[0]
