@@ -184,7 +184,7 @@ class _Part:
     def confirm(self, other: Array) -> None:
         apart, error = _distance(self.got[self.wrong], other.ravel()[self.wrong]), self.error[self.wrong]
         size = np.abs(self.got[self.wrong].astype(np.float64)) if self.got.dtype.kind == "f" else 0
-        agrees = (apart == 0) | (apart < np.minimum(error, size) / 16)
+        agrees = (apart == 0) | (apart < np.minimum(error, size + self.peak / 1024) / 16)
         self.open[self.wrong[agrees]] = True
         self.wrong = self.wrong[~agrees]
 

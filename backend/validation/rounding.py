@@ -152,7 +152,11 @@ class _Noisy(Twin):
                 self.op("ReduceMax", self.op("Abs", self.widened(op.input)), keepdims=0),
             )
             noisy = self.as_type(
-                self.add(wide, self.mul(self.uniform(wide, -relative, relative), peak)), value.dtype
+                self.add(
+                    wide,
+                    self.mul(self.uniform(wide, -relative, relative), self.mul(peak, math.sqrt(_terms(op)))),
+                ),
+                value.dtype,
             )
         if op.has(Trait.CANCELS) or not op.kind.standard:  # of a user's op, nothing better is known
             wide = self.widened(noisy)

@@ -10,11 +10,15 @@ import math
 from bisect import bisect
 from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import groupby, takewhile
 from typing import Any, NamedTuple
 
 from onnxlower.backend import Cause, Costs, Refusal, form_of
 from onnxlower.ir import (
+    BOOL,
     Declined,
+    DType,
     InputError,
     Misspelt,
     Module,
@@ -35,12 +39,15 @@ from .journal import Decline
 from .legality import Legality, is_stale
 from .rules import Rule, RuleSet
 from .run import Run
+from .scratch import arithmetic_dtypes
 from .workspace import Node
 
 # Limits on the search for one op. The longest way among the built-in rules is about half as deep.
 MAX_DEPTH = 24
 MAX_SEARCHES_PER_OP = 2_000
+MAX_WASTED_OPS = 20_000
 MAX_OPS_PER_OP = 200_000
+_MAX_ALIEN_DEPTH = 3
 _LACKED_SURCHARGE = 0.5
 # Rules care about a bound only by which of the types can hold it.
 _TELLING_BOUNDS = (0, 1, 2**7, 2**8, 2**11, 2**15, 2**16, 2**23, 2**24, 2**31, 2**53, 2**63, 1e38)
@@ -97,7 +104,9 @@ class Blocked(Declined):
 
 class Ancestor(NamedTuple):
     signature: Hashable
-    lacked: str  # its code, if the target has no form of that op at all
+    code: str
+    lacked: bool  # whether the target has no form of that op at all
+    alien: bool  # whether it computes in a type in which the target does not
 
 
 @dataclass
@@ -110,6 +119,7 @@ class _Turn:
     provisional: list[Hashable] = field(default_factory=list)  # dead ends that a cut circle had a part in
     cuts: int = 0
     searches: int = 0
+    wasted: int = 0  # ops that were made for ways which then failed
 
 
 @dataclass
@@ -127,6 +137,13 @@ class _Search:
         self.asking_facts: set[Hashable] = set()  # forms whose answer depends on the operands' ranges
         self.lacked: dict[OpKind, bool] = {}
         self.turn = _Turn()
+
+    @cached_property
+    def native(self) -> set[DType]:
+        handler = self.legality.handler
+        if (key := ("native", id(handler))) not in self.run.memo:
+            self.run.memo[key] = arithmetic_dtypes(handler) if handler else set()
+        return set(self.run.memo[key])
 
     def takes_up(self, node: Node) -> bool:
         return self.wanted(node.op) and self.legality.refuses(node, self.run)
@@ -177,13 +194,9 @@ class _Search:
         key = self._key(op, form)
         if (way := self.ways.get(key) or turn.ways.get(key)) and (made := self._followed(way, op, refusals)):
             return Solution(made, way)
-        exact = (
-            key,
-            form_of(op, self._is_constant),
-        )  # a way is checked as it is followed, but a dead end is not
-        if exact in turn.dead_ends:
-            turn.cuts += exact in turn.provisional
-            return turn.dead_ends[exact]
+        if key in turn.dead_ends:
+            turn.cuts += key in turn.provisional
+            return turn.dead_ends[key]
         facts, cuts, provisional = space.facts_asked, turn.cuts, len(turn.provisional)
         found = self._searched(op, refusals)
         if space.facts_asked > facts:
@@ -194,8 +207,8 @@ class _Search:
             while len(turn.provisional) > provisional:  # they took it that this op has no way
                 turn.dead_ends.pop(turn.provisional.pop(), None)
         else:
-            turn.dead_ends[key, exact[1]] = found
-            turn.provisional += [(key, exact[1])] * (turn.cuts > cuts)
+            turn.dead_ends[key] = found
+            turn.provisional += [key] * (turn.cuts > cuts)
         return found
 
     def _form(self, op: Op, refusals: list[Refusal]) -> Hashable:
@@ -252,11 +265,13 @@ class _Search:
     def _searched(self, op: Op, refusals: list[Refusal]) -> Solution | DeadEnd:
         turn = self.turn
         signature = (op.kind, op.attrs.key, *(value and value.type for value in (*op.inputs, *op.outputs)))
-        here = Ancestor(signature, op.code if any(each.cause is Cause.OP for each in refusals) else "")
+        lacked = any(each.cause is Cause.OP for each in refusals)
+        here = Ancestor(signature, op.code, lacked, self._is_alien(op))
         if (
             self._closes_a_circle(here)
             or len(turn.ancestors) >= MAX_DEPTH
             or turn.searches >= MAX_SEARCHES_PER_OP
+            or turn.wasted >= MAX_WASTED_OPS
         ):
             turn.cuts += 1
             return DeadEnd([])
@@ -265,21 +280,33 @@ class _Search:
         declines: list[tuple[Rule, Declined]] = []
         try:
             for tier in self.tiers:
-                if best := self._cheapest(op, refusals, self._rules(op, refusals, [tier]), declines):
+                rules = [each for each in self._rules(op, refusals, [tier]) if self._is_promising(each)]
+                if best := self._cheapest(op, refusals, rules, declines):
                     return best
         finally:
             turn.ancestors.pop()
         return DeadEnd(declines)
 
     def _closes_a_circle(self, here: Ancestor) -> bool:
-        return self._comes_back(here.lacked) or any(
-            each.signature == here.signature for each in self.turn.ancestors
-        )
+        repeated = any(each.signature == here.signature for each in self.turn.ancestors)
+        return repeated or self._comes_back(here.code, here.lacked)
 
-    def _comes_back(self, code: str) -> bool:
-        """An op that the target lacks may become itself in another form, but not by way of another such op."""
-        lacked = [each.lacked for each in self.turn.ancestors if each.lacked]
-        return code in lacked and lacked[-1] != code
+    def _comes_back(self, code: str, lacked: bool) -> bool:
+        """An op may come back by way of others once, but one that the target lacks not by way of another such."""
+        missing = [each.code for each in self.turn.ancestors if each.lacked]
+        visits = [each for each, _ in groupby([*(each.code for each in self.turn.ancestors), code])].count(
+            code
+        )
+        return visits > 2 or (lacked and code in missing and missing[-1] != code)
+
+    def _is_alien(self, op: Op) -> bool:
+        dtypes = {element_dtype(value.type) for value in (*op.operands[:1], *op.results[:1])} - {None, BOOL}
+        return bool(dtypes) and bool(self.native) and dtypes.isdisjoint(self.native)
+
+    def _is_promising(self, each: Rule) -> bool:
+        """Taking an op apart leaves its type as it is. So in a type that the target lacks, the search stays short."""
+        trailing = {one.code for one in takewhile(lambda one: one.alien, reversed(self.turn.ancestors))}
+        return not each.codes or len(trailing) <= (1 if each.last_resort else _MAX_ALIEN_DEPTH)
 
     def _rules(self, op: Op, refusals: list[Refusal], tiers: Sequence[RuleSet]) -> list[Rule]:
         causes = {each.cause for each in refusals}
@@ -313,6 +340,7 @@ class _Search:
                 found = self._legalised(each, made)
             except Declined as declined:
                 self._declined(each, declined, declines)
+                self.turn.wasted += len(made.history)
                 continue
             if (cost := self._cost(found.rewrite) if len(started) > 1 else 0.0) < least:
                 best, least = found, cost
@@ -343,7 +371,9 @@ class _Search:
 
     def _legalised(self, each: Rule, made: Rewrite) -> Solution:
         ways: list[Way] = []
-        if circling := next((op for op in made.ops if self._lacks(op) and self._comes_back(op.code)), None):
+        if circling := next(
+            (op for op in made.ops if self._lacks(op) and self._comes_back(op.code, True)), None
+        ):
             self.turn.cuts += 1  # found before any work is spent on its other ops
             raise _blocked(circling, [Refusal(Cause.OP)], DeadEnd([]))
 
@@ -385,10 +415,11 @@ class _Search:
 
 
 def _telling(number: Any) -> Hashable:
-    """Rules single out the small whole numbers and halves."""
-    if isinstance(number, int | float) and not math.isnan(number):
-        return repr(number) if math.isinf(number) or (abs(number) <= 16 and 2 * number % 1 == 0) else "number"
-    return None
+    """Rules single out the small whole numbers and halves. Of any other, only its size matters."""
+    if not isinstance(number, int | float):
+        return None
+    special = not math.isfinite(number) or (abs(number) <= 16 and 2 * number % 1 == 0)
+    return repr(number) if special else (number > 0, number % 1 == 0, bisect(_TELLING_BOUNDS, abs(number)))
 
 
 def _blocked(op: Op, refusals: list[Refusal], dead_end: DeadEnd) -> Blocked:

@@ -292,12 +292,14 @@ class Scratch(GraphBuilder):
         return made - freed - _NODE_BYTES
 
 
-def real_dtype(handler: BackendHandler | None) -> DType:
-    """float32, unless the target does its sums and products only in float16."""
-    if handler is None:
-        return FLOAT
+def arithmetic_dtypes(handler: BackendHandler) -> set[DType]:
+    """The types in which the target has some sum or product."""
     arithmetic = having(Trait.CONTRACTS) | (having(Trait.BROADCASTS) & having(Trait.MODULAR))
     kinds = filter(None, (standard_kind(code, NEWEST_OPSET) for code in sorted(arithmetic)))
     probes = [(kind.code, kind.operand(0).role) for kind in kinds]
-    single, half = (any(handler.is_dtype_supported(*p, dtype) for p in probes) for dtype in (FLOAT, FLOAT16))
-    return FLOAT16 if half and not single else FLOAT
+    return {dtype for dtype in PLAIN if any(handler.is_dtype_supported(*each, dtype) for each in probes)}
+
+
+def real_dtype(handler: BackendHandler | None) -> DType:
+    """float32, unless the target does its sums and products only in float16."""
+    return FLOAT16 if handler and arithmetic_dtypes(handler) & {FLOAT, FLOAT16} == {FLOAT16} else FLOAT

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 from onnxlower.backend import Cause
@@ -64,3 +65,8 @@ DELICATE: set[str] = set()
 def delicate(each: Rule) -> Rule:
     DELICATE.add(each.name)
     return each
+
+
+def not_negative(b: Builder, value: Value) -> Value:
+    """The rule vouches that no element is below 0."""
+    return proved(b, value, Range(0, math.inf))

@@ -12,6 +12,7 @@ from onnxlower.backend import Cause
 from onnxlower.ir import DOUBLE, Op, Value, axis_of, ops, product, require, softmax_axes, static
 
 from ..engine import Builder, rule
+from .facts import not_negative
 from .precision import is_half, smallest_normal, wide_enough, widened
 
 
@@ -144,7 +145,7 @@ def local_response_spelled_out(op: Op, x: Value, size: int, b: Builder) -> Value
     squares = b.reshape(b.mul(wide, wide), (x.shape[0], 1, x.shape[1], product(x.shape[2:])))
     pads = [(size - 1) // 2, 0, size // 2, 0]
     mean = b.op("AveragePool", squares, kernel_shape=[size, 1], pads=pads, count_include_pad=1)
-    base = b.add(b.mul(b.reshape(mean, x.shape), op.attr("alpha")), op.attr("bias"))
+    base = b.add(b.mul(b.reshape(not_negative(b, mean), x.shape), op.attr("alpha")), op.attr("bias"))
     return b.cast(b.div(wide, b.op("Pow", base, op.attr("beta"))), x.dtype)
 
 
@@ -184,6 +185,7 @@ def batch_norm_in_training(
     op: Op, x: Value, scale: Value, bias: Value, mean: Value, variance: Value, b: Builder
 ) -> list[Value]:
     """Standardise by the batch's own statistics, and move the running ones toward them."""
+    require(len(op.outputs) == 3, "in training it has three results")
     axes, wide, momentum = [0, *range(2, x.rank)], widened(b, x), op.attr("momentum")
     y, centre, _ = _standardised(b, x, axes, op.attr("epsilon"))
     spread = b.reduce("ReduceMean", b.op("Pow", b.sub(wide, centre), 2), axes)
@@ -191,4 +193,4 @@ def batch_norm_in_training(
         b.add(b.mul(old, momentum), b.mul(b.cast(b.reshape(new, old.shape), old.dtype), 1 - momentum))
         for old, new in ((mean, centre), (variance, spread))
     ]
-    return [b.add(b.mul(y, _per_channel(b, scale, x)), _per_channel(b, bias, x)), *running][: len(op.outputs)]
+    return [b.add(b.mul(y, _per_channel(b, scale, x)), _per_channel(b, bias, x)), *running]

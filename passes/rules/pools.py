@@ -10,7 +10,7 @@ from onnxlower.backend import Cause
 from onnxlower.ir import INT32, INT64, Array, Op, Trait, Value, Window, ops, product, require, static
 
 from ..engine import Builder, rule
-from .facts import BUT_LAYOUT, counted, delicate, flag, objects_to
+from .facts import BUT_LAYOUT, counted, delicate, flag, not_negative, objects_to
 from .indexing import valid_positions
 from .precision import wide_enough
 from .scatters import scattered
@@ -192,12 +192,12 @@ def max_pool_positions(op: Op, x: Value, b: Builder) -> list[Value] | None:
     settings = {name: item for name, item in op.attrs.items() if name != "storage_order"}
     best, last = b.op("MaxPool", x, **settings), math.prod(space) - 1
     columns = patches(b, x, tables)
+    if b.range(x).may_be_nan:  # a scan that starts at a NaN never leaves it, and passes over any other
+        instead = np.where(np.arange(static(columns.shape)[2]), -math.inf, math.inf)[:, None]
+        columns = b.op("Where", b.op("Equal", columns, columns), columns, instead)
     dtype = b.real if last <= b.real.exact_bounds[1] else INT64
-    hit = flag(b, "Equal", columns, b.reshape(best, (batch, channels, 1, columns.shape[3])), dtype)
-    ranks = last - merged_positions(tables, space)
-    from_the_end = b.reduce("ReduceMax", b.mul(hit, ranks), [2], keep=False)
-    if b.range(x).may_be_nan:  # then no tap may be hit
-        from_the_end = b.op("Max", from_the_end, ranks.min(0))
+    hit = flag(b, "Equal", columns, b.reduce("ReduceMax", columns, [2]), dtype)
+    from_the_end = b.reduce("ReduceMax", b.mul(hit, last - merged_positions(tables, space)), [2], keep=False)
     places = b.cast(b.sub(last, from_the_end), INT64)
     if op.attr("storage_order"):
         require_table(last + 1)
@@ -276,7 +276,7 @@ def lp_pool_as_average(op: Op, x: Value, p: int, b: Builder) -> Value:
     else:
         settings = {"kernel_shape": found.kernel, "strides": found.strides, "pads": found.pads}
         mean = b.op("AveragePool", powers, count_include_pad=1, **settings)
-    return b.cast(b.op("Pow", b.mul(mean, taps), 1 / p), x.dtype)
+    return b.cast(b.op("Pow", b.mul(not_negative(b, mean), taps), 1 / p), x.dtype)
 
 
 @rule("(GlobalMaxPool | GlobalAveragePool)(x)", mends=Cause.OP, within=2)

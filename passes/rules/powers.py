@@ -178,7 +178,9 @@ def power_from_logarithm(x: Value, y: Value, b: Builder) -> Value | None:
         return None
     require(not is_half(x), "a logarithm in half precision has too few digits")
     base, exponent = b.range(x), b.range(y)
-    signed = base.low < 0 or base.may_be_negative_zero
+    # With a fraction in the exponent, the logarithm itself makes NaN of a negative base.
+    fractional = isinstance(y.scalar, float) and y.scalar % 1 > 0 and base.low > -math.inf
+    signed = (base.low < 0 or base.may_be_negative_zero) and not fractional
     size = b.op("Abs", x) if signed else x
     logarithm = b.mul(y, b.op("Log", size))
     if exponent.has_zero:

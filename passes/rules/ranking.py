@@ -7,11 +7,11 @@ import math
 import numpy as np
 
 from onnxlower.backend import Cause
-from onnxlower.ir import BOOL, INT32, INT64, DType, Op, Value, axis_of, product, require, static
+from onnxlower.ir import INT32, INT64, DType, Op, Value, axis_of, product, require, static
 
 from ..engine import Builder, rule
 from .extremes import in_reverse_order
-from .facts import counted, delicate, flag, without_nan
+from .facts import choice, counted, delicate, flag, without_nan
 from .tables import along, gathered, moved, require_room, require_table, with_axis
 
 # Up to this length every pair is compared. A longer axis goes through a sorting network.
@@ -58,37 +58,45 @@ def smallest_as_largest(op: Op, x: Value, b: Builder) -> list[Value]:
     return [b.op("GatherElements", x, places, axis=axis_of(op)), places]
 
 
-def _ranks(b: Builder, keys: Value, length: int, dtype: DType) -> Value:
+def _ranks(b: Builder, keys: Value, turns: Value, length: int) -> Value:
     """For each element of each row, how many come before it in the order."""
     own, others = with_axis(b, keys, 2), with_axis(b, keys, 1)
-    earlier = b.mul(flag(b, "Equal", own, others, dtype), np.tri(length, k=-1))
+    dtype = turns.dtype
+    earlier = b.mul(
+        flag(b, "Equal", own, others, dtype),
+        flag(b, "Less", with_axis(b, turns, 1), with_axis(b, turns, 2), dtype),
+    )
     ranks = b.reduce("ReduceSum", b.add(flag(b, "Less", own, others, dtype), earlier), [2], keep=False)
     return counted(b, ranks, 0, length - 1)
 
 
-def _order_by_pairs(b: Builder, keys: Value, length: int, count: int) -> Value:
-    dtype = _counter(b, length)
+def _order_by_pairs(b: Builder, keys: Value, turns: Value, length: int, count: int) -> Value:
+    dtype = turns.dtype
     require_room(keys.shape[0], length, length)
-    hit = flag(b, "Equal", with_axis(b, _ranks(b, keys, length, dtype), 1), np.arange(count)[:, None], dtype)
+    hit = flag(b, "Equal", with_axis(b, _ranks(b, keys, turns, length), 1), np.arange(count)[:, None], dtype)
     return b.reduce("ReduceSum", b.mul(hit, np.arange(length)), [2], keep=False)
 
 
-def _order_by_network(b: Builder, keys: Value, length: int, count: int) -> Value:
+def _order_by_network(b: Builder, keys: Value, turns: Value, length: int, count: int) -> Value:
     """A bitonic sort. In each stage, every element is compared with one partner and one of the two stays."""
     stages = (length - 1).bit_length()
     places, lowest = np.arange(1 << stages), b.range(keys).low
     require_table(places.size)
     keys = b.op("Pad", keys, pads=[0, 0, 0, places.size - length], value=lowest)
-    order = b.expand(b.constant(places[None], _counter(b, places.size)), keys.shape)
+    order = b.op("Pad", turns, pads=[0, 0, 0, places.size - length], value=2 * length)
+    order = b.expand(order, keys.shape)
     for stage in range(stages):
         for bit in reversed(range(stage + 1)):
             partners = places ^ ((2 << bit) - 1 if bit == stage else 1 << bit)
             other_keys, other_order = (gathered(b, each, partners, 1) for each in (keys, order))
-            tied = b.op("And", b.op("Equal", keys, other_keys), b.op("Less", order, other_order))
-            wins = b.op("Or", b.op("Less", other_keys, keys), tied)
-            stays = b.op("Xor", wins, b.constant(places >> bit & 1, BOOL))
+            by_key = choice(b, b.op("Less", other_keys, keys), 1, -1, order.dtype)
+            lead = b.op("Where", b.op("Equal", keys, other_keys), b.sub(other_order, order), by_key)
+            stays = b.op(
+                "Less", 0, b.mul(lead, 1 - 2 * (places >> bit & 1))
+            )  # the earlier place keeps the winner
             keys, order = b.op("Where", stays, keys, other_keys), b.op("Where", stays, order, other_order)
-    return b.slice(order, 1, 0, count)
+    order = b.slice(order, 1, 0, count)
+    return b.sub(order, b.mul(flag(b, "Less", length - 1, order, order.dtype), length))
 
 
 @delicate
@@ -99,10 +107,15 @@ def top_by_sorting(op: Op, x: Value, b: Builder) -> list[Value]:
     length, count = static([x.shape[axis], op.output.shape[axis]])
     require(count, "it picks nothing")
     flat = b.reshape(rows, (product(rows.shape[:-1]), length))
-    keys = without_nan(b, flat, math.inf)  # so that there is an order at all
-    keys = keys if op.attr("largest", 1) else in_reverse_order(b, keys)
+    keys, largest = without_nan(b, flat, math.inf), op.attr("largest", 1)
+    turns = b.constant(np.arange(length)[None], _counter(b, 2 * length))  # of equal keys, the lower turn wins
+    if keys is not flat:  # a NaN counts as above infinity
+        turns = b.add(
+            turns, choice(b, b.op("Equal", flat, flat), length * largest, length * (1 - largest), turns.dtype)
+        )
+    keys = keys if largest else in_reverse_order(b, keys)
     order = (_order_by_pairs if length <= MAX_COMPARED_IN_PAIRS else _order_by_network)(
-        b, keys, length, count
+        b, keys, turns, length, count
     )
     order = counted(b, order, 0, length - 1)
     values = b.op("GatherElements", flat, b.cast(order, INT32), axis=1)

@@ -56,7 +56,7 @@ class _Axis(NamedTuple):
     """How a Resize reads one axis. It computes positions in float32, as runtimes do."""
 
     size: int
-    count: int
+    length: int  # of the result
     scale: np.float32
     region: tuple[np.float32, np.float32]
 
@@ -127,7 +127,7 @@ def _taps(op: Op, axis: _Axis) -> tuple[Array, Array]:
     cubic, x = op.attr("mode") == "cubic", _coordinates(op, axis).astype(np.float64)
     stretch = min(float(axis.scale), 1) if op.attr("antialias") else 1
     reach = math.ceil((1 + cubic) / stretch)
-    require_table(2 * reach * axis.count)
+    require_table(2 * reach * axis.length)
     places = np.floor(x).astype(int) + np.arange(1 - reach, reach + 1)[:, None]
     distance = np.abs(places - x) * stretch
     weights = _cubic_weights(distance, op.attr("cubic_coeff_a")) if cubic else np.maximum(1 - distance, 0)
@@ -140,9 +140,12 @@ def _taps(op: Op, axis: _Axis) -> tuple[Array, Array]:
 def _resized(op: Op, b: Builder, along_axis: Callable[[Value, int, _Axis], Value]) -> Value:
     x, axes, crops = op.input, _axes(op), _transformation(op) == "tf_crop_and_resize"
     if op.output.shape == x.shape:  # runtimes then copy, whatever the scales
-        require(all(each.scale == 1 and each.region == (0, 1) for each in axes), "runtimes disagree on it")
+        require(
+            all(each.scale == 1 and list(map(float, each.region)) == [0, 1] for each in axes),
+            "runtimes disagree on it",
+        )
     # Shrinking first leaves less to enlarge.
-    for number, axis in sorted(enumerate(axes), key=lambda each: each[1].count / each[1].size):
+    for number, axis in sorted(enumerate(axes), key=lambda each: each[1].length / each[1].size):
         if not np.array_equal(_coordinates(op, axis), np.arange(axis.size)):
             x = along_axis(x, number, axis)
     for number, axis in enumerate(axes) if crops else ():
@@ -187,10 +190,10 @@ def interpolation_as_products(op: Op, b: Builder) -> Value | None:
     """For each axis, a product with a matrix of weights. The image has to be finite."""
 
     def interpolated(x: Value, number: int, axis: _Axis) -> Value:
-        require_table(axis.size * axis.count)
+        require_table(axis.size * axis.length)
         places, weights = _taps(op, axis)
-        matrix = np.zeros((axis.size, axis.count))
-        np.add.at(matrix, (places, np.arange(axis.count)), weights)
+        matrix = np.zeros((axis.size, axis.length))
+        np.add.at(matrix, (places, np.arange(axis.length)), weights)
         return moved(b, b.op("MatMul", moved(b, x, number, -1), matrix), -1, number)
 
     if not _interpolates(op):

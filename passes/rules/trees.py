@@ -35,7 +35,6 @@ _MODES = (
     "LEAF",
 )
 _AGGREGATES = ("AVERAGE", "SUM", "MIN", "MAX")
-_TRANSFORMS = ("NONE", "SOFTMAX", "LOGISTIC", "SOFTMAX_ZERO", "PROBIT")
 
 
 class _Forest(NamedTuple):
@@ -204,9 +203,9 @@ _ENSEMBLE: dict[str, Any] = {
 def tree_ensemble_as_gathers(op: Op, x: Value, count: int, b: Builder) -> Value:
     """Make every test, follow the successors to the leaves, and combine their weights."""
     forest, aggregate, transform = _flat_forest(op), op.attr("aggregate_function"), op.attr("post_transform")
-    require(count and aggregate in range(4) and transform in range(5), "a setting is unknown")
-    scores = _scores(b, _leaves(b, x, forest), forest, count, _AGGREGATES[aggregate], x.dtype)
-    return transformed(b, scores, _TRANSFORMS[transform])
+    require(count and aggregate in range(4), "a setting is unknown")
+    require(not transform, "runtimes disagree on which transform its number means")
+    return _scores(b, _leaves(b, x, forest), forest, count, _AGGREGATES[aggregate], x.dtype)
 
 
 @delicate

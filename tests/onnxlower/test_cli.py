@@ -138,9 +138,7 @@ assert os.environ["ORT_DISABLE_TELEMETRY"] == "1" """
 
 @pytest.fixture
 def hostile_report(tmp_path, cli):
-    proto = onnxlower.to_proto(
-        model("float[2,3] x", "m=MatMul(x,W(3,3)) y=Det(m)".replace("W(3,3)", "W(3,2)"))
-    )
+    proto = onnxlower.to_proto(model("float[2,3] x", "m=MatMul(x,W(3,2)) y=NonZero(m)"))
     proto.graph.node[1].name, proto.graph.node[0].name = SCRIPT, "\x1b[2J</svg>"
     onnx.save(proto, tmp_path / "m.onnx")
 

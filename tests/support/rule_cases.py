@@ -3,6 +3,7 @@
 import tomllib
 from collections import Counter
 from pathlib import Path
+from random import Random
 
 import onnx
 from guard_table import ALSO, NEVER
@@ -12,7 +13,7 @@ from rule_table import RULES
 import onnxlower
 from onnxlower.passes import ALL_RULES
 from onnxlower.testing import check_rule
-from onnxlower.testing.checking.checker import applied
+from onnxlower.testing.checking.checker import applied, instances
 
 BY_NAME = {each.name: each for each in ALL_RULES}
 DECLINED = {
@@ -60,3 +61,12 @@ def declines(name):
         reasons = Counter()
         assert not journal_of(name, module, options, reasons).fired[name], str(module)
         assert options.get("reason", "") in " ".join(reasons), f"{list(reasons)} for {module}"
+
+
+def firing(name):
+    """A model on which the rule fires, with its options: its row of the table, or else a drawn one."""
+    if name in RULES:
+        return prepared(*RULES[name]), RULES[name][2]
+    drawn = instances(BY_NAME[name], Random(name), 500)
+    rows = ((case.module, {"target": handler} if handler else {}) for case, handler in drawn)
+    return next(row for row in rows if journal_of(name, *row).fired[name])

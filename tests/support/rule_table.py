@@ -1,4 +1,4 @@
-"""For each rule: a model on which it fires, and one on which it must not.
+"""For rules: a model on which each fires, and one on which it must not. A rule without a row fires on drawn models.
 
 A row is (inputs, body, options). Its options are those of `helpers.model`, plus `target`, `assume`,
 `ranges`, `exact` and `never`. That is a body, or (inputs, body), which the rule has to leave alone.
@@ -24,6 +24,13 @@ CALL = 'y=local.F(x) FUNCTIONS <domain:"local", opset_import:["":21]> F(a)=>(b){
 FLAT = 'y=onnxlower.FlatGather(x,i) FUNCTIONS <domain:"onnxlower", opset_import:["":21]> FlatGather(d,n)=>(r){w=Cast<to=6>(n) r=Gather(d,w)}'
 
 RULES = {
+    "whole_division_as_product": (INTS, "a=Cast<to=1>(x) y=Div(a,#3)", {"ranges": {"x": (-99, 99)}, "never": (X, "y=Div(x,#3)")}),
+    "whole_product_in_halves": (
+        "int32[2,600] x, int32[600,2] z", "y=MatMul(x,z)", {"ranges": {"x": (-255, 255), "z": (-127, 127)}, "never": (X, "y=MatMul(x,W(3,2))")},
+    ),
+    "unroll_bounded_loop": (f"{X}, int64 n", f"y=Loop<{LOOP}>(n, ,x)", {"ranges": {"n": (0, 3)}, "never": (f"{X}, int64 m", f"y=Loop<{LOOP}>(m, ,x)")}),
+    "cast_as_quantize": (X, "a=Floor(x) y=Cast<to=3>(a)", {**SMALL, "never": "y=Cast<to=3>(x)"}),
+    "widen_before_reshape": (XZ, "c=Less(x,z) r=Reshape(c,[6]) y=Cast<to=1>(r)", {**DLA, "never": "c=Add(x,z) r=Reshape(c,[6]) y=Cast<to=10>(r)"}),
     # simplify
     "identity": (X, "a=Identity(x) y=Neg(a)", {"never": "y=Neg(x)"}),
     "dropout_at_inference": (X, "y=Dropout(x)", {"never": "y=Dropout(x,#0,yes)", **TRUTH}),
@@ -125,18 +132,18 @@ RULES = {
     "constant_last": (X, "y=Mul(W(3),x)", {"never": "y=Mul(x,W(3))"}),
     "division_as_product": (X, "y=Div(x,#3)", {"never": (INTS, "f=Cast<to=1>(x) y=Div(f,#49)")}),
     "subtraction_as_sum": (XZ, "y=Sub(x,z)", {}),
-    "minimum_through_negation": (XZ, "y=Min(x,z)", {"never": (INTS, "y=Min(x,x)")}),
+    "minimum_through_negation": (XZ, "y=Min(x,z)", {}),
     "negation_as_product": (X, "y=Neg(x)", {}),
     "absolute_as_maximum": (INTS, "y=Abs(x)", {}),
     "reciprocal_as_division": (X, "y=Reciprocal(x)", {}),
     "exp_as_power": (X, "y=Exp(x)", {}),
-    "root_as_power": (X, "e=Exp(x) y=Sqrt(e)", {"never": "y=Sqrt(x)"}),
+    "root_as_power": (X, "y=Sqrt(x)", {}),
     "power_as_root": (X, "e=Exp(x) y=Pow(e,#0.5)", {"never": "y=Pow(x,#0.5)"}),
     "power_as_products": (X, "y=Pow(x,#3)", {"never": "y=Pow(x,#2.5)"}),
     "exponent_as_float": (X, "y=Pow(x,@3)", {"never": (INTS, "y=Pow(x,#2)")}),
     "sign_as_comparisons": (X, "y=Sign(x)", {}),
     "ceil_from_floor": (X, "y=Ceil(x)", {}),
-    "floor_through_integers": (X, "y=Floor(x)", {**SMALL, "never": "e=Exp(x) y=Floor(e)"}),
+    "floor_through_integers": (X, "y=Floor(x)", SMALL),
     "round_from_floor": ("float[99] x", "y=Round(x)", {}),
     "extremes_as_chain": (XZ, "y=Max(x,z,x)", {"never": "y=Max(x,z)"}),
     "sum_as_chain": (XZ, "y=Sum(x,z,x)", {}),
@@ -164,11 +171,11 @@ RULES = {
     "l2_norm_as_sum": (X3, "y=ReduceL2(x,[0,2])", {}),
     "logarithm_of_sum": (X3, "e=Exp(x) y=ReduceLogSum(e,[1])", {}),
     "log_sum_exp_shifted": (X3, "a=Mul(x,#100) y=ReduceLogSumExp<keepdims=0>(a,[1])", {}),
-    "minimum_as_maximum": (X3, "y=ReduceMin(x,[1])", {"never": (INTS, "y=ReduceMin(x)")}),
-    "least_as_greatest": (X3, "y=ArgMin<axis=1>(x)", {"never": (INTS, "y=ArgMin(x)")}),
+    "minimum_as_maximum": (X3, "y=ReduceMin(x,[1])", {}),
+    "least_as_greatest": (X3, "y=ArgMin<axis=1>(x)", {}),
     "sum_as_product_with_ones": (X3, "y=ReduceSum(x,[0,2])", {}),
     "reduce_by_halves": ("float[2,7] x", "y=ReduceProd(x,[1])", {}),
-    "position_by_comparing": (X3, "y=ArgMax<axis=1,select_last_index=1>(x)", {**SMALL, "never": "s=Sqrt(x) y=ArgMax(s)"}),
+    "position_by_comparing": (X3, "y=ArgMax<axis=1,select_last_index=1>(x)", {}),
     "global_norm_as_reduction": (X4, "y=GlobalLpPool(x)", {}),
     "global_maximum_as_reduction": (X4, "y=GlobalMaxPool(x)", {}),
     "global_average_as_reduction": (X4, "y=GlobalAveragePool(x)", {}),

@@ -7,7 +7,7 @@ from random import Random
 
 import onnxlower
 from onnxlower.backend import ExecutionError
-from onnxlower.ir import FLOAT, standard_op_types
+from onnxlower.ir import BOOL, FLOAT, INT32, UINT8, every_version, standard_op_types, type_string
 from onnxlower.testing.instances import Style, draw_case, opsets_of, with_true_ranges
 
 PRIMITIVES = """Add Sub Mul Div Max Sqrt Exp Log Sin Floor Less Equal Where Cast
@@ -35,11 +35,10 @@ def limiting(codes, limits):
 
 def plain_cases(code, count):
     """Instances on float32 that onnxruntime runs, with their true ranges granted."""
-    style, found = (
-        Style(constants=0.7, dtypes={"T": FLOAT, "T1": FLOAT} if code not in ON_OTHER_TYPES else {}),
-        [],
-    )
-    opsets = [opset for group in opsets_of(code) for opset in group if "." in code or 11 <= opset <= 22]
+    first, found = every_version(code)[-1].operand(0), []
+    usual = next(each for each in (FLOAT, INT32, UINT8, BOOL) if type_string(each) in first.allowed)
+    style = Style(constants=0.7, dtypes={first.variable: usual, "T": usual})
+    opsets = [opset for group in opsets_of(code) for opset in group if "." in code or 11 <= opset <= 24]
     for seed in range(8 * count):
         rng = Random(f"{code} {seed}")
         case = with_true_ranges(draw_case(code, rng, style, rng.choice(opsets)))
@@ -53,9 +52,6 @@ def plain_cases(code, count):
         if len(found) == count:
             break
     return found
-
-
-ON_OTHER_TYPES = {"And", "Or", "Xor", "Not"}
 
 
 def faults(code, target, count=6, **options):

@@ -105,7 +105,10 @@ def merge_around_axis(op: Op, b: Builder) -> list[Value | None]:
 
     segments = around(shape, axes[0], axes[-1])
     segments[1] = product(lead.shape[axis] for axis in axes)
-    return _restored(b, op, placed(b, lead, segments, [1], build))
+    made = placed(b, lead, segments, [1], build)
+    if made is None and segments[1] == 1:  # an axis of size 1 has only one of its places tried
+        made = placed(b, lead, [segments[0], 2, segments[2]], [1], build)
+    return _restored(b, op, made)
 
 
 @rule("LayerNormalization", "RMSNormalization", mends=Cause.LAYOUT)

@@ -64,8 +64,9 @@ def test_a_value_that_the_opset_lacks_is_not_kept():
         "float[1,1,2,2] x",
         'y=Resize<coordinate_transformation_mode="half_pixel_symmetric">(x,"","",[1,1,3,3])',
     )
+    assert "Resize" not in onnxlower.run(module, "", opset=18).module.op_counts()
     with pytest.raises(InputError, match=r"Resize 'y' cannot move to opset 18.*half_pixel_symmetric"):
-        onnxlower.run(module, "", opset=18)
+        onnxlower.run(module, "", opset=18, disable=["nearest_as_gather"])
 
 
 def test_a_move_does_not_round_under_exact():
