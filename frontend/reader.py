@@ -153,9 +153,7 @@ class Reader:
                 if name in hints:
                     notes = _notes(hints[name], onnx.ValueInfoProto)
                     # Ops of other domains are often typed only by what the file declares.
-                    if type_ is None or (
-                        kind.domain and not kind.definition.infer and type_ == without_shape(type_)
-                    ):
+                    if type_ is None or (kind.domain and type_ == without_shape(type_)):
                         type_ = self._hinted(hints[name].type, inputs) or type_
                 value = Value(name, type_, None, content, notes)
                 _define(local, value)

@@ -42,6 +42,7 @@ class Trait(StrEnum):
     CONTRACTS = auto()  # sums of products, which is where a model spends its time
     RECURRENT = auto()
     QUANTIZES = auto()  # to or from integers, by a scale and a zero point
+    UNPACKS = auto()  # its weights are integers of fewer than 8 bits, packed into bytes
     READS_ONLY_SHAPE = auto()
     CONTROL_FLOW = auto()
     RANDOM = auto()
@@ -160,6 +161,18 @@ class OpDef:
     # For an op with nested graphs: their input types at first, and once their results are fed back.
     body_inputs: Callable[..., Any] | None = None
     widened_inputs: Callable[..., Any] | None = None
+    # For an op that onnx has no schema for: its operands and results as in "T T? -> T", the dtypes of each
+    # such variable, and each attribute's default, or else its Python type.
+    signature: str = ""
+    variables: Mapping[str, str] = field(default_factory=dict)
+    attributes: Mapping[str, Any] = field(default_factory=dict)
+    # What makes a feed valid: the operands that index a table, with its length; those that count the ones of
+    # a mask; and those that are a cache, whose last axis but one grows.
+    lookups: Callable[[Op], Mapping[int, Dim]] | None = None
+    counting_slots: Collection[int] = ()
+    cache_slots: Sequence[int] = ()
+    # By what share of a row's peak a runtime may round the first operand before it computes.
+    coarseness: Callable[[Op], float] | None = None
     version: int = KNOWN_OPSET  # the newest opset of its domain that this definition knows
 
 

@@ -53,7 +53,11 @@ def infer(
         results, fault = _infer(Op(kind, inputs, (None,) * count, attrs), dialect)
         found = Typing((*results[:count], *[_UNKNOWN] * (count - len(results))), fault)
         # A new unknown belongs to this op alone, and a user's type rule may read anything.
-        if made == Unknowns.made and not attrs.graphs and (kind.standard or kind.function):
+        if (
+            made == Unknowns.made
+            and not attrs.graphs
+            and (kind.standard or kind.function or kind.definition.signature)
+        ):
             if len(_MEMO) >= _MEMO_LIMIT:
                 _MEMO.clear()
             _MEMO[frozen] = found
@@ -77,8 +81,8 @@ def _infer(op: Op, dialect: Dialect) -> Typing:
         found = rule(op) if rule else _ask_onnx(op, dialect) if op.kind.standard else []
     except Declined as declined:
         found, fault = [], declined.reason if isinstance(declined, IllTyped) else ""
-    except (IndexError, ValueError, ZeroDivisionError) as error:
-        if not op.kind.standard:
+    except (IndexError, ValueError, ZeroDivisionError, TypeError) as error:
+        if not op.kind.standard and not op.definition.signature:
             raise InputError(f"the type rule of {op.code} failed: {error}") from error
         found, fault = [], "its ranks and attributes do not fit each other"
     each_result = found if isinstance(found, list) else [found] * len(dtypes)
@@ -95,7 +99,7 @@ def _completed(op: Op, found: Any, dtype: DType | None) -> Type | None:
         return TensorType(found.dtype, None if found.shape is None else tuple(found.shape))
     if isinstance(found, ContainerType | OpaqueType):
         return found
-    if found is not None and not op.kind.standard:
+    if found is not None and not op.kind.standard and not op.definition.signature:
         raise InputError(f"the type rule of {op.code} gave {found!r}, not a TensorType or a list of them")
     return None if dtype is None else TensorType(dtype, found)
 
@@ -103,8 +107,9 @@ def _completed(op: Op, found: Any, dtype: DType | None) -> Type | None:
 def _bound_types(op: Op) -> dict[str, Type]:
     """Hold an op to its schema, and return the type that each type variable stands for."""
     kind = op.kind
-    if not kind.standard:
-        return {}
+    if not kind.standard:  # a runtime's later release may take more than is declared here
+        pairs = zip(kind.operands if op.definition.signature else (), op.inputs, strict=False)
+        return {formal.variable: value.type for formal, value in pairs if value and value.type}
     if len(op.inputs) not in kind.operand_counts:
         raise InputError(f"it has {len(op.inputs)} operands, which its schema does not allow")
     if len(op.outputs) not in kind.result_counts:

@@ -142,6 +142,12 @@ class InFile(Payload):
 def _decode(data: bytes | memoryview, dtype: DType, count: int) -> Array:
     if dtype.bits >= 8:
         return np.frombuffer(data, dtype.numpy, count)
+    if dtype.is_integer:  # each field moves to the top of its byte, and back down with its sign
+        fields = np.frombuffer(data, np.uint8)[:, None] << np.arange(
+            8 - dtype.bits, -1, -dtype.bits, np.uint8
+        )
+        signed = fields.view(np.int8 if dtype.bounds[0] else np.uint8) >> 8 - dtype.bits
+        return np.asarray(signed.reshape(-1)[:count].astype(dtype.numpy))
     packed = onnx.TensorProto(data_type=dtype, dims=[count], raw_data=bytes(data))
     return onnx.numpy_helper.to_array(packed)
 
@@ -203,6 +209,33 @@ class Scaled(Payload):
         elements: Array = (weights * self.factor).astype(weights.dtype).reshape(-1)
         self.source.release()
         return elements
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Dequantized(Payload):
+    """(source - zero) scale. Each scale and zero point holds for `run` elements, and then they start over."""
+
+    source: Payload
+    dtype: DType
+    scales: Payload
+    zeros: Payload | None
+    run: int
+
+    def flat(self) -> Array:
+        return np.concatenate([np.zeros(0, self.dtype.numpy), *self.blocks()])
+
+    def blocks(self) -> Iterator[Array]:
+        start, scales, zeros = 0, self.scales.flat(), self.zeros and self.zeros.flat()
+        for block in (part for whole in self.source.blocks() for part in np.array_split(whole, 8)):
+            places = np.arange(start, start + block.size) // self.run % scales.size
+            steps = block.astype(np.int64) - (0 if zeros is None else zeros[places].astype(np.int64))
+            with np.errstate(all="ignore"):
+                scaled = (steps.astype(np.float32) * scales[places].astype(np.float32)).astype(
+                    self.dtype.numpy
+                )
+            yield scaled
+            start += block.size
+        self.scales.release()
 
 
 @dataclass(frozen=True, slots=True, eq=False)

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from functools import cache, cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
+import numpy as np
 import onnx
 from onnx.defs import OpSchema
 
@@ -24,6 +25,15 @@ OLDEST_REWRITTEN_OPSET = 7
 NEWEST_OPSET = onnx.defs.onnx_opset_version()
 
 _TENSOR_STRINGS = {each: f"tensor({each.name.lower()})" for each in DType}
+
+_ATTRIBUTE_TYPES: dict[Any, int] = {
+    int: onnx.AttributeProto.INT,
+    float: onnx.AttributeProto.FLOAT,
+    str: onnx.AttributeProto.STRING,
+    list[int]: onnx.AttributeProto.INTS,
+    list[float]: onnx.AttributeProto.FLOATS,
+    list[str]: onnx.AttributeProto.STRINGS,
+}
 
 
 class Formal(NamedTuple):
@@ -145,6 +155,8 @@ class OpKind:
 
     @cached_property
     def operand_counts(self) -> range:
+        if self._signed:
+            return range(sum(each.required for each in self.operands), 1 << 31)
         return range(self.schema.min_input, self.schema.max_input + 1) if self.schema else range(1 << 31)
 
     @cached_property
@@ -169,16 +181,36 @@ class OpKind:
         if self.function:
             names = self.function.proto().input
             return tuple(Formal(name, name, frozenset(), False, True) for name in names)
-        return _formals(self.schema.inputs) if self.schema else ()
+        return _formals(self.schema.inputs) if self.schema else self._declared(0, "input")
 
     @cached_property
     def results(self) -> tuple[Formal, ...]:
         if self.function:
             names = self.function.proto().output
             return tuple(Formal(name, name, frozenset(), False, True) for name in names)
-        return _formals(self.schema.outputs) if self.schema else ()
+        return _formals(self.schema.outputs) if self.schema else self._declared(1, "output")
+
+    @property
+    def _signed(self) -> bool:
+        """Whether its definition stands in for a schema."""
+        return not self.standard and self.function is None and bool(self.definition.signature)
+
+    def _declared(self, side: int, word: str) -> tuple[Formal, ...]:
+        """Roles outside the standard go by position."""
+        definition, formals = self.definition, []
+        for slot, spelt in enumerate(definition.signature.split("->")[side].split() if self._signed else ()):
+            name, optional = spelt.rstrip("?"), spelt.endswith("?")
+            allowed = frozenset(
+                _TENSOR_STRINGS[DType.parse(n)] for n in definition.variables.get(name, name).split()
+            )
+            formals.append(Formal(f"{word}{slot}", name, allowed, not optional, True, optional))
+        return tuple(formals)
 
     def operand(self, slot: int) -> Formal:
+        if (
+            slot >= len(self.operands) and self._signed
+        ):  # from a later release of the runtime, so no rule reads it
+            return Formal(f"input{slot}", f"input{slot}", frozenset(), False, False, True)
         return _at(self.operands, slot, "input")
 
     def result(self, slot: int) -> Formal:
@@ -186,12 +218,18 @@ class OpKind:
 
     @cached_property
     def attribute_types(self) -> Mapping[str, int]:
+        if self._signed:
+            declared = self.definition.attributes.items()
+            return FrozenMap(
+                {n: _ATTRIBUTE_TYPES[item if callable(item) else type(item)] for n, item in declared}
+            )
         attributes = self.schema.attributes if self.schema else {}
         return FrozenMap({name: int(cast(int, each.type)) for name, each in attributes.items()})
 
     @cached_property
     def defaults(self) -> Mapping[str, Any]:
-        found = {}
+        declared = self.definition.attributes.items() if self._signed else ()
+        found = {n: float(np.float32(v)) if type(v) is float else v for n, v in declared if not callable(v)}
         for name, each in (self.schema.attributes if self.schema else {}).items():
             if each.default_value.type:
                 found[name] = _python(onnx.helper.get_attribute_value(each.default_value))
@@ -246,8 +284,10 @@ def standard_kind(op_type: str, opset: int, domain: str = "") -> OpKind | None:
 
 @cache
 def every_version(code: str) -> tuple[OpKind, ...]:
-    """The kinds that a standard op has had, oldest first."""
+    """The kinds that a standard op has had, oldest first. One that is only declared here has one."""
     domain, _, op_type = code.rpartition(".")
+    if DEFINITIONS.get(code, OPAQUE).signature:
+        return (OpKind("" if domain == "ai.onnx" else domain, op_type, 1, code),)
     newest = standard_kind(op_type, NEWEST_OPSET, domain)
     found = []
     while newest is not None:

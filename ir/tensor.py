@@ -11,7 +11,18 @@ import numpy as np
 import onnx
 
 from .dtypes import STRING, DType
-from .payloads import Array, Converted, InFile, InMemory, Payload, Raw, Scaled, Sparse, Transposed
+from .payloads import (
+    Array,
+    Converted,
+    Dequantized,
+    InFile,
+    InMemory,
+    Payload,
+    Raw,
+    Scaled,
+    Sparse,
+    Transposed,
+)
 
 # Up to this size a tensor is cheaper to compute at once than to describe.
 SMALL_BYTES = 4096
@@ -102,6 +113,19 @@ class Tensor:
 
     def cast(self, dtype: DType, convert: Callable[[Array, DType], Array] = plain_cast) -> Tensor:
         return self._derive(dtype, self.shape, Converted(self.payload, dtype, convert))
+
+    def unpacked(self, dtype: DType) -> Tensor:
+        """These bytes as the narrower integers that they hold, the lowest bits first, along the last axis."""
+        count = self.size * 8 // dtype.bits
+        shape, payload = (*self.shape[:-1], self.shape[-1] * 8 // dtype.bits), self.payload
+        if isinstance(payload, InFile):
+            return Tensor(dtype, shape, InFile(dtype, count, payload.file, payload.offset, payload.length))
+        return Tensor(dtype, shape, Raw(dtype, count, self.to_bytes()))
+
+    def dequantized(self, dtype: DType, scales: Tensor, zeros: Tensor | None, run: int) -> Tensor:
+        return self._derive(
+            dtype, self.shape, Dequantized(self.payload, dtype, scales.payload, zeros and zeros.payload, run)
+        )
 
     def scaled(self, factor: Array) -> Tensor:
         return self._derive(self.dtype, self.shape, Scaled(self.payload, self.shape, factor))

@@ -65,7 +65,7 @@ class TableHandler(BackendHandler):
 
     def is_dtype_supported(self, op: str, role: str, dtype: DType) -> bool:
         formals = formals_by_role(op)
-        if formals and role not in formals:
+        if formals and role not in formals and not role.startswith("input"):
             return False
         formal = formals.get(role) or Formal(role, role, frozenset(), False, False)
         return any(dtype in form.allowed(formal) for form in self._forms(op))

@@ -112,6 +112,12 @@ class _Noisy(Twin):
         if self._is_stripped(op) and not slot:
             step = self.op("ReduceMax", self.op("Abs", op.operands[1]), keepdims=0)
             value = self.add(value, self.mul(self.uniform(value, -1, 1), self.as_type(step, value.dtype)))
+        if not slot and op.definition.coarseness and (share := op.definition.coarseness(op)):
+            wide = self.widened(value)
+            peak = self.op("ReduceMax", self.op("Abs", wide), axes=[-1])
+            return self.as_type(
+                self.add(wide, self.mul(self.uniform(wide, -share, share), peak)), value.dtype
+            )
         if value.tensor is not None and (
             value.tensor.size > _LARGE_CONSTANT or op.has(Trait.CORRECTLY_ROUNDED)
         ):

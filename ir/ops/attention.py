@@ -78,6 +78,7 @@ define(
     Trait.CONTRACTS,
     infer=_attention_shapes,
     terms=lambda op: op.input.shape[-1] * op.operands[1].shape[-2],
+    cache_slots=(4, 5),
     draw=_attentions,
 )
 
@@ -104,6 +105,7 @@ define(
     Trait.OPEN_ON_INFINITY,
     infer=same_shape,
     terms=lambda op: 2,
+    lookups=lambda op: {3: op.operands[1].shape[0]},
     draw=_rotations,
 )
 

@@ -54,6 +54,7 @@ define(
     fold=lambda op, x, indices: np.take(x, indices, axis_of(op)),
     ranges=same_range,
     coupled_axes=own_axis,
+    lookups=lambda op: {1: op.input.shape[axis_of(op)]},
     draw=_gathers,
 )
 

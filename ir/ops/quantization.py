@@ -45,7 +45,7 @@ def spread(op: Op, per_group: Array) -> Array:
     return per_group.reshape(-1, *[1] * (op.input.rank - axis - 1))
 
 
-def _quantized_dtype(op: Op) -> DType | None:
+def quantized_dtype(op: Op) -> DType | None:
     zero = op.optional(2)
     return named_dtype(op, "output_dtype") or (zero.dtype if zero else UINT8)
 
@@ -57,7 +57,7 @@ def _quantized(op: Op, x: Array, scale: Array, zero: Array | None = None) -> Any
     return np.clip(steps, *op.output.dtype.bounds)
 
 
-def _dequantized_range(op: Op, of: Lookup) -> Range:
+def dequantized_range(op: Op, of: Lookup) -> Range:
     if not op.input.dtype.is_integer:
         return ANYTHING
     zero = op.optional(2)
@@ -113,7 +113,7 @@ define(
     *_QUANTIZES,
     Trait.DECIDES,
     Trait.OPEN_ON_NAN,
-    dtype=_quantized_dtype,
+    dtype=quantized_dtype,
     fold=_quantized,
     **_QUANTIZER,
 )
@@ -122,7 +122,7 @@ define(
     "DequantizeLinear",
     *_QUANTIZES,
     dtype=lambda op: named_dtype(op, "output_dtype") or op.operands[1].dtype,
-    ranges=_dequantized_range,
+    ranges=dequantized_range,
     **_QUANTIZER,
 )
 define(

@@ -43,7 +43,7 @@ class Window(NamedTuple):
 
 
 def weights_of(op: Op) -> Value:
-    return op.operands[[each.role.lower() for each in op.kind.operands].index("w")]
+    return op.operands[3 if op.kind.type == "QLinearConv" else 1]
 
 
 def as_written(op: Op, kernel: Sizes | None = None) -> Window:
@@ -287,7 +287,7 @@ define(
 )
 
 
-def _pooled_shape(op: Op) -> Shape:
+def pooled_shape(op: Op) -> Shape:
     batch, channels, *space = op.input.shape
     written = as_written(op)
     if op.attr("auto_pad").startswith("SAME") and written.reach != written.kernel:
@@ -339,7 +339,7 @@ def _same_count_of_windows(s: Statement) -> None:
 _POOLS = (Trait.OPEN_ON_INFINITY, Trait.MISINFERRED)
 _POOL: dict[str, Any] = {
     "steps": [Step(22, down=_same_count_of_windows)],
-    "infer": _pooled_shape,
+    "infer": pooled_shape,
     "coupled_axes": spatial_axes,
     "draw": _pools,
     "neutral": NEUTRAL,

@@ -17,6 +17,8 @@ NOTE_TITLES = {
     "saturated": "Constants saturated",
     "overflow": "May overflow in float16",
     "narrowed": "Precision reduced",
+    "widened": "Weights that the target cannot take packed",
+    "upgraded": "Upgraded",
     "stayed": "Left as it was",
 }
 

@@ -55,6 +55,8 @@ class Style:
 def opsets_of(code: str) -> list[list[int]]:
     """For each version of an operator, the opsets of its domain that have it."""
     domain, _, op_type = code.rpartition(".")
+    if DEFINITIONS[code].signature:
+        return [[1]]
     span = (
         range(1, DEFINITIONS[code].version + 1)
         if domain
@@ -72,13 +74,18 @@ def drawable() -> list[str]:
     return sorted(code for code, each in DEFINITIONS.items() if each.draw and opsets_of(code))
 
 
+def dialect_with(domain: str, opset: int) -> Dialect:
+    """Ops that a runtime put into the standard's own domain need no import."""
+    return Dialect(FrozenMap({"": USUAL_OPSET} | ({} if domain == "ai.onnx" else {domain: opset})))
+
+
 def draw_case(code: str, rng: Random, style: Style | None = None, opset: int | None = None) -> Case:
     """A model of one op of this operator, in some version or in that of `opset`, with one feed."""
     style = style or Style()
     if code not in DEFINITIONS or not DEFINITIONS[code].draw or not opsets_of(code):
         raise InputError(f"no instance of {code} can be drawn")
     domain, opset = code.rpartition(".")[0], opset or rng.choice(rng.choice(opsets_of(code)))
-    b = CaseBuilder(Dialect(FrozenMap({"": USUAL_OPSET, domain: opset})), rng, style)
+    b = CaseBuilder(dialect_with(domain, opset), rng, style)
     return b.case(b.applied(code, b.instance_of(code)))
 
 

@@ -23,6 +23,7 @@ from onnxlower.ir import (
 )
 
 _INF = math.inf
+_LARGE = 1 << 18
 _SMALL = 64  # elements, which are quicker to scan than to remember
 
 
@@ -83,6 +84,10 @@ class Ranges:
         payload = value.tensor.payload
         if value.tensor.size <= _SMALL:
             return intervals.of_tensor(value.tensor)
+        if value.tensor.size > _LARGE and value.dtype.is_integer and value.dtype.bits <= 8:
+            return intervals.of_dtype(
+                value.dtype
+            )  # quantized weights fill their type, so a scan tells nothing
         while isinstance(payload, Transposed):  # the order of the elements does not matter
             payload = payload.source
         if payload not in self._scanned:

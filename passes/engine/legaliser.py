@@ -176,7 +176,7 @@ class _Search:
         if not refusals or legality.enters(op, b.space) or legality.leaves(op, b.space):
             return []
         # Nothing helps while a shape is open, unless that is only because the op is unknown or not unrolled yet.
-        told = (op.kind.standard or op.definition.infer) and not op.has(Trait.CONTROL_FLOW)
+        told = op.kind.standard and not op.has(Trait.CONTROL_FLOW)
         if told and any(each.cause is Cause.DYNAMIC for each in everything):
             return []
         if handler and handler.static_shapes and any(value.content is not None for value in op.results):

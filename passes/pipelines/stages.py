@@ -19,11 +19,13 @@ from onnxlower.ir import (
     InputError,
     Module,
     NeedsOpset,
+    Trait,
     ordered,
 )
 
 from ..engine import Builder, Legality, Rule, RuleSet, Run, attempt, legalise, rewrite
 from ..rules import catalogue
+from ..rules.contrib.packed import reads_packed
 from ..rules.simplify import BRIDGES, FUSE, composites, identities
 from ..transforms import promotion
 from ..transforms.opsets import with_opset, without_unused_functions
@@ -33,6 +35,7 @@ from .composition import Pipeline
 # It has every op that the rules use, and onnxruntime has a kernel for all of its ops.
 _ROOMY_OPSET = 18
 _RICH_OPSET = 13
+_PACKING_OPSET = 21  # the first whose DequantizeLinear reads 4 bits
 
 
 _CANCELLING = BRIDGES + RuleSet(identities.decided_where)
@@ -155,6 +158,12 @@ def legalise_ops(module: Module, run: Run) -> Module:
     def left(result: Module) -> int:
         return sum(op.code != "Cast" for op in legality.refused(result, run))
 
+    for patterns in catalogue.QUANTIZED_PATTERNS:
+        module = rewrite(module, run, patterns, lowering=True)
+    packs = any(op.has(Trait.UNPACKS) for op in legality.refused(module, run))
+    if packs and reads_packed(handler) and _may_move_up(module, run, _PACKING_OPSET):
+        with suppress(Declined):
+            module = with_opset(module, run, _PACKING_OPSET)
     run.needs_opset = False
     module = mended(module)
     if run.needs_opset and _may_move_up(module, run, _ROOMY_OPSET) and (before := left(module)):

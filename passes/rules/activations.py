@@ -150,6 +150,10 @@ def shrink_as_where(x: Value, limit: float, bias: float, b: Builder) -> Value:
 @rule("Gelu(x, approximate=form)", rounds=True, within=4, floor=1)
 def gelu_spelled_out(x: Value, form: str, b: Builder) -> Value:
     """0.5 x (1 + erf(x / sqrt 2)), or its tanh form."""
+    return gelu_of(b, x, form)
+
+
+def gelu_of(b: Builder, x: Value, form: str) -> Value:
     if form == "tanh":
         scale = math.sqrt(2 / math.pi)
         curve = b.op("Tanh", odd_polynomial(b, x, (scale, 0.044715 * scale)))

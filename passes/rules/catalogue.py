@@ -27,6 +27,7 @@ from . import (
     predictors,
     products,
     quantization,
+    quantized_operators,
     ranking,
     recurrent,
     reductions,
@@ -40,6 +41,7 @@ from . import (
     views,
     windows,
 )
+from .contrib import attention, fused, packed, quantized
 from .layout import along_axes, elementwise, matmul, spatial, transposes
 from .simplify import FUSE, SIMPLIFY, identities
 
@@ -54,6 +56,13 @@ LEFTOVER_CASTS = RuleSet(
 )
 # These change what a model is rather than whether it is legal, so only their own passes run them.
 _ON_REQUEST = RuleSet(logic.carry_in_float, quantization.strip_16_bit_pair, quantization.dequantize_weights)
+# These see a refused op together with what reads it, so they go first. The longer patterns go before the shorter.
+QUANTIZED_PATTERNS = (
+    RuleSet(
+        quantized_operators, integer_products.scaled_integer_product, integer_products.gather_from_dequantized
+    ),
+    RuleSet(integer_products.integer_product_read_as_float),
+)
 RESTATING = RuleSet(versions.change_opset)
 
 _TRIVIAL = RuleSet(identities.identity, identities.dropout_at_inference, identities.cast_like_as_cast)
@@ -61,10 +70,15 @@ _FAMILIES = RuleSet(
     emptiness, comparisons, logic, arithmetic, extremes, powers, roundings, circular, activations, bits, normalisation,
     reductions, ranking, products, windows, convolutions, pools, resizing, sampling, signal, views, movement, creation,
     indexing, scatters, quantization, integer_products, recurrent, features, predictors, trees, versions, functions,
+    fused, attention, packed, quantized,
 )  # fmt: skip
 _LAYOUT = RuleSet(elementwise, transposes, along_axes, matmul, spatial)
 
 # What needs no target to say an op by others.
-DECOMPOSITIONS = _without(_TRIVIAL + _FAMILIES, LEFTOVER_CASTS + _ON_REQUEST + RESTATING)
+DECOMPOSITIONS = _without(
+    _TRIVIAL + _FAMILIES, LEFTOVER_CASTS + _ON_REQUEST + RESTATING + RuleSet(*QUANTIZED_PATTERNS)
+)
 MENDING = _without(RuleSet(casts), LEFTOVER_CASTS) + DECOMPOSITIONS + _LAYOUT + RuleSet(control)
-ALL_RULES = SIMPLIFY + FUSE + MENDING + LEFTOVER_CASTS + _ON_REQUEST + RESTATING
+ALL_RULES = (
+    RuleSet(*QUANTIZED_PATTERNS) + SIMPLIFY + FUSE + MENDING + LEFTOVER_CASTS + _ON_REQUEST + RESTATING
+)

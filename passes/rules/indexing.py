@@ -31,7 +31,7 @@ from onnxlower.ir import (
 from ..engine import Builder, rule
 from .facts import BUT_LAYOUT, counted, delicate, flag
 from .layout.placement import around
-from .tables import MAX_TABLE, moved, require_room, require_table, with_axis
+from .tables import MAX_TABLE, gathered, moved, require_room, require_table, with_axis
 
 # Above this, the offsets of several axes are added one by one rather than stored as a table.
 MAX_MERGED_OFFSETS = 1 << 14
@@ -303,3 +303,13 @@ def gather_by_bisection(op: Op, data: Value, indices: Value, b: Builder) -> Valu
         data = data if other == axis else b.slice(data, other, 0, used)
     made = _bisected(b, with_axis(b, moved(b, data, axis, 0), axis + 1), with_axis(b, places, 0))
     return b.reshape(b.expand(made, (1, *shape)), shape)
+
+
+@rule("Compress(x, const(condition))", mends=Cause)
+def constant_compress_as_gather(op: Op, x: Value, condition: Value, b: Builder) -> Value:
+    """The positions that are kept are known."""
+    assert condition.tensor is not None
+    source, axis = (b.reshape(x, [product(x.shape)]), 0) if op.attr("axis") is None else (x, axis_of(op))
+    kept = np.flatnonzero(condition.tensor.array())
+    require(kept.max(initial=-1) < static([source.shape[axis]])[0], "its condition is longer than its axis")
+    return gathered(b, source, kept, axis)

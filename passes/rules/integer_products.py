@@ -5,9 +5,10 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from contextlib import suppress
+from typing import Any
 
 from onnxlower.backend import Cause
-from onnxlower.ir import FLOAT, INT32, DType, NeedsOpset, Op, Value, product, require, static
+from onnxlower.ir import FLOAT, INT32, DType, NeedsOpset, Op, Value, product, quantized_axis, require, static
 
 from ..engine import Builder, rule
 from .convolutions import patches_of, weighed
@@ -16,8 +17,10 @@ from .quantization import as_steps
 from .simplify.identities import uniform
 from .tables import MAX_BRANCHES
 
+SHRINKAGE = 2.0**14
 
-def _lined_up(b: Builder, each: Value, like: Value, axis: int) -> Value:
+
+def lined_up(b: Builder, each: Value, like: Value, axis: int) -> Value:
     """A scale or zero point that broadcasts to `like`. A vector goes along `axis`."""
     if product(each.shape) == 1:
         return b.reshape(each, ())
@@ -37,7 +40,7 @@ def centred(b: Builder, op: Op, dtype: DType) -> list[Value]:
     for side, axis in enumerate(_axes(op)[:2]):
         x, zero = b.cast(op.operands[side], dtype), op.optional(2 + side)
         sides.append(
-            b.sub(x, _lined_up(b, b.cast(zero, dtype), x, axis)) if zero and uniform(zero) != 0 else x
+            b.sub(x, lined_up(b, b.cast(zero, dtype), x, axis)) if zero and uniform(zero) != 0 else x
         )
     return sides
 
@@ -135,10 +138,72 @@ def quantized_product_as_integers(op: Op, b: Builder) -> Value:
     zero = zero if (number := uniform(zero)) is None else b.constant(number, zero.dtype)
     total = b.op(f"{op.code.removeprefix('QLinear')}Integer", x, weights, x_zero, zero, **op.attrs)
     first, _, last = _axes(op)
-    total = b.add(total, _lined_up(b, bias, total, last)) if (bias := op.optional(8)) else total
+    total = b.add(total, lined_up(b, bias, total, last)) if (bias := op.optional(8)) else total
     x_scale, scale, y_scale, y_zero = (
-        _lined_up(b, b.cast(each, FLOAT), total, axis)
+        lined_up(b, b.cast(each, FLOAT), total, axis)
         for each, axis in ((x_scale, first), (scale, last), (y_scale, first), (y_zero, first))
     )
     level = b.op("Round", b.mul(b.cast(total, FLOAT), b.div(b.mul(x_scale, scale), y_scale)))
     return as_steps(b, b.add(level, y_zero), op.output)
+
+
+def in_floats(b: Builder, steps: Value, scale: Value, zero: Value | None, axis: int) -> Value:
+    """(steps - zero) scale. Weights stay integers in the file, behind a DequantizeLinear."""
+    if steps.tensor and scale.tensor and scale.rank < 2 and (zero is None or (zero.tensor and zero.rank < 2)):
+        return b.cast(quantizer(b, "DequantizeLinear", steps, b.cast(scale, FLOAT), zero, axis), scale.dtype)
+    x = b.cast(steps, scale.dtype)
+    x = b.sub(x, lined_up(b, b.cast(zero, scale.dtype), x, axis)) if zero else x
+    return x if uniform(scale) == 1 else b.mul(x, lined_up(b, scale, x, axis))
+
+
+def is_refused(b: Builder, op: Op) -> bool:
+    return b.handler is None or not b.accepts(op.output, Cause.OP, Cause.DTYPE, Cause.FORM)
+
+
+def shrunk_product(
+    b: Builder, code: str, sides: Sequence[Value], zeros: Sequence[Value | None], **settings: Any
+) -> Value:
+    """A MatMul or Conv of bytes, over `SHRINKAGE`. Powers of two keep it exact, and within half precision's range."""
+    axes, step = (1, 0) if code == "Conv" else (-2, -1), b.constant(SHRINKAGE**-0.5, FLOAT)
+    return b.op(
+        code,
+        *(in_floats(b, x, step, zero, axis) for x, zero, axis in zip(sides, zeros, axes, strict=True)),
+        **settings,
+    )
+
+
+def _shrunk(b: Builder, inner: Op) -> Value:
+    zeros = inner.optional(2), inner.optional(3)
+    return shrunk_product(b, inner.code.removesuffix("Integer"), inner.operands[:2], zeros, **inner.attrs)
+
+
+_INTEGER_PRODUCT = "Cast(inner := (MatMulInteger | ConvInteger)(...))"
+
+
+@rule(f"Mul({_INTEGER_PRODUCT}, Mul(first, const(second)))", rounds=True, within=2)
+def scaled_integer_product(op: Op, inner: Op, first: Value, second: Value, b: Builder) -> Value | None:
+    """What the dynamic quantizer writes. The constant scale makes up for the shrinking, so that no value is large."""
+    if op.output.dtype is not FLOAT or not is_refused(b, inner) or not b.range(second).magnitude < SHRINKAGE:
+        return None
+    return b.mul(_shrunk(b, inner), b.mul(first, b.mul(second, SHRINKAGE)))
+
+
+@delicate
+@rule(_INTEGER_PRODUCT, rounds=True, within=4)
+def integer_product_read_as_float(op: Op, inner: Op, b: Builder) -> Value | None:
+    """A product of integers that is only read as a float can be summed in floats."""
+    if op.output.dtype is not FLOAT or not is_refused(b, inner):
+        return None
+    return b.mul(_shrunk(b, inner), SHRINKAGE)
+
+
+@rule("DequantizeLinear(gather := Gather(const(table), _), const(scale), optional(zero))")
+def gather_from_dequantized(op: Op, gather: Op, table: Value, b: Builder) -> Value | None:
+    """Where the target gathers no bytes, the table is dequantized instead of the rows, and stays bytes in the file."""
+    if (
+        quantized_axis(op) is not None
+        or not is_refused(b, gather)
+        or not all(each.tensor for each in op.operands[1:])
+    ):
+        return None
+    return b.like(gather, b.like(op, table, *op.inputs[1:])[0], gather.operands[1])[0]

@@ -48,7 +48,11 @@ def _per_channel(b: Builder, value: Value, like: Value) -> Value:
 
 # A stash_type only asks for at least that precision.
 @rule(
-    "LayerNormalization(x, scale, optional(bias))", rounds=True, within=4, mends=Cause, ignores="stash_type"
+    "(LayerNormalization | ai.onnx.LayerNormalization)(x, scale, optional(bias))",
+    rounds=True,
+    within=4,
+    mends=Cause,
+    ignores="stash_type",
 )
 def layer_norm_spelled_out(
     op: Op, x: Value, scale: Value, bias: Value | None, b: Builder
@@ -71,8 +75,12 @@ def layer_norm_spelled_out(
 )
 def rms_norm_spelled_out(op: Op, x: Value, scale: Value, b: Builder) -> Value:
     """x / sqrt(mean(x^2) + epsilon) scale."""
+    return over_root_mean_square(b, x, scale, ops.normalisation.trailing_axes(op), op.attr("epsilon"))
+
+
+def over_root_mean_square(b: Builder, x: Value, scale: Value, axes: Sequence[int], epsilon: float) -> Value:
     wide = widened(b, x)
-    root = _root_mean_square(b, wide, ops.normalisation.trailing_axes(op), op.attr("epsilon", 1e-5))
+    root = _root_mean_square(b, wide, axes, epsilon)
     return b.mul(b.cast(b.mul(wide, b.op("Reciprocal", root)), scale.dtype), scale)
 
 

@@ -189,14 +189,13 @@ def max_pool_positions(op: Op, x: Value, b: Builder) -> list[Value] | None:
     if len(op.results) < 2:
         return None
     tables, space, (batch, channels) = _inside(op), static(x.shape[2:]), static(x.shape[:2])
-    settings = {name: item for name, item in op.attrs.items() if name != "storage_order"}
-    best, last = b.op("MaxPool", x, **settings), math.prod(space) - 1
-    columns = patches(b, x, tables)
+    columns = keys = patches(b, x, tables)
     if b.range(x).may_be_nan:  # a scan that starts at a NaN never leaves it, and passes over any other
         instead = np.where(np.arange(static(columns.shape)[2]), -math.inf, math.inf)[:, None]
-        columns = b.op("Where", b.op("Equal", columns, columns), columns, instead)
-    dtype = b.real if last <= b.real.exact_bounds[1] else INT64
-    hit = flag(b, "Equal", columns, b.reduce("ReduceMax", columns, [2]), dtype)
+        keys = b.op("Where", b.op("Equal", columns, columns), columns, instead)
+    best, last, first = b.reduce("ReduceMax", keys, [2]), math.prod(space) - 1, b.slice(columns, 2, 0, 1)
+    hit = flag(b, "Equal", keys, best, b.real if last <= b.real.exact_bounds[1] else INT64)
+    best = best if keys is columns else b.op("Where", b.op("Equal", first, first), best, first)
     from_the_end = b.reduce("ReduceMax", b.mul(hit, last - merged_positions(tables, space)), [2], keep=False)
     places = b.cast(b.sub(last, from_the_end), INT64)
     if op.attr("storage_order"):
@@ -204,7 +203,7 @@ def max_pool_positions(op: Op, x: Value, b: Builder) -> list[Value] | None:
         by_columns = b.constant(np.arange(last + 1).reshape(space[::-1]).T.reshape(-1), INT64)
         places = b.op("Gather", by_columns, b.cast(places, INT32))
     places = b.add(places, np.arange(batch * channels).reshape(batch, channels, 1) * (last + 1))
-    return [best, b.reshape(places, best.shape)]
+    return [b.reshape(each, op.output.shape) for each in (best, places)]
 
 
 def _covering_windows(pool: Op) -> list[Array]:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 import numpy as np
 
 from onnxlower.backend import Cause
@@ -14,6 +16,7 @@ from onnxlower.ir import (
     UINT16,
     DType,
     Op,
+    Tensor,
     Value,
     axis_of,
     ops,
@@ -28,6 +31,8 @@ from .facts import counted, delicate, flag
 from .precision import is_half
 from .tables import gathered
 
+# A smaller constant is simply stored as floats.
+WORTH_PACKING = 1 << 10
 _ALL = (Cause.OP, Cause.DTYPE, Cause.OPSET, Cause.FORM)
 
 
@@ -49,7 +54,13 @@ def as_steps(b: Builder, level: Value, like: Value) -> Value:
 
 
 @delicate
-@rule("QuantizeLinear(x, scale, optional(zero))", last_resort=True, mends=_ALL, ignores="saturate", within=1)
+@rule(
+    "(QuantizeLinear | com.microsoft.QuantizeLinear)(x, scale, optional(zero))",
+    last_resort=True,
+    mends=_ALL,
+    ignores="saturate",
+    within=1,
+)
 def quantize_as_arithmetic(op: Op, x: Value, scale: Value, zero: Value | None, b: Builder) -> Value:
     """clip(round(x / scale) + zero)."""
     steps, divisor = op.output.dtype, _per_element(op, b, scale)
@@ -61,7 +72,12 @@ def quantize_as_arithmetic(op: Op, x: Value, scale: Value, zero: Value | None, b
     return as_steps(b, level, op.output)
 
 
-@rule("DequantizeLinear(x, scale, optional(zero))", last_resort=True, mends=_ALL, within=1)
+@rule(
+    "(DequantizeLinear | com.microsoft.DequantizeLinear)(x, scale, optional(zero))",
+    last_resort=True,
+    mends=_ALL,
+    within=1,
+)
 def dequantize_as_arithmetic(op: Op, x: Value, scale: Value, zero: Value | None, b: Builder) -> Value:
     """(x - zero) scale."""
     require(x.dtype.is_integer, "its operand is not made of integers")
@@ -85,21 +101,78 @@ def strip_16_bit_pair(op: Op, quantize: Op, x: Value, b: Builder) -> Value | Non
     return x if wide and quantized_axis(quantize) == quantized_axis(op) else None
 
 
-@rule(
-    "DequantizeLinear(const(steps), const(scale), const(zero))",
-    "DequantizeLinear(const(steps), const(scale))",
-)
+_CONSTANT_STEPS = [
+    f"(DequantizeLinear | com.microsoft.DequantizeLinear)(const(steps), const(scale){more})"
+    for more in ("", ", const(zero)")
+]
+
+
+def note_widening(b: Builder, narrow: DType, wide: DType) -> None:
+    b.note(
+        "widened",
+        f"{narrow} weights are written as {wide}, which takes {wide.bits // narrow.bits} times the bytes",
+    )
+
+
+def _as_floats(op: Op, steps: Value, scale: Value, zero: Value | None, b: Builder) -> Value:
+    assert steps.tensor and scale.tensor
+    require(steps.dtype.is_integer and scale.dtype.is_float, "its operand is not made of integers")
+    shape, zeros, blocks = steps.tensor.shape, zero and zero.tensor, op.attr("block_size")
+    require(zeros is None or zeros.size == scale.tensor.size, "it has not one zero point for each scale")
+    if not blocks or scale.tensor.size == 1:
+        axis = quantized_axis(op)
+        run = math.prod(shape[0 if axis is None else axis + 1 :])
+    elif axis_of(op) == len(shape) - 1 and shape[-1] % blocks == 0:
+        run = blocks
+    else:  # the scales do not follow each other in the order of the elements
+        spread = [
+            each and Tensor.of(ops.quantization.spread(op, each.array())) for each in (scale.tensor, zeros)
+        ]
+        return b.constant(steps.tensor.dequantized(op.output.dtype, *spread, 1))  # type: ignore[call-arg, arg-type]
+    return b.constant(steps.tensor.dequantized(op.output.dtype, scale.tensor, zeros, max(run, 1)))
+
+
+@rule(*_CONSTANT_STEPS)
 def dequantize_weights(op: Op, steps: Value, scale: Value, zero: Value | None, b: Builder) -> Value:
     """Store a constant as floats instead of integers and scales."""
-    assert steps.tensor and scale.tensor
-    offset = (
-        ops.quantization.spread(op, zero.tensor.array().astype(np.float64)) if zero and zero.tensor else 0
+    return _as_floats(op, steps, scale, zero, b)
+
+
+@rule(*_CONSTANT_STEPS, mends=_ALL, last_resort=True)
+def weights_as_floats(op: Op, steps: Value, scale: Value, zero: Value | None, b: Builder) -> Value:
+    """Where the target cannot read quantized weights at all, they are widened as they are written."""
+    if steps.dtype.bits < op.output.dtype.bits and steps.tensor and steps.tensor.nbytes >= WORTH_PACKING:
+        note_widening(b, steps.dtype, op.output.dtype)
+    return _as_floats(op, steps, scale, zero, b)
+
+
+@rule(*_CONSTANT_STEPS, mends=(Cause.DTYPE, Cause.OPSET))
+def packed_weights_as_bytes(
+    op: Op, steps: Value, scale: Value, zero: Value | None, b: Builder
+) -> Value | None:
+    """Integers of 2 or 4 bits become bytes, which is still less than floats."""
+    if steps.dtype.bits >= 8 or not steps.dtype.is_integer:
+        return None
+    byte = INT8 if steps.dtype.bounds[0] else UINT8
+    note_widening(b, steps.dtype, byte)
+    return b.like(op, b.cast(steps, byte), scale, *[b.cast(zero, byte)] if zero else [])[0]
+
+
+@rule(
+    "DequantizeLinear(const(steps), scale, optional(zero), block_size=size)", mends=(Cause.FORM, Cause.OPSET)
+)
+def blocks_as_rows(
+    op: Op, steps: Value, scale: Value, zero: Value | None, size: int, b: Builder
+) -> Value | None:
+    """Each block along the last axis is a row with a scale of its own."""
+    if not size or axis_of(op) != steps.rank - 1 or static(steps.shape)[-1] % size:
+        return None
+    rows = product(scale.shape)
+    vectors = [b.reshape(each, [rows]) for each in (scale, zero) if each]
+    return b.reshape(
+        b.cast(b.op("DequantizeLinear", b.reshape(steps, (rows, size)), *vectors, axis=0), op.output.dtype),
+        steps.shape,
     )
-    centred = (steps.tensor.array().astype(np.float64) - offset).astype(np.float32)
-    with np.errstate(all="ignore"):
-        return b.constant(
-            centred * ops.quantization.spread(op, scale.tensor.array().astype(np.float32)), op.output.dtype
-        )
 
 
 @delicate

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 
@@ -188,12 +190,17 @@ def cumulative_sum_as_product(op: Op, b: Builder) -> Value | None:
     return b.reshape(b.transpose(sums, (0, 2, 1)), x.shape)
 
 
-@rule("CumSum", "CumProd", mends=Cause, last_resort=True, within=2)
+@rule("CumSum", "CumProd", "LogCumSumExp", mends=Cause, last_resort=True, within=2)
 def scan_by_doubling(op: Op, b: Builder) -> Value:
     """Combine with itself shifted by 1, 2, 4 and so on."""
     rounds_floats(op, b)
     before, length, after = static(around(op.input.shape, axis_of(op)))
-    code, neutral = ("Add", 0) if op.code == "CumSum" else ("Mul", 1)
+    ways: dict[str, tuple[Callable[[Value, Value], Value], float]] = {
+        "CumSum": (b.add, 0.0),
+        "CumProd": (b.mul, 1.0),
+        "LogCumSumExp": (partial(_log_add_exp, b), -math.inf),
+    }
+    combine, neutral = ways[op.code]
     backwards = op.attr("reverse")
 
     def shifted(rows: Value, by: int) -> Value:
@@ -204,7 +211,7 @@ def scan_by_doubling(op: Op, b: Builder) -> Value:
 
     rows = b.reshape(op.input, (before, length, after))
     for power in range(max(length - 1, 0).bit_length()):
-        rows = b.op(code, rows, shifted(rows, 1 << power))
+        rows = combine(rows, shifted(rows, 1 << power))
     return b.reshape(shifted(rows, 1) if op.attr("exclusive") else rows, op.input.shape)
 
 
@@ -244,3 +251,8 @@ def reduce_in_parts(op: Op, b: Builder) -> Value | None:
         rounds_floats(op, b)
     halves = b.split(op.input, axis, [length // 2, length - length // 2])
     return b.op(_COMBINED_BY[op.code], *(_like(b, op, op.code, each) for each in halves))
+
+
+def _log_add_exp(b: Builder, x: Value, y: Value) -> Value:
+    peak = b.op("Clip", b.op("Max", x, y), min=x.dtype.bounds[0], max=x.dtype.bounds[1])
+    return b.add(b.op("Log", b.add(*(b.op("Exp", b.sub(each, peak)) for each in (x, y)))), peak)

@@ -23,7 +23,13 @@ TRUTH = {"constants": "bool yes={1}, bool[3] mixed={1,0,1}"}
 CALL = 'y=local.F(x) FUNCTIONS <domain:"local", opset_import:["":21]> F(a)=>(b){b=ReduceMax(a)}'
 FLAT = 'y=onnxlower.FlatGather(x,i) FUNCTIONS <domain:"onnxlower", opset_import:["":21]> FlatGather(d,n)=>(r){w=Cast<to=6>(n) r=Gather(d,w)}'
 
+GROUP = "a=DequantizeLinear(x,step,zp) b=DequantizeLinear({0},step,zp) m={1} y=QuantizeLinear(m,step,zp)"
 RULES = {
+    "group_as_quantized_product": ("int8[4,2] x", GROUP.format("w", "MatMul(a,b)"), {**QDQ, "never": GROUP.format("w", "MatMul(a,b)").replace("m,step,zp", "m,step,wide")}),
+    "group_on_integers": ("int8[4,2] x", GROUP.format("w", "Transpose(a)"), {**QDQ, "never": GROUP.format("w", "Transpose(a)").replace("m,step", "m,#2")}),
+    "packed_weights_as_bytes": (X, "d=DequantizeLinear(n,s) y=Add(x,d)", {"constants": "int4[2,3] n={33,67,101}, float[3] s={1,2,3}"}),
+    "image_scaler_spelled_out": (X4, "y=ImageScaler<scale=0.5,bias=[1.0,2.0]>(x)", {"opset": 8}),
+    "affine_spelled_out": (X, "y=Affine<alpha=0.5,beta=2.0>(x)", {"opset": 8}),
     "whole_division_as_product": (INTS, "a=Cast<to=1>(x) y=Div(a,#3)", {"ranges": {"x": (-99, 99)}, "never": (X, "y=Div(x,#3)")}),
     "whole_product_in_halves": (
         "int32[2,600] x, int32[600,2] z", "y=MatMul(x,z)", {"ranges": {"x": (-255, 255), "z": (-127, 127)}, "never": (X, "y=MatMul(x,W(3,2))")},

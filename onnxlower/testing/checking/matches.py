@@ -13,10 +13,8 @@ from ...ir import (
     DEFINITIONS,
     PLAIN,
     Declined,
-    Dialect,
     DType,
     Fixed,
-    FrozenMap,
     InputError,
     Instance,
     TensorType,
@@ -30,7 +28,7 @@ from ...ir import (
 )
 from ...passes import Either, Leaf, Number, Pattern, Rule, Tree, is_constant
 from ..cases import Case
-from ..instances import USUAL_OPSET, CaseBuilder, Style, drawable, opsets_of
+from ..instances import CaseBuilder, Style, dialect_with, drawable, opsets_of
 
 Like = tuple[DType, tuple[int, ...]]
 # What a rule that looks backwards by itself tends to look for, beside an op of the root's own kind.
@@ -50,7 +48,7 @@ class Match(CaseBuilder):
         code = codes[turn % len(codes)] if len(codes) < 16 else rng.choice(codes)
         opset, domain = rng.choice(rng.choice(opsets_of(code))), code.rpartition(".")[0]
         style = Style(rng.choice([0.2, 0.6, 1]), False, rng.random() < 0.15, rng.random() < 0.3)
-        super().__init__(Dialect(FrozenMap({"": USUAL_OPSET, domain: opset})), rng, style)
+        super().__init__(dialect_with(domain, opset), rng, style)
         self.surely_valid = True  # else an operand is not as its op drew it
         self.bound: dict[str, Value] = {}
         tree = rng.choice(
