@@ -3,6 +3,7 @@
 from .costs import Costs
 from .export.adapters import adapt, edge_adapters, io_recipe, without_adapters
 from .export.exporter import to_proto
+from .export.facts import stored_facts, with_facts
 from .export.naming import UniqueNames, exported_names
 from .export.plain import plain
 from .export.regions import extract, region
@@ -87,10 +88,12 @@ __all__ = [
     "shape_constants",
     "shape_operands",
     "stages",
+    "stored_facts",
     "target_names",
     "to_proto",
     "validate",
     "validate_within",
+    "with_facts",
     "with_outputs",
     "without_adapters",
 ]

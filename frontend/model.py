@@ -6,7 +6,7 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import onnx
 
@@ -23,7 +23,7 @@ from onnxlower.ir import (
 
 from .files import Weights, open_model
 from .functions import read_functions
-from .pins import pinned_inputs
+from .pins import fixed_inputs, pinned_inputs
 from .reader import Reader
 
 ModelSource: TypeAlias = str | os.PathLike[str] | onnx.ModelProto
@@ -37,20 +37,25 @@ def load(
     dims: Mapping[str, int] | None = None,
     *,
     mapped: bool = True,
+    fix: Mapping[str, Any] | None = None,
 ) -> Module:
     """Import a `.onnx` file, an `.onnxtxt` file or a ModelProto.
 
-    `shapes` pins inputs and `dims` pins named dimensions. Weights stay in the file unless
-    `mapped` is false, so it may be replaced or deleted, but not overwritten in place.
+    `shapes` pins inputs and `dims` pins named dimensions. `fix` gives inputs a value, which makes them
+    constants. Weights stay in the file unless `mapped` is false, so it may be replaced or deleted,
+    but not overwritten in place.
     """
     with collector_paused():
         if isinstance(source, onnx.ModelProto):
-            return _import(source, Weights(None, None, mapped), shapes or {}, dims or {})
+            return _import(source, Weights(None, None, mapped), shapes or {}, dims or {}, fix or {})
         path = Path(source)
         proto, weights = open_model(path, mapped)
         if not proto.HasField("graph"):
             raise InputError(f"{path} is truncated or not an ONNX model: it has no graph")
-        return replace(_import(proto, weights, shapes or {}, dims or {}), source=path.resolve())
+        return replace(
+            _import(proto, weights, shapes or {}, dims or {}, fix or {}),
+            source=None if fix else path.resolve(),
+        )
 
 
 def _import(
@@ -58,6 +63,7 @@ def _import(
     weights: Weights,
     shapes: Mapping[str, Sequence[int]],
     dims: Mapping[str, int],
+    fix: Mapping[str, Any],
 ) -> Module:
     opsets = {"" if o.domain == "ai.onnx" else o.domain: o.version for o in proto.opset_import}
     if not opsets and proto.ir_version >= 3:
@@ -72,9 +78,12 @@ def _import(
     # Before IR version 4 every initializer had to be listed as an input, and was still a constant.
     listed = {weight.name for weight in proto.graph.initializer} if proto.ir_version < 4 else ()
     inputs = [info for info in proto.graph.input if info.name not in listed]
-    types, sizes = pinned_inputs(inputs, shapes, dims)
+    fixed = fixed_inputs(pinned_inputs(inputs, shapes, dims)[0], fix) if fix else {}
+    types, sizes = pinned_inputs(
+        inputs, {**shapes, **{name: each.shape for name, each in fixed.items()}}, dims
+    )
     reader = Reader(dialect, weights, lambda name: sizes[name] if name in sizes else dim_named(name))
-    graph = reader.graph(proto.graph, types)
+    graph = reader.graph(proto.graph, types, fixed=fixed)
     if proto.training_info:  # training graphs refer to the initializers by name
         kept = {value.name for value in (*graph.captures, *graph.inputs)}
         unread = [w for w in proto.graph.initializer if w.name not in kept]

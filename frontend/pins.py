@@ -1,21 +1,27 @@
-"""Fixes input dimensions that the model leaves open."""
+"""Fixes what the model leaves open: the dimensions of inputs, or their values."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from numbers import Integral
+from typing import Any
 
+import numpy as np
 import onnx
 
 from onnxlower.ir import (
+    STRING,
     Dim,
     InputError,
     Symbolic,
+    Tensor,
     TensorType,
     Type,
     dim_named,
+    is_static,
     map_dims,
     protos,
+    static,
     unknown_name,
 )
 
@@ -69,3 +75,30 @@ def _pin(name: str, type_: Type | None, shape: tuple[int, ...], sizes: dict[str,
             other = sizes[dim.symbols[0]]
             raise InputError(f"dimension '{dim}' is pinned to both {other} and {size} (in {name!r})")
     return TensorType(type_.dtype, shape)
+
+
+def fixed_inputs(types: Mapping[str, Type | None], values: Mapping[str, Any]) -> dict[str, Tensor]:
+    """Each value as a constant of its input's type. One number fills the input, if that has a shape."""
+    fixed = {}
+    for name, given in values.items():
+        if name not in types:
+            raise unknown_name("input", name, types)
+        if not isinstance(type_ := types[name], TensorType):
+            raise InputError(f"input {name!r} is not a tensor, so it cannot be fixed")
+        try:
+            array = np.asarray(given)
+            with np.errstate(all="ignore"):
+                converted = array.astype(type_.dtype.numpy)
+        except (ValueError, TypeError, OverflowError):
+            raise InputError(f"the value for {name!r} is not an array of {type_.dtype}") from None
+        numeric = array.dtype.kind in "biuf" or type_.dtype is STRING
+        if not numeric or not (type_.dtype.is_float or np.array_equal(converted, array)):
+            raise InputError(f"input {name!r} is {type_}, which does not hold the value that it is given")
+        if not array.ndim and type_.shape:
+            if not is_static(type_.shape):
+                raise InputError(
+                    f"input {name!r} is {type_}, so one number cannot fill it; pin its shape too"
+                )
+            converted = np.broadcast_to(converted, static(type_.shape))
+        fixed[name] = Tensor.of(converted, type_.dtype)
+    return fixed

@@ -64,8 +64,14 @@ class Reader:
         self.depth = 0
         self._attributes: dict[bytes, Attributes] = {}
 
-    def graph(self, proto: GraphProto, types: Mapping[str, Type | None], outer: Scope | None = None) -> Graph:
-        """`types` has the graph's inputs. An initializer among them is a default."""
+    def graph(
+        self,
+        proto: GraphProto,
+        types: Mapping[str, Type | None],
+        outer: Scope | None = None,
+        fixed: Mapping[str, Tensor] | None = None,
+    ) -> Graph:
+        """`types` has the graph's inputs. An initializer among them is a default. Those in `fixed` are constants."""
         require_text(proto.name, *(info.name for info in (*proto.input, *proto.output)))
         local: dict[str, Value | None] = {}
         for weight in proto.initializer:
@@ -75,7 +81,9 @@ class Reader:
             _define(local, Value.constant(protos.read_sparse(sparse), sparse.values.name))
         inputs, defaults = [], {}
         for info in proto.input:
-            if info.name in types:
+            if fixed and info.name in fixed:
+                local[info.name] = Value.constant(fixed[info.name], info.name)
+            elif info.name in types:
                 default = local.pop(info.name, None)
                 type_ = types[info.name] or (without_shape(default.type) if default else None)
                 inputs.append(Value(info.name, type_, notes=info.SerializeToString()))

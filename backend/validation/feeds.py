@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -12,6 +13,8 @@ import numpy as np
 from onnxlower.ir import (
     FINITE,
     PLAIN,
+    Declined,
+    Dim,
     DType,
     Module,
     Op,
@@ -50,6 +53,7 @@ class FeedSource:
         self.ranges: dict[str, Bounds] = {v.name: (0.75, 1.25) for v in self.sizing if _is_few_floats(v)}
         self.ranges |= module.grants.ranges
         self.tables = _table_sizes(module)
+        self.masks = {v.name for v in _counted_masks(module) if self.ranges.get(v.name, (0, 1)) == (0, 1)}
         self.divides = any(
             op.has(Trait.CAN_FAIL) and op.has(Trait.BROADCASTS) and _is_integer(op.input)
             for op in graph.walk()
@@ -72,12 +76,13 @@ class FeedSource:
                 np.random.default_rng([*seed, EVERY_STYLE.index(style)]), style, sizes, finite, self.marks
             )
             modest = replace(drawer, style=style if style in STYLES[:3] else "wide")
-            yield {
+            feed = {
                 value.name: (modest if value in self.sizing and value in unbounded else drawer).value(
                     value.type, (0, 1) if tame and value in unbounded else self._bounds(value, style)
                 )
                 for value in inputs
             }
+            yield _with_whole_sequences(feed, self.masks, drawer.rng)
 
     def _bounds(self, value: Value, style: str) -> Bounds | None:
         dtype = element_dtype(value.type)
@@ -113,16 +118,47 @@ def _is_few_floats(value: Value) -> bool:
 def _table_sizes(module: Module) -> dict[Value, int]:
     """For the values that are looked up in a table as they stand, how many entries it has."""
     sizes: dict[Value, int] = {}
-    for op in reversed(module.graph.ops):
-        if op.code == "Gather" and op.input.known_shape and op.output.known_shape is not None:
-            index, size = op.operands[1], op.input.shape[op.attr("axis")]
-        elif (op.has(Trait.REARRANGES) or op.has(Trait.CONVERTS)) and op.outputs[0] in sizes:
-            index, size = op.input, sizes[op.output]
-        else:
-            continue
-        if isinstance(size, int):
-            sizes[index] = min(size, sizes.get(index, size))
+    for op in reversed(list(module.graph.walk())):
+        found: dict[Value | None, Dim] = {}
+        if op.definition.lookups:
+            with suppress(Declined, IndexError):
+                found = {op.optional(slot): size for slot, size in op.definition.lookups(op).items()}
+        if (op.has(Trait.REARRANGES) or op.has(Trait.CONVERTS)) and op.outputs[0] in sizes:
+            found[op.input] = sizes[op.output]
+        for index, size in found.items():
+            if index is not None and isinstance(size, int):
+                sizes[index] = min(size, sizes.get(index, size))
     return sizes
+
+
+def _counted_masks(module: Module) -> set[Value]:
+    """The inputs whose ones an op takes for the length of a sequence."""
+    counted: set[Value | None] = set()
+    for op in reversed(list(module.graph.walk())):
+        counted.update(map(op.optional, op.definition.counting_slots))
+        if not counted.isdisjoint(op.results) and op.inputs and not op.has(Trait.READS_ONLY_SHAPE):
+            counted.update(op.operands[:1] * op.kind.standard)
+    return {
+        v for v in module.graph.inputs if v in counted and _is_integer(v) and len(v.known_shape or ()) == 2
+    }
+
+
+def _with_whole_sequences(
+    feed: dict[str, Any], masks: Collection[str], rng: np.random.Generator
+) -> dict[str, Any]:
+    """Each mask has ones for the tokens so far, which are at least the new ones, and then padding."""
+    tokens = [
+        a.shape[1]
+        for a in feed.values()
+        if isinstance(a, np.ndarray) and a.ndim == 2 and a.dtype.kind in "iu"
+    ]
+    for name in sorted(feed.keys() & masks):
+        batch, total = feed[name].shape
+        least = min(tokens) if min(tokens) < total else min(1, total)
+        feed[name] = (np.arange(total) < rng.integers(least, total, (batch, 1), endpoint=True)).astype(
+            feed[name].dtype
+        )
+    return feed
 
 
 def marks_of(*modules: Module) -> list[float]:

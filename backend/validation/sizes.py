@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 
 from onnxlower.ir import NONEMPTY, ContainerType, Module, Symbolic, TensorType, Type, Value
 
@@ -25,6 +25,7 @@ def size_plans(module: Module, inputs: Iterable[Value]) -> list[Sizes]:
 
     distinct = {dim: _SMALL[i % len(_SMALL)] for i, dim in enumerate(dims)}
     plans = [
+        *(plan(batch, 2) | sizes for batch, sizes in _decoding_steps(module, first)),
         distinct,
         plan(1, 1),
         plan(1, 32, 64),
@@ -37,10 +38,25 @@ def size_plans(module: Module, inputs: Iterable[Value]) -> list[Sizes]:
     # A mask may have to be as long as a cache and the new tokens together, and the cache may be empty.
     plans += [plan(2, 3) | {dim: 6} for dim in others[:_VARIED]]
     if NONEMPTY not in module.grants.assumptions:
-        plans += [plan(2, 3) | {dim: 0} for dim in _cache_lengths(module) if dim in first]
+        plans += [plan(2, 3) | {dim: 0} for dim in _cache_lengths(module)[:_VARIED] if dim in first]
     plans += [distinct | {dim: 1} for dim in dims[:_VARIED]]
     plans += [plan(17, 2), plan(1, 224)]
     return list({tuple(each.values()): each for each in plans}.values())
+
+
+def _decoding_steps(module: Module, dims: Collection[Symbolic]) -> Iterator[tuple[int, Sizes]]:
+    """A token after a cache, a prompt, and more tokens after a cache. The mask is as long as both together."""
+    caches = [dim for dim in _cache_lengths(module) if dim in dims]
+    sequences = [
+        v.shape[1] for v in module.graph.inputs if len(v.known_shape or ()) == 2 and not v.dtype.is_float
+    ]
+    if not caches or not sequences:
+        return
+    steps = [(2, 1, 5), *[(1, 4, 0)] * (NONEMPTY not in module.grants.assumptions), (1, 3, 4)]
+    for batch, tokens, past in steps:
+        new = sequences[0] if isinstance(sequences[0], int) else tokens
+        sizes = {**dict.fromkeys(sequences, past + new), sequences[0]: new, **dict.fromkeys(caches, past)}
+        yield batch, {dim: size for dim, size in sizes.items() if isinstance(dim, Symbolic)}
 
 
 def _open_dims(type_: Type | None) -> Iterator[tuple[int, Symbolic]]:
@@ -63,4 +79,6 @@ def _cache_lengths(module: Module) -> list[Symbolic]:
     lengths = [
         value.shape[op.attr("axis", 1)] for op, value in joined if value.known_shape and op.output.known_shape
     ]
-    return list(dict.fromkeys(dim for dim in lengths if isinstance(dim, Symbolic)))[:_VARIED]
+    cached = (op.optional(slot) for op in graph.walk() for slot in op.definition.cache_slots)
+    lengths += [v.shape[-2] for v in cached if v and v in graph.inputs and len(v.known_shape or ()) > 2]
+    return list(dict.fromkeys(dim for dim in lengths if isinstance(dim, Symbolic)))

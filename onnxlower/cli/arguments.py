@@ -69,6 +69,13 @@ def _model_flags(command: ArgumentParser, *models: str) -> None:
     )
     command.add_argument("--dim", type=_dim, metavar="NAME=SIZE", help="pin a named dimension", **repeated)
     command.add_argument(
+        "--fix",
+        type=lambda text: _named(text, "NAME=VALUE"),
+        metavar="NAME=VALUE",
+        help="make an input a constant: JSON, or FILE.npy",
+        **repeated,
+    )
+    command.add_argument(
         "--range", type=_range, metavar="NAME=LO:HI", help="bounds of an input's values", **repeated
     )
     command.add_argument(

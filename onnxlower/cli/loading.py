@@ -2,9 +2,15 @@
 
 from __future__ import annotations
 
+import json
 import os
 from argparse import Namespace
 from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from onnxlower.backend import conformed, read_feed
 
 from ..frontend import load
 from ..ir import InputError, Module
@@ -14,13 +20,32 @@ def open_model(arguments: Namespace, path: Path) -> Module:
     output = getattr(arguments, "output", None)
     # Windows cannot replace a file that is mapped.
     mapped = not (os.name == "nt" and output and output.resolve() == path.resolve())
-    for flag in ("shape", "dim", "range"):
+    for flag in ("shape", "dim", "range", "fix"):
         given = getattr(arguments, flag)
         if twice := next((name for name, item in given if dict(given)[name] != item), None):
             raise InputError(f"--{flag} is given twice for {twice!r}")
-    module = load(path, dict(arguments.shape), dict(arguments.dim), mapped=mapped)
+    fixed = {name: _value(name, text) for name, text in arguments.fix}
+    module = load(path, dict(arguments.shape), dict(arguments.dim), mapped=mapped, fix=fixed)
+    ranges = {name: bounds for name, bounds in arguments.range if name not in fixed}
     facts = [fact.strip() for each in arguments.assume for fact in each.split(",")]
-    return module.granting(dict(arguments.range), facts, getattr(arguments, "exact", False))
+    return module.granting(ranges, facts, getattr(arguments, "exact", False))
+
+
+def _value(name: str, text: str) -> Any:
+    try:
+        return np.load(text, allow_pickle=False) if text.lower().endswith(".npy") else json.loads(text)
+    except (OSError, ValueError, EOFError) as error:
+        raise InputError(f"--fix {name}: {text!r} is neither JSON nor a readable FILE.npy: {error}") from None
+
+
+def given_feed(arguments: Namespace, module: Module) -> dict[str, Any] | None:
+    """The inputs in the file, without those that are fixed, so that one file serves before and after."""
+    if not arguments.inputs:
+        return None
+    fixed = dict(arguments.fix)
+    return conformed(
+        module, {name: item for name, item in read_feed(arguments.inputs).items() if name not in fixed}
+    )
 
 
 def require_writable(path: Path | None, *sources: Path) -> None:

@@ -16,17 +16,15 @@ from ..backend import (
     Outcome,
     Validation,
     checker_fault,
-    conformed,
     get_executor,
     get_target,
-    read_feed,
     save,
     validate,
 )
 from ..ir import InputError, Module, printable, verify
 from ..passes import OpsetUnreachable, Pipeline, configured, pipeline, rules_from
 from ..reports.text import timings
-from .loading import open_model, require_writable
+from .loading import given_feed, open_model, require_writable
 
 
 class _Broken(Exception):
@@ -54,10 +52,10 @@ def _rewrite(
     disabled = [name.strip() for each in arguments.disable for name in each.split(",")]
     passes = configured(passes, arguments.rules, disabled, arguments.opset)
     module = open_model(arguments, arguments.model)
-    feed = conformed(module, read_feed(arguments.inputs)) if arguments.inputs else None
+    feed = given_feed(arguments, module)
     executor = arguments.executor and get_executor(arguments.executor)
     # The file itself is the original, so that the importer is held to account too.
-    file = arguments.model if arguments.model.suffix.lower() == ".onnx" else None
+    file = arguments.model if arguments.model.suffix.lower() == ".onnx" and not arguments.fix else None
 
     def compared(result: Module) -> Validation:
         return validate(

@@ -18,6 +18,7 @@ NOTE_TITLES = {
     "overflow": "May overflow in float16",
     "narrowed": "Precision reduced",
     "widened": "Weights that the target cannot take packed",
+    "relied": "Its lowering relied on",
     "upgraded": "Upgraded",
     "stayed": "Left as it was",
 }

@@ -4,8 +4,16 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from onnxlower.backend import BackendHandler, Cause, Refusal, edge_adapters
-from onnxlower.ir import Graph, Module, Op, Value, is_static
+from onnxlower.backend import (
+    BackendHandler,
+    Cause,
+    Refusal,
+    Remembering,
+    edge_adapters,
+    stored_facts,
+    with_facts,
+)
+from onnxlower.ir import Graph, Module, Op, Range, Value, is_static
 
 from ..engine import Decline, Run
 
@@ -22,6 +30,12 @@ class Illegal:
 def illegal_ops(module: Module, handler: BackendHandler, run: Run | None = None) -> list[Illegal]:
     run = run or Run(module, handler)
     run.focus(module)
+    if not run.journal.passes:  # so the module is as it was read, and no rule will see these
+        stored = stored_facts(module)
+        for value, (low, high) in stored.bounds.items():
+            run.ranges.narrow(value, Range(low, high))
+        if stored.grants:
+            run.note("relied", " ".join(stored.grants))
     entering, leaving = edge_adapters(module.graph, handler.adapters)
     found = []
     for op in module.graph.walk():
@@ -33,6 +47,30 @@ def illegal_ops(module: Module, handler: BackendHandler, run: Run | None = None)
             )
             found.append(Illegal(op, tuple(ranked), tuple(declines)))
     return found
+
+
+@dataclass
+class _Asking(Remembering):
+    """Surroundings that note which bounds a target asks for."""
+
+    run: Run
+
+    def __post_init__(self) -> None:
+        self.memo, self.dialect, self.producer = self.run.memo, self.run.dialect, self.run.producer
+        self.asked: dict[Value, tuple[float, float]] = {}
+
+    def bounds(self, value: Value) -> tuple[float, float]:
+        self.asked[value] = self.run.bounds(value)
+        return self.asked[value]
+
+
+def with_its_facts(module: Module, handler: BackendHandler, run: Run) -> Module:
+    """The module with the bounds on which its legality rests, so that it can be checked once it is read again."""
+    run.focus(module)
+    around = _Asking(run)
+    for op in module.graph.walk():
+        list(handler.refusals(op, around))  # type: ignore[arg-type]
+    return with_facts(module, {value: ends for value, ends in around.asked.items() if value.tensor is None})
 
 
 def _is_static(value: Value) -> bool:

@@ -9,6 +9,8 @@ from functools import partial
 from onnxlower.backend import (
     BackendHandler,
     Cause,
+    stored_facts,
+    with_facts,
     without_adapters,
 )
 from onnxlower.ir import (
@@ -19,6 +21,7 @@ from onnxlower.ir import (
     InputError,
     Module,
     NeedsOpset,
+    Range,
     Trait,
     ordered,
 )
@@ -30,6 +33,7 @@ from ..rules.simplify import BRIDGES, FUSE, composites, identities
 from ..transforms import promotion
 from ..transforms.opsets import with_opset, without_unused_functions
 from .built_in import BEFORE_LAYOUT, PASSES, built_in
+from .checking import with_its_facts
 from .composition import Pipeline
 
 # It has every op that the rules use, and onnxruntime has a kernel for all of its ops.
@@ -188,7 +192,7 @@ def legalise_layout(module: Module, run: Run) -> Module:
 
 @built_in("finish")
 def finish(module: Module, run: Run) -> Module:
-    """Give each output a value of its own, and order the ops as the target asks."""
+    """Give each output a value of its own, order the ops as the target asks, and store the facts."""
     handler, graph = _target(run), module.graph
     b = Builder(run.dialect, run)
     inputs, outputs = {value: value.name for value in graph.inputs}, []
@@ -205,15 +209,18 @@ def finish(module: Module, run: Run) -> Module:
     graph = replace(graph, ops=(*graph.ops, *b.ops), outputs=tuple(outputs))
     if priority := handler.priority(graph):
         graph = replace(graph, ops=ordered(graph.ops, priority))
-    return without_unused_functions(module.with_graph(graph), run)
+    return with_its_facts(without_unused_functions(module.with_graph(graph), run), handler, run)
 
 
 @built_in("adapt-io")
 def adapt_io(module: Module, run: Run) -> Module:
     """Remove the Casts and Reshapes at the edges. The metadata then says how to feed and read the model."""
-    adapted = without_adapters(module)
+    adapted, stored = without_adapters(module), stored_facts(module).bounds
     run.adopt(adapted)
-    return adapted
+    kept = {value: ends for value, ends in stored.items() if adapted.graph.producer(value)}
+    for value, (low, high) in kept.items():
+        run.ranges.narrow(value, Range(low, high))
+    return with_facts(adapted, kept)
 
 
 def lowering_pipeline(fp16: bool = False, half_first: bool = False) -> Pipeline:
