@@ -35,6 +35,7 @@ class Fixed:
     """An operand that is valid only with these values, such as indices."""
 
     array: Array
+    constant: bool = False  # whether it may not come at run time
 
 
 @dataclass(frozen=True, slots=True)

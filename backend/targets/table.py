@@ -16,6 +16,7 @@ from ..limits import Layout, Remembering, Surroundings, form_of, is_parameter, r
 from ..refusals import Cause, Refusal, spell
 from ..routing import CompileClass, Traits
 from .forms import Form
+from .groups import Groups
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,6 +56,7 @@ class TableHandler(BackendHandler):
     compile_barriers: frozenset[str] = frozenset()
     cpu_stream_for_float64: bool = False
     quantized_inputs: bool = True  # whether a DequantizeLinear may read an input of the model
+    groups: Groups | None = None
     route_table: Mapping[str, Route] = field(default_factory=dict)
     rules: Sequence[Any] = ()
 
@@ -93,6 +95,8 @@ class TableHandler(BackendHandler):
                 )
         if not self.quantized_inputs and op.code == "DequantizeLinear" and self._enters(op.input, around):
             found += (Refusal(Cause.FORM, "it reads integers that no QuantizeLinear made", role="x"),)
+        if self.groups:
+            found += tuple(self.groups.refusals(op, around))
         return (*found, *self._overflows(op, around)) if self.computed_as else found
 
     def _enters(self, value: Value, around: Surroundings) -> bool:
@@ -176,6 +180,8 @@ class TableHandler(BackendHandler):
             yield f"Cast from {source}: {_listed(destinations)}"
         if self.non_negative_indices:
             yield f"indices cannot be negative in {', '.join(sorted(self.non_negative_indices))}"
+        for code, allowed in self.groups.steps.items() if self.groups else ():
+            yield f"{code} between quantizers: {', '.join(sorted(' with '.join(map(str, each)) for each in allowed))}"
         for wide, narrow in self.computed_as.items():
             yield f"{wide} is computed as {narrow}, so its values have to be proved to fit"
 

@@ -19,6 +19,7 @@ from ..refusals import Limit, Span
 from ..routing import CompileClass
 from .conditions import CONDITIONS
 from .forms import Form
+from .groups import Groups
 from .table import Route, TableHandler, formals_by_role
 
 FORMAT_VERSION = 1
@@ -183,6 +184,20 @@ def _route(item: Any) -> Route:
     return Route(**_table(item, readers))
 
 
+def _groups(item: Any) -> Groups:
+    def together(rows: Any) -> frozenset[tuple[DType, ...]]:
+        found = frozenset(tuple(map(DType.parse, _names(row))) for row in _typed(rows, list))
+        if len({len(each) for each in found}) != 1 or () in found:
+            raise InputError("has to list types for the same number of operands in each entry")
+        return found
+
+    found = _table(
+        item, {"steps": lambda table: _each(table, together), "per_axis_alone": partial(_typed, kind=bool)}
+    )
+    _codes(list(found.get("steps", ())))
+    return Groups(**found)
+
+
 class _Document:
     def __init__(self, document: dict[str, Any], folder: Path) -> None:
         self.document, self.folder = document, folder
@@ -212,6 +227,7 @@ class _Document:
             "casts": lambda item: {**(base.casts or {}), **self.by_dtype(item, self.dtypes)},
             "computed_as": lambda item: self.by_dtype(item, lambda name: DType.parse(_typed(name, str))),
             "routes": lambda item: {**base.route_table, **_each(item, _route)},
+            "groups": _groups,
             "ops": self.forms,
             "rules": lambda item: (*base.rules, *self.files(item)),
             **dict.fromkeys(("format", "extends", "dtype_sets"), str),  # listed for suggestions

@@ -11,12 +11,12 @@ from pathlib import Path
 from tqdm import tqdm
 
 from .. import testing
-from ..backend import STYLES, ExecutionError, Outcome, conformed, draw_feeds, read_feed, save
+from ..backend import STYLES, ExecutionError, Outcome, draw_feeds, save
 from ..frontend import load
 from ..ir import InputError, printable
 from ..testing.campaign import judged, shrunk
 from ..testing.cases import Case, write_feed
-from .loading import open_model, require_writable
+from .loading import given_feed, open_model, require_writable
 
 
 def diff(arguments: Namespace) -> int:
@@ -24,7 +24,7 @@ def diff(arguments: Namespace) -> int:
     found = testing.diff(
         first,
         load(arguments.b),
-        inputs=read_feed(arguments.inputs) if arguments.inputs else None,
+        inputs=given_feed(arguments, first),
         seed=arguments.seed,
         baseline=arguments.baseline,
         executor=arguments.executor,
@@ -85,9 +85,8 @@ def reduce(arguments: Namespace) -> int:
     module = open_model(arguments, arguments.model)
     try:
         drawn = (next(draw_feeds(module, style, 0)) for style in STYLES)
-        case = Case(
-            module, (conformed(module, read_feed(arguments.inputs)),) if arguments.inputs else tuple(drawn)
-        )
+        given = given_feed(arguments, module)
+        case = Case(module, tuple(drawn) if given is None else (given,))
     except ExecutionError as error:
         raise InputError(f"{error}; give --inputs") from None
     fault, _ = judged(subject, case)

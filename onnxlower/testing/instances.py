@@ -139,7 +139,7 @@ class CaseBuilder(GraphBuilder):
             return self._made(given)
         array = given.array if isinstance(given, Fixed) else given
         chance = 0.9 if shaping and isinstance(given, Fixed) else self.style.constants if slot else 0
-        if self.style.all_constant or self.rng.random() < chance:
+        if self.style.all_constant or self.rng.random() < chance or getattr(given, "constant", False):
             return self.constant(array)
         value = self.captured(array)
         self.free += [value.name] * (not isinstance(given, Fixed))

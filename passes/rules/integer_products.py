@@ -94,6 +94,8 @@ def whole_product_in_halves(op: Op, left: Value, right: Value, b: Builder) -> Va
 def quantizer(b: Builder, code: str, x: Value, scale: Value, zero: Value | None, axis: int = 1) -> Value:
     """A QuantizeLinear or DequantizeLinear, with one scale or one for each slice along an axis."""
     require(scale.rank < 2, "it has a scale for each row of each matrix")
+    if zero and product(scale.shape) == 1 and (number := uniform(zero)) is not None:
+        zero = b.constant(number, zero.dtype)
     if product(scale.shape) == 1 and product(zero.shape if zero else ()) == 1:
         return b.op(code, x, b.reshape(scale, ()), zero and b.reshape(zero, ()))
     shape = [x.shape[axis]]

@@ -17,6 +17,7 @@ from onnxlower.ir import (
     DType,
     Op,
     Tensor,
+    Trait,
     Value,
     axis_of,
     ops,
@@ -29,6 +30,7 @@ from onnxlower.ir import (
 from ..engine import Builder, rule
 from .facts import counted, delicate, flag
 from .precision import is_half
+from .simplify.identities import uniform
 from .tables import gathered
 
 # A smaller constant is simply stored as floats.
@@ -144,6 +146,27 @@ def weights_as_floats(op: Op, steps: Value, scale: Value, zero: Value | None, b:
     if steps.dtype.bits < op.output.dtype.bits and steps.tensor and steps.tensor.nbytes >= WORTH_PACKING:
         note_widening(b, steps.dtype, op.output.dtype)
     return _as_floats(op, steps, scale, zero, b)
+
+
+@rule(mends=Cause.FORM, within=1)
+def weights_outside_the_group(op: Op, b: Builder) -> list[Value] | None:
+    """For a target that refuses the op with these quantized weights: large ones are scaled apart, small ones stored as floats."""
+    if not any(each.attribute == "group" for each in b.refusals):
+        return None
+
+    def apart(weights: Value | None) -> Value | None:
+        source = weights and b.producer(weights)
+        if not (source and source.has(Trait.QUANTIZES) and all(each.tensor for each in source.operands)):
+            return weights
+        steps, scale, zero = source.input, source.operands[1], source.optional(2)
+        if steps.tensor and (steps.tensor.nbytes < WORTH_PACKING or steps.dtype.bits > 16):
+            return _as_floats(source, steps, scale, zero, b)
+        level = b.op("DequantizeLinear", steps, b.constant(1, FLOAT), b.constant(0, steps.dtype))
+        level = b.sub(level, _per_element(source, b, zero)) if zero and uniform(zero) != 0 else level
+        return b.cast(b.mul(level, _per_element(source, b, scale)), source.output.dtype)
+
+    inputs = [apart(each) for each in op.inputs]
+    return None if inputs == list(op.inputs) else b.like(op, *inputs)
 
 
 @rule(*_CONSTANT_STEPS, mends=(Cause.DTYPE, Cause.OPSET))

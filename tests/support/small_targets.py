@@ -37,7 +37,7 @@ def plain_cases(code, count):
     """Instances on float32 that onnxruntime runs, with their true ranges granted."""
     first, found = every_version(code)[-1].operand(0), []
     usual = next(each for each in (FLOAT, INT32, UINT8, BOOL) if type_string(each) in first.allowed)
-    style = Style(constants=0.7, dtypes={first.variable: usual, "T": usual})
+    style = Style(constants=0.7, dtypes={"T": FLOAT if usual is BOOL else usual, first.variable: usual})
     opsets = [opset for group in opsets_of(code) for opset in group if "." in code or 11 <= opset <= 24]
     for seed in range(8 * count):
         rng = Random(f"{code} {seed}")

@@ -183,6 +183,8 @@ def _attentions(d: Draw) -> Instance:
         "scale": d.maybe(0.3),
         "mask_filter_value": d.maybe(-50.0),
         "results": 1 + bool(past),
+        "do_rotary": d.maybe(0),  # the CPU provider has neither
+        "past_present_share_buffer": d.maybe(0),
     }
     if quantized:
         zeros = d.maybe(d.fixed(1, 6)), d.maybe(d.fixed(1, 7))

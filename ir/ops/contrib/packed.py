@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
+
 from ...definition import Trait
-from ...drawing import Draw, Instance
+from ...drawing import Draw, Fixed, Instance
 from ...dtypes import UINT8
 from ...graph import Op
 from ...parameters import normal_axis
@@ -19,7 +21,7 @@ _ROUNDS_TO_BYTES = 4
 def _packed_products(d: Draw) -> Instance:
     in_float32(d)
     bits, size, columns = d.one_of(4, 4, 4, 8, 2), d.one_of(16, 32), d.between(1, 4)
-    depth = d.one_of(size, 3 * size, 2 * size - 8)
+    depth = d.one_of(size, 2 * size, 3 * size, 2 * size - 8)
     blocks = -(-depth // size)
     weights, scales = (
         d.within((columns, blocks, size * bits // 8), 0, 255, 1),
@@ -35,7 +37,7 @@ def _packed_products(d: Draw) -> Instance:
         weights,
         scales,
         zeros,
-        None,
+        Fixed(np.arange(depth, dtype=np.int32) // size, True) if bits == 4 and d.chance(0.1) else None,
         d.maybe(d.data([columns])),
         K=depth,
         N=columns,

@@ -92,7 +92,7 @@ def _one_operand(d: Draw) -> Instance:
     return d.instance(
         d.data(shape),
         *_scaling(d, 0, True),
-        *_scaling(d, 0, d.kind.type != "QLinearSoftmax"),
+        *_scaling(d, 0),  # onnxruntime aborts without this zero point
         alpha=d.maybe(0.2),
         axis=d.maybe(d.between(0, len(shape) - 1)),
         opset=d.one_of(11, 13),
@@ -138,7 +138,10 @@ def _laid_out(d: Draw, shape: tuple[int, ...]) -> tuple[Any, int | None]:
 def _pools(d: Draw) -> Instance:
     space, settings = drawn_window(d, 2)
     image, last = _laid_out(d, (d.between(1, 2), d.between(1, 3), *space))
-    settings |= {"dilations": None, "auto_pad": None, "count_include_pad": d.flag(), "channels_last": last}
+    if settings["auto_pad"] or settings["dilations"]:  # as for the standard's pools
+        settings |= {"pads": None, "dilations": None if settings["auto_pad"] else settings["dilations"]}
+    overhangs = None if settings["auto_pad"] else d.one_of(None, None, 1)
+    settings |= {"count_include_pad": d.flag(), "channels_last": last, "ceil_mode": overhangs}
     scalings = [] if d.kind.type == "NhwcMaxPool" else [*_scaling(d, 0), *_scaling(d, 0)]
     return d.instance(image, *scalings, **settings)
 
@@ -203,8 +206,10 @@ def _joins(d: Draw) -> Instance:
 
 def _choices(d: Draw) -> Instance:
     shape = d.shape(1, 3, least=1)
-    branches = [each for _ in "xy" for each in (d.data(d.broadcastable(shape), 1), *_scaling(d, 1))]
-    return d.instance(d.data(shape), *branches, *_scaling(d, 1))
+    # onnxruntime crashes if only some of these are constants.
+    first, second, result = ([each and Fixed(each.array, True) for each in _scaling(d, 1)] for _ in "xyz")
+    x, y = (d.data(d.broadcastable(shape), 1) for _ in "xy")
+    return d.instance(d.data(shape), x, *first, y, *second, *result)
 
 
 contrib(

@@ -9,7 +9,7 @@ from functools import partial
 import numpy as np
 
 from onnxlower.backend import Cause
-from onnxlower.ir import INT32, Declined, Op, Value, ops, product, require, static
+from onnxlower.ir import FLOAT, INT32, Declined, Op, Value, ops, product, require, static
 
 from ...engine import Builder, rule
 from ..facts import choice, counted
@@ -258,12 +258,21 @@ def _appended(b: Builder, past: Value | None, new: Value, starts: Value, room: i
     return b.op("Gather", b.reshape(rows, (batch * heads * (old + length + 1), width)), flat)
 
 
+def _slides_over_padding(op: Op) -> bool:
+    """In onnxruntime's fast kernel, the window of a padded query moves on, and may be empty. In the other it stops."""
+    plain = not op.attr("softcap") and op.attr("smooth_softmax") != 1 and op.optional(11) is None
+    return plain and op.input.dtype is FLOAT and op.attr("local_window_size") > 0 and op.input.shape[1] != 1
+
+
 def _visible(b: Builder, op: Op, steps: Value, lasts: Value, room: int) -> Value:
     """(batch, 1, length, room). A query sees the keys up to its own, and no padding; with a window, only the last few."""
     own, places = with_axis(b, with_axis(b, steps, 1), 3), np.arange(room)
-    hidden = b.op("Less", b.op("Min", own, b.reshape(lasts, (lasts.shape[0], 1, 1, 1))), places)
+    real = b.op("Min", own, b.reshape(lasts, (lasts.shape[0], 1, 1, 1)))
+    hidden = b.op("Less", real, places)
     if (window := op.attr("local_window_size")) > 0:
-        hidden = b.op("Or", hidden, b.op("Less", places + window - 1, own))
+        hidden = b.op(
+            "Or", hidden, b.op("Less", places + window - 1, own if _slides_over_padding(op) else real)
+        )
     require(window, "runtimes disagree on a window of 0")
     return b.op("Not", hidden)
 
@@ -330,5 +339,7 @@ def grouped_attention_spelled_out(op: Op, x: Value, b: Builder) -> list[Value]:
         scores = b.mul(b.op("Tanh", b.div(scores, cap)), cap)
     if bias := op.optional(10):
         scores = b.add(scores, b.op("Pad", bias, pads=[0] * 7 + [room - static(bias.shape)[3]]))
-    scores = b.add(scores, choice(b, _visible(b, op, steps, lasts, room), 0, x.dtype.bounds[0], x.dtype))
-    return [_mixed(b, _with_sink(b, op, scores), values), keys, values]
+    visible = _visible(b, op, steps, lasts, room)
+    weights = _with_sink(b, op, b.add(scores, choice(b, visible, 0, x.dtype.bounds[0], x.dtype)))
+    weights = b.mul(weights, b.cast(visible, x.dtype)) if _slides_over_padding(op) else weights
+    return [_mixed(b, weights, values), keys, values]

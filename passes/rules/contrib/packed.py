@@ -147,6 +147,10 @@ def packed_matmul_as_dequantize(
         "onnxruntime then ignores scales that come at run time",
     )
     require(in_order, "its rows are not in the order of their blocks")
+    require(
+        groups is None or op.attr("K") % (2 * size) == 0,
+        "with an index of blocks, onnxruntime misreads an odd or short one",
+    )
     steps = _unpacked(b, b.reshape(packed, (columns, blocks * size * bits // 8)), bits)
     points = _zero_points(b, zeros, steps, (columns, blocks), bits, usual=1 << bits - 1)
     return _times_rows(b, op, _dequantized(b, steps, scales, points, size), bias)
