@@ -83,6 +83,7 @@ def _import(
         inputs, {**shapes, **{name: each.shape for name, each in fixed.items()}}, dims
     )
     reader = Reader(dialect, weights, lambda name: sizes[name] if name in sizes else dim_named(name))
+    reader.pinned = bool(shapes or dims or fix)
     graph = reader.graph(proto.graph, types, fixed=fixed)
     if proto.training_info:  # training graphs refer to the initializers by name
         kept = {value.name for value in (*graph.captures, *graph.inputs)}

@@ -40,6 +40,8 @@ from onnxlower.ir import (
     without_shape,
 )
 
+from .branches import with_failing_branch
+
 Scope = MutableMapping[str, Value | None]
 MAX_NESTING = 24
 _CONSTANT_DTYPES = {"value_float": FLOAT, "value_int": INT64, "value_string": STRING}
@@ -62,6 +64,8 @@ class Reader:
         self.dialect, self.tensor, self.named = dialect, tensor, named
         self.arguments = arguments or {}  # the caller's attributes, inside a function
         self.depth = 0
+        self.pinned = False  # whether the user has fixed what the file leaves open
+        self._faults: dict[Op, str] = {}
         self._attributes: dict[bytes, Attributes] = {}
 
     def graph(
@@ -150,7 +154,7 @@ class Reader:
         while len(names) > 1 and not names[-1] and not count_matters:
             names.pop()
         try:
-            inferred = infer(kind, inputs, attrs, len(names), self.dialect).results
+            inferred, fault = infer(kind, inputs, attrs, len(names), self.dialect)
         except InputError as error:
             raise InputError(f"{_describe(node)} is invalid: {error}") from None
         outputs: list[Value | None] = []
@@ -170,6 +174,8 @@ class Reader:
         if node.device_configurations:
             notes += NodeProto(device_configurations=node.device_configurations).SerializeToString()
         ops.append(Op(kind, inputs, tuple(outputs), attrs, str(node.name), None, notes))
+        if fault:
+            self._faults[ops[-1]] = fault
 
     def _hinted(self, declared: onnx.TypeProto, inputs: Iterable[Value | None]) -> Type | None:
         """The declared type of a result that cannot be inferred."""
@@ -208,6 +214,15 @@ class Reader:
                 items[proto.name] = self._body(given, holder, scope)
             elif proto.graphs:
                 items[proto.name] = tuple(self._body(g, holder, scope) for g in proto.graphs)
+        if (
+            self.pinned
+            and self._faults
+            and kind.code == "If"
+            and inputs
+            and inputs[0]
+            and self.dialect.opset >= 8
+        ):
+            items = with_failing_branch(items, inputs[0], self._faults, self.dialect)
         return Attributes({proto.name: items[proto.name] for proto in attributes if proto.name in items})
 
     def _body(self, proto: GraphProto, holder: Op, scope: Scope) -> Graph:

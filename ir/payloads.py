@@ -144,7 +144,7 @@ def _decode(data: bytes | memoryview, dtype: DType, count: int) -> Array:
         return np.frombuffer(data, dtype.numpy, count)
     if dtype.is_integer:  # each field moves to the top of its byte, and back down with its sign
         fields = np.frombuffer(data, np.uint8)[:, None] << np.arange(
-            8 - dtype.bits, -1, -dtype.bits, np.uint8
+            8 - dtype.bits, -1, -dtype.bits, dtype=np.uint8
         )
         signed = fields.view(np.int8 if dtype.bounds[0] else np.uint8) >> 8 - dtype.bits
         return np.asarray(signed.reshape(-1)[:count].astype(dtype.numpy))
@@ -225,7 +225,7 @@ class Dequantized(Payload):
         return np.concatenate([np.zeros(0, self.dtype.numpy), *self.blocks()])
 
     def blocks(self) -> Iterator[Array]:
-        start, scales, zeros = 0, self.scales.flat(), self.zeros and self.zeros.flat()
+        start, scales, zeros = 0, self.scales.flat(), self.zeros.flat() if self.zeros else None
         for block in (part for whole in self.source.blocks() for part in np.array_split(whole, 8)):
             places = np.arange(start, start + block.size) // self.run % scales.size
             steps = block.astype(np.int64) - (0 if zeros is None else zeros[places].astype(np.int64))

@@ -124,7 +124,9 @@ class Tensor:
 
     def dequantized(self, dtype: DType, scales: Tensor, zeros: Tensor | None, run: int) -> Tensor:
         return self._derive(
-            dtype, self.shape, Dequantized(self.payload, dtype, scales.payload, zeros and zeros.payload, run)
+            dtype,
+            self.shape,
+            Dequantized(self.payload, dtype, scales.payload, zeros.payload if zeros else None, run),
         )
 
     def scaled(self, factor: Array) -> Tensor:

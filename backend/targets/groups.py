@@ -18,7 +18,7 @@ class Groups:
     per_axis_alone: bool = True  # whether an op on floats may read weights with a scale for each slice
 
     def refusals(self, op: Op, around: Surroundings) -> Iterator[Refusal]:
-        sources = [_dequantizer(value and around.producer(value)) for value in op.inputs]
+        sources = [_dequantizer(around.producer(value) if value else None) for value in op.inputs]
         if not any(sources):
             return
         if allowed := self.steps.get(op.code):

@@ -119,7 +119,11 @@ class _Noisy(Twin):
                 self.add(wide, self.mul(self.uniform(wide, -share, share), peak)), value.dtype
             )
         if value.tensor is not None and (
-            value.tensor.size > _LARGE_CONSTANT or op.has(Trait.CORRECTLY_ROUNDED)
+            value.tensor.size > _LARGE_CONSTANT
+            or op.has(Trait.CORRECTLY_ROUNDED)
+            or op.has(
+                Trait.UNPACKS
+            )  # onnxruntime packs the scales with the weights, and misreads them otherwise
         ):
             return value
         if relative <= self.noisy.get(value, 0.0) and (not relative or op.definition.terms is None):

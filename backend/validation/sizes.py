@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Iterator
 
-from onnxlower.ir import NONEMPTY, ContainerType, Module, Symbolic, TensorType, Type, Value
+from onnxlower.ir import NONEMPTY, ContainerType, Dim, Module, Symbolic, TensorType, Type, Value
 
 Sizes = dict[Symbolic, int]
 _SMALL = (2, 3, 5, 7, 4, 6)
@@ -55,8 +55,20 @@ def _decoding_steps(module: Module, dims: Collection[Symbolic]) -> Iterator[tupl
     steps = [(2, 1, 5), *[(1, 4, 0)] * (NONEMPTY not in module.grants.assumptions), (1, 3, 4)]
     for batch, tokens, past in steps:
         new = sequences[0] if isinstance(sequences[0], int) else tokens
-        sizes = {**dict.fromkeys(sequences, past + new), sequences[0]: new, **dict.fromkeys(caches, past)}
+        sizes: dict[Dim, int] = dict.fromkeys(sequences, past + new) | {sequences[0]: new}
+        sizes |= dict.fromkeys(caches, past) | _cache_widths(module)
         yield batch, {dim: size for dim, size in sizes.items() if isinstance(dim, Symbolic)}
+
+
+def _cache_widths(module: Module) -> dict[Dim, int]:
+    """A model may leave open what only one size fits: that of the cache which the op gives back."""
+    pairs = (
+        (op.optional(slot), present)
+        for op in module.graph.walk()
+        for slot, present in zip(op.definition.cache_slots, op.outputs[1:], strict=False)
+    )
+    widths = ((a.shape[-1], b.shape[-1]) for a, b in pairs if a and b and a.known_shape and b.known_shape)
+    return {dim: size for dim, size in widths if isinstance(size, int)}
 
 
 def _open_dims(type_: Type | None) -> Iterator[tuple[int, Symbolic]]:

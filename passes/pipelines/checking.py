@@ -69,7 +69,7 @@ def with_its_facts(module: Module, handler: BackendHandler, run: Run) -> Module:
     run.focus(module)
     around = _Asking(run)
     for op in module.graph.walk():
-        list(handler.refusals(op, around))  # type: ignore[arg-type]
+        list(handler.refusals(op, around))
     return with_facts(module, {value: ends for value, ends in around.asked.items() if value.tensor is None})
 
 

@@ -171,10 +171,16 @@ def unroll_scan(op: Op, b: Builder) -> list[Value] | None:
 def if_as_where(op: Op, b: Builder) -> list[Value]:
     """Compute both branches and select, if neither could fail when it is not taken."""
     branches = ops.control.branches(op)
-    _require_harmless(op, branches)
-    pairs = list(zip(*(replayed(branch, [], b) for branch in branches), strict=True))
-    if any(first.shape != second.shape for first, second in pairs):
-        raise Declined("its branches give different shapes")
+    try:
+        _require_harmless(op, branches)
+        pairs = list(zip(*(replayed(branch, [], b) for branch in branches), strict=True))
+        require(
+            all(first.shape == second.shape for first, second in pairs), "its branches give different shapes"
+        )
+    except Declined as declined:
+        if op.input not in b.run.workspace.inputs:
+            raise
+        raise Declined(declined.reason, f"choose a branch with --fix {op.input.name}=1 or =0") from None
     return [b.op("Where", b.reshape(op.input, ()), first, second) for first, second in pairs]
 
 

@@ -119,7 +119,7 @@ def note_widening(b: Builder, narrow: DType, wide: DType) -> None:
 def _as_floats(op: Op, steps: Value, scale: Value, zero: Value | None, b: Builder) -> Value:
     assert steps.tensor and scale.tensor
     require(steps.dtype.is_integer and scale.dtype.is_float, "its operand is not made of integers")
-    shape, zeros, blocks = steps.tensor.shape, zero and zero.tensor, op.attr("block_size")
+    shape, zeros, blocks = steps.tensor.shape, zero.tensor if zero else None, op.attr("block_size")
     require(zeros is None or zeros.size == scale.tensor.size, "it has not one zero point for each scale")
     if not blocks or scale.tensor.size == 1:
         axis = quantized_axis(op)

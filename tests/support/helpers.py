@@ -10,7 +10,7 @@ import onnxlower
 _LITERAL = re.compile(r"(?<![\w=\]>])(?<!= )(\[[-\d, ]*\]|W\([\d,]*\)|[#@][-\w.]+)")
 
 
-def model(inputs, body, opset=21, outputs="y", constants=""):
+def model(inputs, body, opset=21, outputs="y", constants="", ml=3):
     """In `body`, [1,2] is an int64 vector, @1 an int64 scalar, #0.5 a float, and W(2,3) random floats."""
     weights, rng = [], np.random.default_rng(0)
 
@@ -30,6 +30,9 @@ def model(inputs, body, opset=21, outputs="y", constants=""):
 
     body, _, functions = body.partition("FUNCTIONS")
     domains = "".join(f", {domain} : 1" for domain in set(re.findall(r'domain:("\w+")', functions)))
+    domains += "".join(
+        f', "{name}" : {n}' for name, n in {"com.microsoft": 1, "ai.onnx.ml": ml}.items() if name in body
+    )
     header = f'<ir_version: 10, opset_import: ["" : {opset}{domains}]>'
     given = f"<{constants}>" if constants else ""
     proto = onnx.parser.parse_model(

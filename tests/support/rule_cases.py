@@ -8,6 +8,7 @@ from random import Random
 import onnx
 from guard_table import ALSO, NEVER
 from helpers import model
+from limit_table import BEYOND
 from rule_table import RULES
 
 import onnxlower
@@ -25,7 +26,9 @@ DECLINED = {
 
 def prepared(inputs, body, options):
     module = model(
-        inputs, body, **{key: options[key] for key in ("opset", "constants", "outputs") if key in options}
+        inputs,
+        body,
+        **{key: options[key] for key in ("opset", "constants", "outputs", "ml") if key in options},
     )
     names = {value.name for value in module.graph.inputs}
     ranges = {name: bounds for name, bounds in options.get("ranges", {}).items() if name in names}
@@ -49,7 +52,7 @@ def must_decline(name):
     inputs, _, options = RULES.get(name, ("", "", {}))
     if never := options.get("never"):
         yield prepared(*((inputs, never) if isinstance(never, str) else never), options), options
-    for row in NEVER.get(name, ()):
+    for row in (*NEVER.get(name, ()), *BEYOND.get(name, ())):
         yield prepared(*row), row[2]
     for row in DECLINED.get(name, ()):
         module = onnxlower.load(onnx.parser.parse_model(row["model"]))

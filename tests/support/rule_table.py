@@ -25,6 +25,7 @@ FLAT = 'y=onnxlower.FlatGather(x,i) FUNCTIONS <domain:"onnxlower", opset_import:
 
 GROUP = "a=DequantizeLinear(x,step,zp) b=DequantizeLinear({0},step,zp) m={1} y=QuantizeLinear(m,step,zp)"
 RULES = {
+    "weights_outside_the_group": ("float[2,2] x", "w = DequantizeLinear(k, W(2)) y = MatMul(x, w)", {"target": "qnn", "constants": "int8[2,2] k = {1, -2, 3, 4}", "never": "w = DequantizeLinear(k, #0.5) y = MatMul(x, w)"}),
     "group_as_quantized_product": ("int8[4,2] x", GROUP.format("w", "MatMul(a,b)"), {**QDQ, "never": GROUP.format("w", "MatMul(a,b)").replace("m,step,zp", "m,step,wide")}),
     "group_on_integers": ("int8[4,2] x", GROUP.format("w", "Transpose(a)"), {**QDQ, "never": GROUP.format("w", "Transpose(a)").replace("m,step", "m,#2")}),
     "packed_weights_as_bytes": (X, "d=DequantizeLinear(n,s) y=Add(x,d)", {"constants": "int4[2,3] n={33,67,101}, float[3] s={1,2,3}"}),

@@ -247,9 +247,8 @@ def _appended(b: Builder, past: Value | None, new: Value, starts: Value, room: i
     sources = counted(
         b, b.op("Where", b.op("Less", places, starts), b.constant(places, INT32), written), 0, old + length
     )
-    rows = b.concat(
-        [*[past] * bool(old), new, b.expand(b.constant(0, new.dtype), (batch, heads, 1, width))], 2
-    )  # type: ignore[list-item]
+    blank = b.expand(b.constant(0, new.dtype), (batch, heads, 1, width))
+    rows = b.concat([past, new, blank] if past and old else [new, blank], 2)
     if batch == 1:
         return b.op("Gather", rows, b.reshape(sources, (room,)), axis=2)
     flat = b.add(

@@ -1,5 +1,6 @@
 import pytest
 from guard_table import NEVER
+from limit_table import BEYOND
 from rule_cases import BY_NAME, DECLINED, declines, journal_of, keeps_results
 from rule_table import RULES
 
@@ -7,7 +8,7 @@ from ...support.rule_cases import firing
 
 
 def test_the_tables_name_rules():
-    assert set(BY_NAME) >= {*RULES, *DECLINED, *NEVER}
+    assert set(BY_NAME) >= {*RULES, *DECLINED, *NEVER, *BEYOND}
 
 
 @pytest.mark.parametrize("name", BY_NAME)
@@ -16,7 +17,7 @@ def test_fires_and_keeps_results(name):
 
 
 @pytest.mark.parametrize(
-    "name", sorted({*DECLINED, *NEVER, *(name for name in RULES if "never" in RULES[name][2])})
+    "name", sorted({*DECLINED, *NEVER, *BEYOND, *(name for name in RULES if "never" in RULES[name][2])})
 )
 def test_guards_hold(name):
     declines(name)
