@@ -17,25 +17,37 @@ from .plans.planner import make_plan
 from .plans.shape_constants import shape_constants, shape_operands
 from .refusals import Cause, Refusal
 from .routing import CompileClass, Traits
-from .runtime.executors import execute, get_executor, misevaluated
-from .runtime.interface import ExecutionError, Executor, Feed
+from .runtime.executors import execute, get_executor, misevaluated, serialised
+from .runtime.importing import onnxruntime
+from .runtime.interface import Crashed, ExecutionError, Executor, Feed
+from .runtime.outside import Outside, outside_executor
 from .runtime.sandbox import Died, isolated
 from .targets import Target, get_target, target_names
+from .targets.conditions import CONDITIONS
+from .targets.denials import Clause, Denial, Scene, Subject
+from .targets.denying import Denying
+from .targets.table import TableHandler, formals_by_role
+from .targets.target_file import target_from
 from .validation.checker import checker_fault
 from .validation.compare import Difference, Tolerance, compare
 from .validation.feeds import STYLES, draw_feeds, restyled
 from .validation.given import conformed, read_feed
 from .validation.probes import inner_values, observed, with_outputs
-from .validation.validator import Outcome, Validation, as_granted, validate, validate_within
+from .validation.validator import Outcome, Validation, as_granted, slack_of, validate, validate_within
 from .validation.yardstick import Yardstick
 
 __all__ = [
+    "CONDITIONS",
     "FLAT_GATHER",
     "STYLES",
     "BackendHandler",
     "Cause",
+    "Clause",
     "CompileClass",
     "Costs",
+    "Crashed",
+    "Denial",
+    "Denying",
     "Died",
     "Difference",
     "ExecutionError",
@@ -44,12 +56,16 @@ __all__ = [
     "Layout",
     "Node",
     "Outcome",
+    "Outside",
     "Piece",
     "Plan",
     "Refusal",
     "Remembering",
+    "Scene",
     "Source",
+    "Subject",
     "Surroundings",
+    "TableHandler",
     "Target",
     "Tolerance",
     "Traits",
@@ -69,6 +85,7 @@ __all__ = [
     "extract",
     "flat_gather_function",
     "form_of",
+    "formals_by_role",
     "get_executor",
     "get_target",
     "inner_values",
@@ -79,16 +96,21 @@ __all__ = [
     "make_plan",
     "misevaluated",
     "observed",
+    "onnxruntime",
+    "outside_executor",
     "plain",
     "read_feed",
     "region",
     "restyled",
     "roles",
     "save",
+    "serialised",
     "shape_constants",
     "shape_operands",
+    "slack_of",
     "stages",
     "stored_facts",
+    "target_from",
     "target_names",
     "to_proto",
     "validate",

@@ -80,6 +80,9 @@ class Limits:
     opsets = (1, NEWEST_OPSET)
     static_shapes = False
     mixed_precision = True  # whether a float16 model may keep some ops in float32
+    constant_outputs = True  # whether an output may be an initializer, rather than made by a node
+    max_ir_version: int | None = None
+    half_precision = False  # whether it computes float32 with about the digits of float16
     fuses = True  # whether to move the opset so as to fuse LayerNormalization and GELU
     adapters: frozenset[str] = frozenset()  # ops that are free at the model's edges
     folded_ops: frozenset[str] = frozenset()  # ops that the backend folds if they read constants

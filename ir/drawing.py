@@ -63,6 +63,7 @@ class Draw:
         self.special = special  # whether floats may be infinite, NaN, huge or tiny
         self.numpy = np.random.default_rng(rng.getrandbits(32))
         self.dtypes: dict[str, DType] = {}  # by type variable; a caller may fix some beforehand
+        self.roomy = False  # whether sizes and windows may be as large as in real models
         self.hint: Sizes | None = None  # a shape to draw first, so that the op fits another
 
     # Choices
@@ -100,6 +101,8 @@ class Draw:
     # Shapes
 
     def size(self, least: int = 0) -> int:
+        if self.roomy:
+            return max(least, self.one_of(1, 2, 3, 4, 5, 7, 8, 19))
         return 0 if not least and self.chance(0.04) else max(least, self.one_of(1, 1, 2, 2, 3, 3, 4, 5))
 
     def shape(self, min_rank: int = 0, max_rank: int = 5, least: int = 0) -> Sizes:

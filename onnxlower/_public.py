@@ -37,6 +37,7 @@ from .ir import (
     parameter,
     verify,
 )
+from .learning import learn, repair
 from .passes import (
     Builder,
     Pass,
@@ -85,6 +86,7 @@ __all__ = [
     "execute",
     "extract",
     "get_target",
+    "learn",
     "load",
     "lower",
     "lowering_pipeline",
@@ -93,6 +95,7 @@ __all__ = [
     "partition",
     "pipeline",
     "plan",
+    "repair",
     "repeat",
     "rule",
     "run",

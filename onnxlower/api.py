@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from .backend import BackendHandler, Piece, Plan, Target, get_target, make_pieces, make_plan
@@ -37,6 +37,11 @@ class Result:
     def report(self) -> Report:
         with collector_paused():
             return make_report(self._original, self.module, self._run, self._passes)
+
+    def with_report(self, report: Report) -> Result:
+        other = replace(self)
+        other.__dict__["report"] = report
+        return other
 
 
 def _require_module(module: object) -> None:

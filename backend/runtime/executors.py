@@ -20,8 +20,10 @@ from ..export.exporter import to_proto
 from ..export.writer import save
 from .importing import onnxruntime
 from .interface import ExecutionError, Executor, Feed, Runner
+from .outside import outside_executor
 from .own_ops import has_own_ops, in_pieces, reference_ops
 from .qnn import Simulator
+from .vendors import VENDORS
 
 _IN_MEMORY_BYTES = 1 << 24
 
@@ -146,16 +148,18 @@ EXECUTORS: dict[str, Executor] = {
 
 
 def get_executor(executor: str | Executor) -> Executor:
-    """An executor by name: a built-in one, `qnn`, or an execution provider of onnxruntime."""
+    """An executor by name: a built-in one, `FILE.py:FUNCTION`, `module:function`, or a provider of onnxruntime."""
     if not isinstance(executor, str):
         return executor
     if executor in EXECUTORS:
         return EXECUTORS[executor]
     if executor == "qnn":
         return Simulator()
+    if found := outside_executor(executor):
+        return found
     providers = onnxruntime().get_available_providers()
     if executor not in providers:
-        raise unknown_name("executor", executor, [*EXECUTORS, "qnn", *providers])
+        raise unknown_name("executor", executor, [*EXECUTORS, *VENDORS, *providers])
     return OnnxRuntime(executor, provider=executor)
 
 

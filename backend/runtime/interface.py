@@ -20,6 +20,14 @@ class ExecutionError(Exception):
         self.unsupported = unsupported
 
 
+class Crashed(ExecutionError):
+    """The executor's process ended, or had to be ended."""
+
+    def __init__(self, message: str, timed_out: bool = False) -> None:
+        super().__init__(message)
+        self.timed_out = timed_out
+
+
 class Executor(Protocol):
     @property
     def name(self) -> str: ...

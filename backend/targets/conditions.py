@@ -140,3 +140,62 @@ def constant_second(op: Op, is_constant: IsConstant) -> bool:
 @condition("its operands have to have the shape of its result")
 def no_broadcasting(op: Op, _: IsConstant) -> bool:
     return all(each.shape == op.output.shape for each in op.operands)
+
+
+@condition("its operands have to have one rank")
+def equal_ranks(op: Op, _: IsConstant) -> bool:
+    return len({each.rank for each in op.operands}) < 2
+
+
+@condition("its first operand has to have the shape of its result")
+def full_first_operand(op: Op, _: IsConstant) -> bool:
+    return op.input.shape == op.output.shape
+
+
+@condition("one of its operands has to have the shape of its result")
+def one_full_operand(op: Op, _: IsConstant) -> bool:
+    return any(each.shape == op.output.shape for each in op.operands)
+
+
+@condition("the leading axes of its operands have to be the same")
+def equal_batches(op: Op, _: IsConstant) -> bool:
+    return op.input.shape[:-2] == op.operands[1].shape[:-2]
+
+
+@condition("it cannot read one value twice")
+def distinct_operands(op: Op, _: IsConstant) -> bool:
+    variables = [each for each in op.operands if each.tensor is None]
+    return len(set(variables)) == len(variables)
+
+
+@condition("an axis has to be padded alike at both ends")
+def symmetric_pads(op: Op, _: IsConstant) -> bool:
+    pads = integers(op, "pads")
+    return pads[: len(pads) // 2] == pads[len(pads) // 2 :]
+
+
+@condition("it has to have one group, or one for each channel")
+def dense_or_depthwise(op: Op, _: IsConstant) -> bool:
+    return op.attr("group") == 1 or op.attr("group") == op.input.shape[1] == op.output.shape[1]
+
+
+@condition("its result has to have the batch and the channels of its operand")
+def keeps_batch_and_channels(op: Op, _: IsConstant) -> bool:
+    return op.input.shape[:2] == op.output.shape[:2]
+
+
+@condition("no axis may shrink")
+def never_shrinks(op: Op, _: IsConstant) -> bool:
+    return all(a <= b for a, b in zip(static(op.input.shape), static(op.output.shape), strict=False))
+
+
+@condition("each axis has to grow by a whole factor")
+def whole_factors(op: Op, _: IsConstant) -> bool:
+    return all(
+        a and b % a == 0 for a, b in zip(static(op.input.shape), static(op.output.shape), strict=False)
+    )
+
+
+@condition("it has to change the shape")
+def changes_shape(op: Op, _: IsConstant) -> bool:
+    return op.input.shape != op.output.shape

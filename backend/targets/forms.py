@@ -15,9 +15,6 @@ from onnxlower.ir import (
     TensorType,
     Trait,
     Value,
-    normal_axis,
-    parameter,
-    reduced_axes,
     type_string,
 )
 
@@ -25,6 +22,8 @@ from ..limits import is_parameter, roles
 from ..refusals import Cause, Limit, Refusal, Span, dtype_refusal, spell, within
 from ..routing import CompileClass
 from .conditions import CONDITIONS
+from .denials import Denial, Scene
+from .settings import setting
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,6 +43,7 @@ class Form:
     operands: Span | None = None  # how many are present
     results: Span | None = None
     lengths: Mapping[str, Span] = field(default_factory=dict)  # of attributes and parameters that are lists
+    unless: tuple[Denial, ...] = ()
 
     def allowed(self, formal: Formal) -> frozenset[DType]:
         """The dtypes for a role. One that the schema fixes needs no mention in the file."""
@@ -55,7 +55,8 @@ class Form:
             return self.dtypes
         return frozenset(each for each in self.dtypes if type_string(each) in formal.allowed)
 
-    def refusals(self, op: Op, opset: int, is_constant: Callable[[Value], bool]) -> Iterator[Refusal]:
+    def refusals(self, op: Op, scene: Scene) -> Iterator[Refusal]:
+        opset, is_constant = scene.around.dialect.opset, scene.is_constant
         formals = {each.role: each for each in (*op.kind.operands, *op.kind.results)}
         if self.opsets and not self.opsets[0] <= opset <= self.opsets[1]:
             yield Refusal(
@@ -102,6 +103,8 @@ class Form:
             yield from self._setting_refusals(op, is_constant)
         except Declined as unknown:
             yield Refusal(Cause.FORM, unknown.reason)
+        for denial in self.unless:
+            yield from denial.refusals(op, scene)
 
     def _setting_refusals(self, op: Op, is_constant: Callable[[Value], bool]) -> Iterator[Refusal]:
         for name, span, count in (
@@ -113,12 +116,12 @@ class Form:
                     Cause.FORM, f"it has {count} {name}, not {spell(span)}", attribute=name, limit=span
                 )
         for name, span in self.lengths.items():
-            if not within(count := len(_setting(op, name)), span):
+            if not within(count := len(setting(op, name)), span):
                 yield Refusal(
                     Cause.FORM, f"{name} has {count} entries, not {spell(span)}", attribute=name, limit=span
                 )
         for name, limit in self.attributes.items():
-            if wrong := [item for item in _setting(op, name) if not _is_allowed(op, name, item, limit)]:
+            if wrong := [item for item in setting(op, name) if not _is_allowed(op, name, item, limit)]:
                 # An axis is mended by choosing another layout.
                 cause = Cause.LAYOUT if name in ("axis", "axes") else Cause.FORM
                 yield Refusal(
@@ -136,13 +139,3 @@ def _is_allowed(op: Op, name: str, item: Any, limit: Limit) -> bool:
         name in ("axis", "axes") and not op.has(Trait.ADDS_AXES) and -math.inf < min(limit, default=0) < 0
     )
     return within(item, limit) or (from_the_end and within(item - op.input.rank, limit))
-
-
-def _setting(op: Op, name: str) -> tuple[Any, ...]:
-    found = reduced_axes(op) if name == "axes" and op.has(Trait.REDUCES) else parameter(op, name)
-    if found is None and name == "kernel_shape" and len(op.operands) > 1:
-        found = op.operands[1].shape[2:]
-    items = () if found is None else found if isinstance(found, tuple) else (found,)
-    if name in ("axis", "axes") and not op.has(Trait.ADDS_AXES):
-        return tuple(normal_axis(axis, op.input.rank) for axis in items)
-    return items

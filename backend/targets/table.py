@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
@@ -15,6 +15,7 @@ from ..handler import BackendHandler
 from ..limits import Layout, Remembering, Surroundings, form_of, is_parameter, roles
 from ..refusals import Cause, Refusal, spell
 from ..routing import CompileClass, Traits
+from .denials import Clause, Denial, Scene
 from .forms import Form
 from .groups import Groups
 
@@ -56,6 +57,10 @@ class TableHandler(BackendHandler):
     compile_barriers: frozenset[str] = frozenset()
     cpu_stream_for_float64: bool = False
     quantized_inputs: bool = True  # whether a DequantizeLinear may read an input of the model
+    denials: Mapping[str, tuple[Denial, ...]] = field(default_factory=dict)  # whatever form fits
+    constant_outputs: bool = True
+    max_ir_version: int | None = None
+    half_precision: bool = False
     groups: Groups | None = None
     route_table: Mapping[str, Route] = field(default_factory=dict)
     rules: Sequence[Any] = ()
@@ -79,7 +84,14 @@ class TableHandler(BackendHandler):
 
     def refusals(self, op: Op, around: Surroundings) -> Iterable[Refusal]:
         memo = around.memo if isinstance(around, Remembering) else {}
-        form = (self, around.dialect.opset, form_of(op, lambda value: self.is_constant(value, around)))
+        form: tuple[Hashable, ...] = (
+            self,
+            around.dialect.opset,
+            form_of(op, lambda value: self.is_constant(value, around)),
+        )
+        if clauses := self._contextual(op.code):
+            scene = Scene(around, lambda value: self.is_constant(value, around))
+            form += (*(each.holds(op, scene) for each in clauses),)
         found = memo.get(form)
         if found is None:
             found = memo[form] = tuple(dict.fromkeys(self._judge(op, around)))
@@ -99,6 +111,13 @@ class TableHandler(BackendHandler):
             found += tuple(self.groups.refusals(op, around))
         return (*found, *self._overflows(op, around)) if self.computed_as else found
 
+    def _contextual(self, code: str) -> list[Clause]:
+        denials = [
+            *self.denials.get(code, ()),
+            *(each for form in self.forms.get(code, ()) for each in form.unless),
+        ]
+        return [clause for each in denials for clause in each.contextual]
+
     def _enters(self, value: Value, around: Surroundings) -> bool:
         while (op := around.producer(value)) and op.has(Trait.RESHAPES):
             value = op.input
@@ -108,12 +127,14 @@ class TableHandler(BackendHandler):
         constants = {value for value in op.operands if self.is_constant(value, around)}
         if op.code in self.folded_ops and op.input in constants and all(v.tensor for v in op.operands[1:]):
             return
-        opset = around.dialect.opset
+        opset, scene = around.dialect.opset, Scene(around, constants.__contains__)
         if forms := self._forms(op.code):
-            verdicts = [list(form.refusals(op, opset, constants.__contains__)) for form in forms]
+            verdicts = [list(form.refusals(op, scene)) for form in forms]
             yield from min(verdicts, key=lambda found: sum(_WEIGHTS[each.cause] for each in found))
         else:
             yield Refusal(Cause.OP)
+        for denial in self.denials.get(op.code, ()):
+            yield from denial.refusals(op, scene)
         if op.code == "Cast" and forms and self.casts is not None and op.input.type is not None:
             source, destination = op.input.dtype, op.output.dtype
             if not self.is_cast_supported(source, destination):
@@ -138,9 +159,9 @@ class TableHandler(BackendHandler):
             if narrow is None or is_parameter(op, role) or role == "indices":
                 continue
             low, high = around.bounds(value)
-            if low < narrow.bounds[0] or high > narrow.bounds[1]:
+            if low < narrow.exact_bounds[0] or high > narrow.exact_bounds[1]:
                 message = f"{value.dtype} is computed as {narrow}, which {role} is not proved to fit"
-                yield Refusal(Cause.DTYPE, message, role=role, dtype=value.dtype, limit=narrow.bounds)
+                yield Refusal(Cause.DTYPE, message, role=role, dtype=value.dtype, limit=narrow.exact_bounds)
 
     def cost(self, op: Op) -> float:
         forms = self._forms(op.code)
@@ -176,6 +197,8 @@ class TableHandler(BackendHandler):
         for form, codes in rows.values():
             yield ", ".join(codes)
             yield from (f"    {line}" for line in _describe(form))
+        for code, denials in self.denials.items():
+            yield from (f"{code} is denied" + f" when {each}" * bool(each.clauses) for each in denials)
         for source, destinations in (self.casts or {}).items():
             yield f"Cast from {source}: {_listed(destinations)}"
         if self.non_negative_indices:
@@ -207,6 +230,7 @@ def _describe(form: Form) -> Iterator[str]:
     yield from (f"{name}: {spell(span)} entries" for name, span in form.lengths.items())
     yield from (f"{name}: {spell(span)}" for name in ("operands", "results") if (span := getattr(form, name)))
     yield from (name.replace("_", " ") for name in form.conditions)
+    yield from (f"unless {each}" for each in form.unless)
     if form.constant_rank is not None:
         yield f"constants have rank {form.constant_rank}"
     if form.opsets:

@@ -18,6 +18,7 @@ from onnxlower.ir import NEWEST_OPSET, DType, InputError, attribute_names, stand
 from ..refusals import Limit, Span
 from ..routing import CompileClass
 from .conditions import CONDITIONS
+from .denials import Denial, parse_denial
 from .forms import Form
 from .groups import Groups
 from .table import Route, TableHandler, formals_by_role
@@ -44,6 +45,12 @@ def read_target(path: Path, extended_by: tuple[Path, ...] = ()) -> TableHandler:
             raise InputError("is not UTF-8 text; save it as UTF-8") from None
         except tomllib.TOMLDecodeError as error:
             raise InputError(f"is not valid TOML: {error}") from None
+    return target_from(document, path, extended_by)
+
+
+def target_from(document: dict[str, Any], path: Path, extended_by: tuple[Path, ...] = ()) -> TableHandler:
+    """The handler for the parsed text of a file that need not exist."""
+    with _at(str(path)):
         if "format" not in document:
             raise InputError(f"the key 'format' is missing; add `format = {FORMAT_VERSION}` at the top")
         with _at("format"):
@@ -198,6 +205,32 @@ def _groups(item: Any) -> Groups:
     return Groups(**found)
 
 
+def _texts(item: Any) -> list[str]:
+    return [_typed(each, str) for each in ([item] if isinstance(item, str) else _typed(item, list))]
+
+
+def _denial(codes: list[str], text: str, why: str = "") -> Denial:
+    if any("." in code for code in codes):
+        return parse_denial(text, None, None, why)
+    known = {role for code in codes for role in formals_by_role(code)}
+    return parse_denial(text, known, set().union(*map(attribute_names, codes)), why)
+
+
+def _denials(item: Any, inherited: Mapping[str, tuple[Denial, ...]]) -> dict[str, tuple[Denial, ...]]:
+    found = dict(inherited)
+    for number, row in enumerate(_typed(item, list), 1):
+        with _at(f"entry {number}"):
+            given = _table(row, {"names": _codes, "when": _texts, "why": partial(_typed, kind=str)})
+            if not given.get("names"):
+                raise InputError("the key 'names' is missing or empty")
+            with _at("when"):
+                denials = [
+                    _denial(given["names"], each, given.get("why", "")) for each in given.get("when", [""])
+                ]
+        found |= {code: (*found.get(code, ()), *denials) for code in given["names"]}
+    return found
+
+
 class _Document:
     def __init__(self, document: dict[str, Any], folder: Path) -> None:
         self.document, self.folder = document, folder
@@ -228,11 +261,14 @@ class _Document:
             "computed_as": lambda item: self.by_dtype(item, lambda name: DType.parse(_typed(name, str))),
             "routes": lambda item: {**base.route_table, **_each(item, _route)},
             "groups": _groups,
+            "max_ir_version": _count,
+            "deny": lambda item: _denials(item, base.denials),
             "ops": self.forms,
             "rules": lambda item: (*base.rules, *self.files(item)),
             **dict.fromkeys(("format", "extends", "dtype_sets"), str),  # listed for suggestions
         }
         found = _table(self.document, readers)
+        found["denials"] = found.pop("deny", base.denials)
         removed = found.pop("without", ())
         forms = {code: each for code, each in base.forms.items() if code not in removed}
         found |= {"forms": forms | found.pop("ops", {}), "route_table": found.pop("routes", base.route_table)}
@@ -305,6 +341,7 @@ class _Document:
             "conditions": lambda item: tuple(sorted(_among("condition", CONDITIONS)(item))),
             "compile_class": lambda item: CompileClass(_one_of("compile class", list(CompileClass))(item)),
             "cost": _number,
+            "unless": lambda item: tuple(_denial(codes, each) for each in _texts(item)),
         }
         found = _table(row, readers)
         if not found.pop("names", None):

@@ -68,6 +68,11 @@ def as_granted(original: Module, result: Module, executor: str | Executor | None
     )
 
 
+def slack_of(executor: str | Executor | None) -> Tolerance | None:
+    """A vendor's kernels trade more digits for speed than any rewrite may."""
+    return Tolerance() if executor and getattr(get_executor(executor), "approximates", False) else None
+
+
 def validate(
     original: Module,
     result: Module,
@@ -116,7 +121,9 @@ def validate_within(
         except ExecutionError as error:
             return Validation(Outcome.COULD_NOT_RUN, cause=str(error))
         second = None if baseline or executor else EXECUTORS["reference"]
-        trial = _Trial(pair, Yardstick(original, pair.baseline, stack, tolerance, second, steps))
+        trial = _Trial(
+            pair, Yardstick(original, pair.baseline, stack, tolerance, second, steps, slack_of(executor))
+        )
         if feeds:
             return trial.judge(attempted([feed], pair.run_original) for feed in feeds)
         return trial.judge(explored(original, result, pair.run_original, pair.baseline, seed, styles))

@@ -57,7 +57,7 @@ class _Sampler:
 
 
 class Yardstick:
-    """With a `tolerance`, that takes the place of the measured rounding error.
+    """With a `tolerance`, that takes the place of the measured rounding error. A `slack` is allowed beside it.
 
     A `second` runtime may overrule the executor on what the original gives, since each has faults of its own.
     """
@@ -70,7 +70,9 @@ class Yardstick:
         tolerance: Tolerance | None,
         second: Executor | None = None,
         steps: float = STEPS,
+        slack: Tolerance | None = None,
     ) -> None:
+        self.slack = slack
         self.tolerance, precision = tolerance, module.grants.precision
         self.saturates = HALF in precision
         self.patience = _PATIENCE_IF_HEAVY if is_heavy(module) else _PATIENCE
@@ -108,7 +110,7 @@ class Yardstick:
                 comparison.waive()
             return made
 
-        each_output = compared(self.tolerance)
+        each_output = compared(self.tolerance or self.slack)
         for comparison in () if self.tolerance or self.module.grants.exact else each_output:
             comparison.allow_last_digit()
         if not self.tolerance and not self._widen(each_output, self.rounded, feed, expected):

@@ -130,13 +130,16 @@ def convolution_terms(op: Op) -> Dim:
 
 def drawn_window(d: Draw, count: int) -> tuple[Sizes, dict[str, Any]]:
     """Spatial sizes, and settings whose window fits them."""
-    kernel = d.several(count, 1, 3 if count > 1 else 5)
-    strides = d.one_of(None, d.several(count, 1, 3), kernel)
-    dilations = d.several(count, 1, 2) if d.has("dilations") and d.chance(0.3) else None
+    more = d.one_of(0, 1, 3) if d.roomy and count < 3 else 0
+    kernel = d.several(count, 1, (3 if count > 1 else 5) + 3 * more)
+    strides = d.one_of(None, d.several(count, 1, 3 + more), kernel)
+    dilations = d.several(count, 1, 2 + more) if d.has("dilations") and d.chance(0.3) else None
     auto_pad = d.option("auto_pad", "VALID", "SAME_UPPER", "SAME_LOWER") if d.chance(0.3) else None
     pads = [d.between(0, size - 1) for size in kernel * 2] if auto_pad is None and d.chance(0.6) else None
     steps = dilations or (1,) * count
-    space = tuple((size - 1) * step + d.between(1, 4) for size, step in zip(kernel, steps, strict=True))
+    space = tuple(
+        (size - 1) * step + d.between(1, 4 + 4 * d.roomy) for size, step in zip(kernel, steps, strict=True)
+    )
     return space, {
         "kernel_shape": kernel,
         "strides": strides,

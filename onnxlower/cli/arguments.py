@@ -94,11 +94,12 @@ def _run_flags(command: ArgumentParser) -> None:
         "--inputs", type=Path, metavar="FEED.npz", help="run on these inputs, not on drawn ones"
     )
     command.add_argument("--seed", type=_count, default=0, help="for the drawn inputs")
-    command.add_argument(
-        "--executor",
-        metavar="NAME",
-        help="what runs the second model: onnxruntime, onnxruntime-optimised, reference, qnn or a provider",
-    )
+    _executor_flag(command, "what runs the second model")
+
+
+def _executor_flag(command: ArgumentParser, role: str, required: bool = False) -> None:
+    forms = "a built-in name, FILE.py:FUNCTION or module:function; add @PYTHON for another environment"
+    command.add_argument("--executor", required=required, metavar="EXECUTOR", help=f"{role}: {forms}")
 
 
 def _rewrite_flags(command: ArgumentParser) -> None:
@@ -137,6 +138,7 @@ def _subject_flags(command: ArgumentParser) -> None:
     subject.add_argument(
         "--command", dest="tool", metavar="'TOOL {input} {output}'", help="test a program; no shell is used"
     )
+    _executor_flag(command, "test this runtime, alone or on what the passes make")
     command.add_argument("--timeout", type=_positive, default=60, metavar="SECONDS", help="for each case")
 
 
@@ -156,6 +158,9 @@ def parser() -> ArgumentParser:
     _target_flag(command, required=True)
     _rewrite_flags(command)
     command.add_argument("--fp16", action="store_true", help="compute in float16")
+    command.add_argument(
+        "--repair", action="store_true", help="avoid each form that the executor refuses or gets wrong"
+    )
     command.add_argument(
         "--adapt-io", action="store_true", help="leave the edge Casts and Reshapes to the caller"
     )
@@ -223,6 +228,19 @@ def parser() -> ArgumentParser:
     command = add("replay", "hunting:replay", "run a saved finding again")
     command.add_argument("finding", type=Path, metavar="DIR", help="a folder that fuzz saved")
     _subject_flags(command)
+
+    command = add("learn", "learning:learn", "write a target file by running a backend")
+    _executor_flag(command, "the backend", required=True)
+    command.add_argument(
+        "-o", "--output", type=Path, required=True, metavar="TARGET.toml", help="the target file"
+    )
+    command.add_argument("--model", type=Path, metavar="MODEL", help="probe only what this model can need")
+    _model_flags(command)
+    command.add_argument("--jobs", type=_positive, default=1, help="probes at a time")
+    command.add_argument("--timeout", type=_positive, default=30, metavar="SECONDS", help="for each probe")
+    command.add_argument(
+        "--journal", type=Path, metavar="FILE", help="keep the verdicts here, to use them again"
+    )
 
     command = add("targets", "inspecting:targets", "list the targets, or print one's table")
     command.add_argument("name", nargs="?", metavar="NAME|FILE.toml")

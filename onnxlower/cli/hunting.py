@@ -40,7 +40,9 @@ def diff(arguments: Namespace) -> int:
 def _subject(arguments: Namespace) -> testing.Subject:
     if arguments.tool is not None and arguments.target is not None:
         raise InputError("--command cannot be combined with --target")
-    subject = testing.Subject(arguments.passes, arguments.target, arguments.tool, arguments.timeout)
+    subject = testing.Subject(
+        arguments.passes, arguments.target, arguments.tool, arguments.timeout, arguments.executor
+    )
     subject.check()
     return subject
 

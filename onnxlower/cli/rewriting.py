@@ -9,7 +9,7 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from ..api import passes_for, run
+from ..api import Result, passes_for, run
 from ..backend import (
     BackendHandler,
     Feed,
@@ -33,6 +33,8 @@ class _Broken(Exception):
 
 def compile_model(arguments: Namespace) -> int:
     handler = get_target(arguments.target)
+    if arguments.repair and (not arguments.executor or arguments.no_validate):
+        raise InputError("--repair runs the result, so it needs --executor and cannot go with --no-validate")
     passes = pipeline(passes_for(handler, arguments.fp16, arguments.adapt_io))
     return _rewrite(arguments, passes, handler, arguments.allow_illegal)
 
@@ -62,7 +64,7 @@ def _rewrite(
             module, result, inputs=feed, seed=arguments.seed, executor=executor, original_file=file
         )
 
-    validation = None
+    validation, repairs = None, getattr(arguments, "repair", False)
     with tqdm(total=len(passes) + 1, disable=None, leave=False, delay=0.5, unit="pass") as progress:
 
         def after_each(name: str, before: Module, after: Module) -> None:
@@ -76,10 +78,20 @@ def _rewrite(
                 except InputError as error:
                     raise _Broken(f"after {name}: {error}") from None
 
-        try:
-            result = run(
-                module, passes, target=handler, after_each=after_each, before_each=progress.set_description
+        def lowered(target: BackendHandler | None) -> Result:
+            progress.reset()
+            return run(
+                module, passes, target=target, after_each=after_each, before_each=progress.set_description
             )
+
+        try:
+            if handler and repairs:
+                from ..learning.repairing import repaired
+
+                folder = f"{arguments.output}.denied"
+                result = repaired(module, handler, arguments.executor, lowered, feed, arguments.seed, folder)
+            else:
+                result = lowered(handler)
         except (_Broken, OpsetUnreachable) as broken:
             print(printable(str(broken)), file=sys.stderr)
             return 1
@@ -88,13 +100,15 @@ def _rewrite(
             print(printable(f"the result fails the ONNX checker: {fault}"), file=sys.stderr)
             print(f"{arguments.output} was not written")
             return 1
-        if not arguments.no_validate and (report.legal or allow_illegal):
+        if not arguments.no_validate and not repairs and (report.legal or allow_illegal):
             progress.set_description("validate")
             validation = compared(result.module)
             report = report.with_validation(validation)
     succeeded = (report.legal or allow_illegal) and (
         validation is None or validation.outcome is not Outcome.MISMATCH
     )
+    if repairs:
+        succeeded = report.validation is not None and report.validation["outcome"] == Outcome.MATCH
     if arguments.report:
         report.save(arguments.report)
     if succeeded:
@@ -106,7 +120,7 @@ def _rewrite(
         )
     if validation is not None and validation.feed is not None and not executor:
         _locate(module, passes, handler, validation.feed, arguments)
-    advice = "" if report.legal or allow_illegal else " (--allow-illegal writes it anyway)"
+    advice = "" if report.legal or allow_illegal or repairs else " (--allow-illegal writes it anyway)"
     print(f"wrote {arguments.output}" if succeeded else f"{arguments.output} was not written{advice}")
     return 0 if succeeded else 1
 

@@ -62,6 +62,7 @@ class Report:
     provenance: list[dict[str, Any]] = field(default_factory=list)
     io: dict[str, Any] | None = None
     validation: dict[str, Any] | None = None
+    denied: list[dict[str, str]] = field(default_factory=list)  # the forms that a repair had to avoid
 
     @property
     def legal(self) -> bool:

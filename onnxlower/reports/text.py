@@ -94,6 +94,11 @@ def pieces_line(report: Report) -> str:
     return f"pieces: {len(on_target)} on {report.target} ({sizes or 'no'} nodes), {len(report.pieces) - len(on_target)} on the host"
 
 
+def denial_line(denied: Mapping[str, str]) -> str:
+    when = f" when {denied['when']}" * bool(denied["when"])
+    return f"{denied['op']}{when}: {denied['result']} ({denied['message']})"
+
+
 def io_lines(io: Mapping[str, Any]) -> Iterator[str]:
     for verb, side in (("feed", "inputs"), ("read", "outputs")):
         for entry in io[side]:
@@ -121,6 +126,13 @@ def _lines(report: Report) -> Iterator[str]:
         )
     if report.io:
         yield from _some("The edge adapters are yours to apply", list(io_lines(report.io)))
+    for each in report.denied:
+        yield f"denied {denial_line(each)}"
+        yield from [f"  reproducer: {each['reproducer']}"] * bool(each["reproducer"])
+    if report.denied:
+        yield "To keep these, add to the target file:\n\n" + "\n".join(
+            each["lines"] for each in report.denied
+        )
     groups = by_cause(report.illegal)
     for group in groups[:_GROUPS_SHOWN]:
         yield ""

@@ -10,6 +10,8 @@ from typing import Any
 
 import numpy as np
 
+from onnxlower.backend import slack_of
+
 from ..backend import (
     Difference,
     ExecutionError,
@@ -144,7 +146,9 @@ def _verdicts(
     if rows:
         values, names = [value for value, _, _ in rows], exported_names(first.graph)
         with ExitStack() as stack:
-            yardstick = Yardstick(with_outputs(first, values), baseline, stack, tolerance)
+            yardstick = Yardstick(
+                with_outputs(first, values), baseline, stack, tolerance, slack=slack_of(executors[1])
+            )
             found = yardstick.differences(
                 feed, [names[v] for v in values], [mine[v] for v in values], [row[2] for row in rows]
             )

@@ -46,6 +46,8 @@ class Style:
 
     constants: float = 0.5  # the chance that an operand after the first is a constant
     all_constant: bool = False
+    first_constant: float = 0  # the same chance for the first operand
+    roomy: bool = False  # whether sizes may be larger
     symbolic: bool = False  # whether the inputs' sizes are named instead of fixed
     special: bool = False  # whether floats may be infinite, NaN, huge or tiny
     dtypes: Mapping[str, DType] = field(default_factory=dict)  # by type variable
@@ -101,6 +103,7 @@ class CaseBuilder(GraphBuilder):
     def draw(self, code: str) -> Draw:
         d = Draw(self.rng, self._kind(code), self.style.special)
         d.dtypes |= self.style.dtypes
+        d.roomy = self.style.roomy
         return d
 
     def instance_of(self, code: str) -> Instance:
@@ -138,7 +141,13 @@ class CaseBuilder(GraphBuilder):
         if isinstance(given, Made):
             return self._made(given)
         array = given.array if isinstance(given, Fixed) else given
-        chance = 0.9 if shaping and isinstance(given, Fixed) else self.style.constants if slot else 0
+        chance = (
+            0.9
+            if shaping and isinstance(given, Fixed)
+            else self.style.constants
+            if slot
+            else self.style.first_constant
+        )
         if self.style.all_constant or self.rng.random() < chance or getattr(given, "constant", False):
             return self.constant(array)
         value = self.captured(array)

@@ -13,7 +13,9 @@ from collections import Counter
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from ..api import passes_for, run
+from onnxlower.backend import Crashed, ExecutionError, execute, get_executor
+
+from ..api import check, passes_for, run
 from ..backend import (
     BackendHandler,
     Feed,
@@ -54,15 +56,21 @@ class _Failed(Exception):
 
 @dataclass(frozen=True)
 class Subject:
-    """Passes, a target's lowering, or a program that turns `{input}` into `{output}`."""
+    """Passes, a target's lowering, or a program that turns `{input}` into `{output}`.
+
+    With an `executor`, that runs the result, or the model itself if there is nothing else to test.
+    """
 
     passes: str | PassLike | None = None
     target: str | BackendHandler | None = None
     command: str | None = None
     timeout: float = 60
+    executor: str | None = None
 
     def check(self) -> None:
         """Raise InputError now for what would fail on every case."""
+        if self.executor is not None:
+            getattr(get_executor(self.executor), "version", "")  # which starts it
         if self.command is None:
             self._pipeline()
             return
@@ -74,10 +82,13 @@ class Subject:
 
     @property
     def flags(self) -> list[str]:
-        if self.command is not None:
-            return ["--command", self.command]
-        target = [] if self.target is None else ["--target", getattr(self.target, "name", str(self.target))]
-        return target if self.passes is None else ["--passes", str(pipeline(self.passes)), *target]
+        given = {
+            "--command": self.command,
+            "--passes": None if self.passes is None else str(pipeline(self.passes)),
+            "--target": self.target and getattr(self.target, "name", str(self.target)),
+            "--executor": self.executor,
+        }
+        return [word for flag, item in given.items() if item is not None for word in (flag, item)]
 
     def _words(self) -> list[str]:
         try:
@@ -86,8 +97,8 @@ class Subject:
             raise InputError(f"the command cannot be read: {error}") from None
 
     def _pipeline(self) -> PassLike:
-        if self.passes is None and self.target is None:
-            raise InputError("give --passes, --target or --command")
+        if self.passes is None and self.target is None and self.executor is None:
+            raise InputError("give --passes, --target, --command or --executor")
         handler = None if self.target is None else get_target(self.target)
         return passes_for(handler) if handler and self.passes is None else pipeline(self.passes or "")
 
@@ -104,6 +115,8 @@ class Subject:
             return failure.fault, fired
         found = validate(case.module, result, inputs=case.feeds)
         if found.outcome is not Outcome.MISMATCH:
+            if found and self.executor:
+                return self._on_the_executor(Case(result, case.feeds), fired), fired
             fired["(compared)"] += bool(found)
             return None, fired
         if found.feed is None:
@@ -112,6 +125,29 @@ class Subject:
             return None, fired
         fault = Fault(WRONG, "", found.cause, found.feed)
         return self._explained(fault, case.module, result, found) if explain else fault, fired
+
+    def _on_the_executor(self, case: Case, fired: Counter[str]) -> Fault | None:
+        """To refuse is no fault, unless the target said that the model is legal."""
+        assert self.executor is not None
+        module, executor = case.module, get_executor(self.executor)
+        try:
+            execute(module, case.feeds[0], executor)
+        except Crashed as crash:
+            return Fault(TIMEOUT if crash.timed_out else CRASH, str(crash), str(crash))
+        except ExecutionError as error:
+            promised = self.target is not None and check(module, self.target).legal
+            return _Failed(INVALID, f"it is legal, but refused: {error}").fault if promised else None
+        found = validate(module, module, inputs=case.feeds, executor=executor)
+        if found.outcome is not Outcome.MISMATCH or validate(
+            module, module, inputs=found.feed or case.feeds, baseline="reference", executor=executor
+        ):
+            fired["(compared)"] += bool(found)
+            return None
+        op = located(module, module, found, executors=(None, executor)).op if found.feed else None
+        where = f"the first difference is at {op.code} {op.label!r}; " if op else ""
+        return Fault(
+            WRONG, op.code if op else "unlocated", where + found.cause, found.feed, op.label if op else ""
+        )
 
     def _explained(self, fault: Fault, module: Module, result: Module, found: Validation) -> Fault:
         if self.command is None:

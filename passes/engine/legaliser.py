@@ -85,6 +85,7 @@ class Way(NamedTuple):
 
     rule: Rule
     inner: tuple[Way, ...]
+    as_if_lacked: bool = False
 
 
 class Solution(NamedTuple):
@@ -242,7 +243,7 @@ class _Search:
         return form, tuple(rough)
 
     def _followed(self, way: Way, op: Op, refusals: list[Refusal]) -> Rewrite | None:
-        inner = iter(way.inner)
+        inner, refusals = iter(way.inner), [Refusal(Cause.OP)] if way.as_if_lacked else refusals
 
         def next_step(new: Op, objections: list[Refusal]) -> Rewrite:
             step = next(inner, None)
@@ -283,9 +284,28 @@ class _Search:
                 rules = [each for each in self._rules(op, refusals, [tier]) if self._is_promising(each)]
                 if best := self._cheapest(op, refusals, rules, declines):
                     return best
+            if not lacked and (best := self._as_if_lacked(op, refusals)):
+                return best
         finally:
             turn.ancestors.pop()
         return DeadEnd(declines)
+
+    def _as_if_lacked(self, op: Op, refusals: list[Refusal]) -> Solution | None:
+        """Where no rule mends the objections, the op may still be made from others."""
+        if (
+            self.legality.handler is None
+            or op.has(Trait.RESHAPES)
+            or op.has(Trait.CONVERTS)
+            or op.attrs.graphs
+        ):
+            return None
+        lack, tried = [Refusal(Cause.OP)], self._rules(op, refusals, self.tiers)
+        self.turn.ancestors[-1] = self.turn.ancestors[-1]._replace(lacked=True)
+        for tier in self.tiers:
+            rules = [each for each in self._rules(op, lack, [tier]) if each.codes and each not in tried]
+            if best := self._cheapest(op, lack, list(filter(self._is_promising, rules)), []):
+                return best._replace(way=best.way._replace(as_if_lacked=True))
+        return None
 
     def _closes_a_circle(self, here: Ancestor) -> bool:
         repeated = any(each.signature == here.signature for each in self.turn.ancestors)

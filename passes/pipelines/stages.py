@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -14,16 +15,21 @@ from onnxlower.backend import (
     without_adapters,
 )
 from onnxlower.ir import (
+    INT64,
     KNOWN_OPSET,
     NEWEST_OPSET,
     OLDEST_REWRITTEN_OPSET,
     Declined,
+    GraphBuilder,
     InputError,
     Module,
     NeedsOpset,
     Range,
     Trait,
+    Value,
     ordered,
+    product,
+    static,
 )
 
 from ..engine import Builder, Legality, Rule, RuleSet, Run, attempt, legalise, rewrite
@@ -204,12 +210,46 @@ def finish(module: Module, run: Run) -> Module:
             and value.known_shape is not None
             and not handler.is_dtype_supported("Identity", "input", value.dtype)
         ):
-            value = replace(value) if value.tensor else b.op("Reshape", value, shape=[0] * value.rank)
+            value = replace(value) if value.tensor else _copied(b, value)
+        if value.tensor is not None and not handler.constant_outputs:
+            value = _made_by_a_node(b, value)
         outputs.append(value)
     graph = replace(graph, ops=(*graph.ops, *b.ops), outputs=tuple(outputs))
     if priority := handler.priority(graph):
         graph = replace(graph, ops=ordered(graph.ops, priority))
+    if module.ir_version > (handler.max_ir_version or module.ir_version):
+        module = replace(module, ir_version=0)  # the exporter then picks the oldest that will do
     return with_its_facts(without_unused_functions(module.with_graph(graph), run), handler, run)
+
+
+def _copied(b: Builder, value: Value) -> Value:
+    """By the first of these ways that the target takes."""
+    ways: list[Callable[[], Value]] = [
+        lambda: b.op("Reshape", value, shape=[0] * value.rank),
+        lambda: b.op("Neg", b.op("Neg", value)),
+        lambda: b.op("Max", value, value),
+    ]
+    before = len(b.ops)
+    for way in ways:
+        with suppress(Declined):
+            if b.accepts(made := way()):
+                return made
+        del b.ops[before:]
+    return ways[0]()
+
+
+def _made_by_a_node(b: Builder, constant: Value) -> Value:
+    """A Reshape that is not folded, and that does change the shape."""
+    plain, (size,) = GraphBuilder(b.dialect), static([product(constant.shape)])
+    source = b.reshape(constant, (size,) if constant.rank != 1 else (1, size))
+    made = plain.op(
+        "Reshape",
+        source,
+        plain.constant(list(constant.shape), INT64),
+        allowzero=None if size or b.opset < 14 else 1,
+    )
+    b.ops += plain.ops
+    return made
 
 
 @built_in("adapt-io")

@@ -36,6 +36,7 @@ from . import (
     sampling,
     scatters,
     signal,
+    spellings,
     trees,
     versions,
     views,
@@ -78,7 +79,7 @@ _LAYOUT = RuleSet(elementwise, transposes, along_axes, matmul, spatial)
 DECOMPOSITIONS = _without(
     _TRIVIAL + _FAMILIES, LEFTOVER_CASTS + _ON_REQUEST + RESTATING + RuleSet(*QUANTIZED_PATTERNS)
 )
-MENDING = _without(RuleSet(casts), LEFTOVER_CASTS) + DECOMPOSITIONS + _LAYOUT + RuleSet(control)
+MENDING = _without(RuleSet(casts), LEFTOVER_CASTS) + DECOMPOSITIONS + _LAYOUT + RuleSet(control, spellings)
 ALL_RULES = (
     RuleSet(*QUANTIZED_PATTERNS) + SIMPLIFY + FUSE + MENDING + LEFTOVER_CASTS + _ON_REQUEST + RESTATING
 )

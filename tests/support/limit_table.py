@@ -88,7 +88,7 @@ BEYOND = {
     "groups_as_zeros": [("float[1,3000,2,2] x", "y=Conv<group=3000>(x,W(3000,1,1,1))", because("weights of more", assume=["finite"], **UNGROUPED))],
     "pool_with_separate_padding": [(IMAGE, "y=AveragePool<kernel_shape=[1,1],pads=[1,1,1,1]>(x)", because("all padding"))],
     "max_pool_as_reduction": [(IMAGE, "y=MaxPool<kernel_shape=[1,1],pads=[1,1,1,1]>(x)", because("all padding"))],
-    "max_pool_positions": [(f"float[1,1,{LONG}] x", "z,y=MaxPool<kernel_shape=[1],strides=[999]>(x)", TABLE)],
+    "max_pool_positions": [(f"float[1,1,{LONG}] x", "z,y=MaxPool<kernel_shape=[1],strides=[999],storage_order=1>(x)", TABLE)],
     "unpool_by_comparing": [
         ("float[0,1,2] x, int64[0,1,2] i", "y=MaxUnpool<kernel_shape=[2]>(x,i)", EMPTY),
         ("float[1,1,2] x, int64[1,1,2] i", f"y=MaxUnpool<kernel_shape=[{LONG}]>(x,i)", TABLE),

@@ -1,0 +1,127 @@
+"""The child process of an executor: worker.py SOURCE FUNCTION
+
+It may run in a vendor's old environment, so it needs only numpy and imports nothing of this package. Each
+request and answer is a line of JSON. Arrays are .npy files beside the log, since pickles do not cross versions.
+"""
+
+from __future__ import annotations
+
+import importlib
+import importlib.util
+import json
+import os
+import select
+import signal
+import sys
+import tempfile
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+Answer = dict[str, Any]
+
+
+def imported(source: str) -> Any:
+    if not source.lower().endswith(".py"):
+        sys.path.insert(0, os.getcwd())
+        return importlib.import_module(source)
+    name = f"executor_{Path(source).stem}"
+    spec = importlib.util.spec_from_file_location(name, source)
+    assert spec is not None and spec.loader is not None
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    if Path(source).parent != Path(__file__).parent:
+        sys.path.insert(0, str(Path(source).parent))
+    spec.loader.exec_module(module)
+    return module
+
+
+def refusal(error: BaseException) -> Answer:
+    traceback.print_exc()
+    return {"error": " ".join(str(error).split())[-300:] or type(error).__name__}
+
+
+def answered(call: Callable[[Path, dict[str, Any]], Any], request: dict[str, Any]) -> Answer:
+    import numpy as np
+
+    folder, wanted = Path(request["folder"]), request["outputs"]
+    feed = {name: np.load(folder / f"in{slot}.npy") for slot, name in enumerate(request["inputs"])}
+    try:
+        results = call(Path(request["model"]), feed)
+    except (Exception, SystemExit) as error:
+        return refusal(error)
+    if not hasattr(results, "keys"):
+        return {"misuse": f"it has to return a dict of arrays by output name, not a {type(results).__name__}"}
+    for slot, name in enumerate(wanted):
+        if name not in results:
+            return {"error": f"it gave no result for {name!r}"}
+        array = np.asarray(results[name])
+        np.save(folder / f"out{slot}.npy", array.astype(str) if array.dtype == object else array)
+    return {}
+
+
+def in_a_fork(work: Callable[[], Answer]) -> Answer:
+    """Vendors' tools crash, keep state and litter their folder. A fork spares importing them again."""
+    with tempfile.TemporaryDirectory(dir=os.environ["TMPDIR"]) as folder:
+        reply = Path(folder, "answer.json")
+        if not hasattr(os, "fork"):
+            return work()
+        if not (child := os.fork()):
+            try:
+                os.chdir(folder)
+                reply.write_text(json.dumps(work()))
+            finally:
+                os._exit(0)
+        status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+        return json.loads(reply.read_text()) if reply.exists() else {"status": status}
+
+
+def end_with_the_parent(answers: int) -> None:
+    """A process of its own does the watching, since native code may never let a thread run."""
+    if hasattr(os, "fork") and not os.fork():
+        os.close(answers)
+        watch = select.poll()
+        watch.register(0, 0)
+        watch.poll()
+        os.killpg(0, signal.SIGKILL)
+
+
+def main(source: str, name: str) -> None:
+    with suppress(ValueError):
+        sys.path.remove(str(Path(__file__).parent))
+    answers = os.dup(1)
+    os.dup2(2, 1)  # what the runtime prints must not end up among the answers
+    end_with_the_parent(answers)
+    requests = os.fdopen(os.dup(0))
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+
+    def send(answer: Answer) -> None:
+        os.write(answers, f"{json.dumps(answer)}\n".encode())
+
+    try:
+        importlib.import_module("numpy")
+        module = imported(source)
+        function = getattr(module, name)
+        built_in = Path(source).parent == Path(__file__).parent
+        send({"version": module.prepare(name) if built_in else ""})
+    except (Exception, SystemExit) as error:
+        send(refusal(error))
+        return
+
+    def serve(request: dict[str, Any]) -> Answer:
+        if not built_in:
+            return answered(function, request)
+        names = request["outputs"]
+
+        def call(model: Path, feed: dict[str, Any]) -> dict[str, Any]:
+            return dict(zip(names, function(str(model), feed, names) or (), strict=False))
+
+        return in_a_fork(lambda: answered(call, request))
+
+    for line in requests:
+        send(serve(json.loads(line)))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

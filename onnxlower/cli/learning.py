@@ -1,0 +1,42 @@
+"""`learn`."""
+
+from __future__ import annotations
+
+import sys
+from argparse import Namespace
+
+from tqdm import tqdm
+
+from onnxlower.backend import onnxruntime
+
+from .. import learning
+from .loading import open_model, require_writable
+
+
+def learn(arguments: Namespace) -> int:
+    require_writable(arguments.output, *filter(None, [arguments.model]))
+    onnxruntime().set_default_logger_severity(3)  # it warns of forms that no user chose
+    module = arguments.model and open_model(arguments, arguments.model)
+    with tqdm(leave=False, unit="step", mininterval=1 if sys.stderr.isatty() else 20) as bar:
+
+        def progress(step: str, done: int, total: int) -> None:
+            if done <= bar.n or total != bar.total:
+                bar.reset(total)
+            bar.set_postfix_str(step, refresh=False)
+            bar.update(done - bar.n)
+
+        target = learning.learn(
+            arguments.executor,
+            arguments.output,
+            model=module,
+            jobs=arguments.jobs,
+            timeout=arguments.timeout,
+            journal=arguments.journal,
+            progress=progress,
+        )
+    denied = sum(len(form.unless) for forms in target.forms.values() for form in forms) + sum(
+        map(len, target.denials.values())
+    )
+    opsets = " to ".join(map(str, target.opsets))
+    print(f"wrote {arguments.output}: {len(target.forms)} operators in opsets {opsets}, less {denied} forms")
+    return 0

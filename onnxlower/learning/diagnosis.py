@@ -1,0 +1,92 @@
+"""From a model that the backend fails on, to the form of one op that is to blame."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from .. import api
+from ..backend import BackendHandler, Clause, Denial, Denying, Subject, is_parameter, roles
+from ..ir import DEFINITIONS, Op, Trait
+from ..testing.cases import Case
+from ..testing.instances import with_true_ranges
+from ..testing.reduction import reduce
+from .bench import Bench, Result, Verdict
+from .probes import Probe
+from .sizes import shrunk
+from .study import Study
+
+
+@dataclass(frozen=True)
+class Finding:
+    code: str
+    denial: Denial
+    case: Case  # a small model that shows it
+    verdict: Verdict
+    studied: bool = False  # whether the operator's study has the denial
+
+
+def diagnose(
+    case: Case, bench: Bench, handler: BackendHandler, study_of: Callable[[str], Study], seconds: float
+) -> Finding | None:
+    """Halve the model for as long as it fails. None if no denial would get round what is left."""
+
+    def fails(part: Case) -> bool:
+        # A part has other inputs and outputs, whose types alone could make it fail.
+        return api.check(with_true_ranges(part).module, handler).legal and bench(part).failed
+
+    small = reduce(case, fails, seconds=seconds)
+    if not (verdict := bench(small)).failed:
+        return None
+    ops = small.module.graph.ops
+    if (
+        len(ops) == 1
+        and small.module.graph.inputs
+        and DEFINITIONS.get(code := ops[0].code)
+        and DEFINITIONS[code].draw
+        and code != "Cast"
+    ):
+        found = shrunk(Probe(small), verdict, bench)
+        if isinstance(found, Denial):
+            return Finding(code, found, small, verdict)
+        return Finding(code, study_of(code).start_from(found, verdict), found.case, verdict, studied=True)
+    why = verdict.result * (verdict.result is not Result.REFUSED)
+    options = [Finding(op.code, Denial(clauses, why), small, verdict) for op, clauses in _candidates(small)]
+    return next((each for each in options if _gets_round(each, bench, handler)), None)
+
+
+def _candidates(case: Case) -> Iterator[tuple[Op, tuple[Clause, ...]]]:
+    """For a fault that takes several ops: first one of them behind another, then each in exactly its shapes."""
+    graph = case.module.graph
+    ops = sorted(graph.ops, key=lambda op: not op.has(Trait.RESHAPES))[::-1]
+    for op in ops:
+        for role, value in roles(op):
+            if (source := graph.producer(value)) and source is not op:
+                yield (
+                    op,
+                    (
+                        Clause(Subject(role, "source"), "==", source.code),
+                        Clause(Subject(role, "rank"), "==", value.rank),
+                    ),
+                )
+    for op in ops:
+        data = dict(
+            each for each in roles(op) if not is_parameter(op, each[0]) and each[1].known_shape is not None
+        )
+        clauses = [
+            Clause(Subject(role, "dtype"), "==", value.dtype) for role, value in list(data.items())[-2:]
+        ]
+        for role, value in list(data.items())[:1]:
+            clauses += [Clause(Subject(role, "rank"), "==", value.rank)]
+            clauses += [
+                Clause(Subject(role, "shape", axis), "==", size)
+                for axis, size in enumerate(value.shape)
+                if isinstance(size, int)
+            ]
+        yield op, tuple(clauses)
+
+
+def _gets_round(finding: Finding, bench: Bench, handler: BackendHandler) -> bool:
+    case = with_true_ranges(finding.case)
+    result = api.lower(case.module, Denying(handler, [(finding.code, finding.denial)]), assume=["finite"])
+    return result.report.legal and bench(Case(result.module, case.feeds)).right

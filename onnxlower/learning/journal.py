@@ -1,0 +1,45 @@
+"""The verdicts so far, one line each, so that learning can go on where it was stopped."""
+
+from __future__ import annotations
+
+import json
+import threading
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from ..ir import InputError
+
+FORMAT_VERSION = 1
+
+
+class Journal:
+    def __init__(self, path: Path, executor: str) -> None:
+        self.path, self._lock = path, threading.Lock()
+        self._known: dict[str, Sequence[str]] = {}
+        header = {"format": FORMAT_VERSION, "executor": executor}
+        try:
+            lines = path.read_text(encoding="utf-8", errors="replace").splitlines() if path.exists() else []
+        except OSError as error:
+            raise InputError(f"cannot read {path}: {error.strerror}") from None
+        if lines and lines[0] != json.dumps(header):
+            raise InputError(f"{path} is not a journal of {executor}; remove it to start afresh")
+        for line in lines[1:]:
+            with suppress(ValueError, TypeError):  # the last line may be cut short
+                key, result, message = json.loads(line)
+                self._known[key] = (result, message)
+        self._write("\n" if lines else f"{json.dumps(header)}\n")
+
+    def get(self, key: str) -> Sequence[str] | None:
+        return self._known.get(key)
+
+    def add(self, key: str, verdict: Sequence[str]) -> None:
+        self._known[key] = verdict
+        self._write(f"{json.dumps([key, *verdict])}\n")
+
+    def _write(self, text: str) -> None:
+        try:
+            with self._lock, self.path.open("a", encoding="utf-8") as file:
+                file.write(text)
+        except OSError as error:
+            raise InputError(f"cannot write {self.path}: {error.strerror}") from None

@@ -1,0 +1,185 @@
+"""Learns a target: a survey, a study of each operator, and a rehearsal of what lowering makes of the rest."""
+
+from __future__ import annotations
+
+import os
+import tomllib
+from collections.abc import Callable, Collection
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field, replace
+from itertools import islice
+from pathlib import Path
+
+from .. import api
+from ..backend import (
+    Clause,
+    Denial,
+    Executor,
+    Layout,
+    Subject,
+    TableHandler,
+    atomic_file,
+    target_from,
+)
+from ..ir import (
+    BOOL,
+    DEFINITIONS,
+    FLOAT,
+    INT32,
+    INT64,
+    DType,
+    Module,
+    Trait,
+    element_dtype,
+    every_version,
+)
+from ..testing.cases import Case
+from ..testing.instances import drawable, with_true_ranges
+from .bench import Bench, whole_model_executor
+from .diagnosis import diagnose
+from .journal import Journal
+from .probes import drawn, versions
+from .study import Study
+from .survey import Survey
+from .writing import target_text
+
+Progress = Callable[[str, int, int], object]
+_REHEARSALS, _RETRIES, _SHRINKING_SECONDS = 3, 4, 60
+
+
+def learn(
+    executor: str | Executor,
+    output: str | os.PathLike[str],
+    *,
+    model: Module | None = None,
+    jobs: int = 1,
+    timeout: float = 30,
+    journal: str | os.PathLike[str] | None = None,
+    progress: Progress | None = None,
+) -> TableHandler:
+    """Probe a backend by running it, write its target file, and return that target.
+
+    With `model`, only what its lowering can need is probed. Verdicts go to `journal` as they come, so a run
+    that was stopped goes on from there. By default that is OUTPUT.probes, which is removed at the end.
+    `progress(step, done, total)` is told of each step.
+    """
+    path, backend = Path(output), whole_model_executor(executor, timeout)
+    name, version = backend.name.partition("@")[0], getattr(backend, "version", "")
+    log = Journal(Path(journal or f"{path}.probes"), version or name)
+    learner = _Learner(Bench(backend, log, timeout), jobs, progress or (lambda *_: None), path)
+    learner.run(model)
+    scope = " for one model" * (model is not None)
+    provenance = f"Learned{scope} by running {version or Path(name).name}, with static shapes."
+    with atomic_file(path) as file:
+        file.write(learner.text(checked=True, provenance=provenance).encode())
+    if journal is None:
+        log.path.unlink()
+    return learner.handler(checked=True, provenance=provenance)
+
+
+@dataclass
+class _Learner:
+    bench: Bench
+    jobs: int
+    progress: Progress
+    path: Path
+    studies: dict[str, Study] = field(default_factory=dict)
+    patterns: list[tuple[str, Denial]] = field(default_factory=list)
+
+    def text(self, **header: object) -> str:
+        return target_text(self.survey, self.studies, self.patterns, header)
+
+    def handler(self, **header: object) -> TableHandler:
+        return target_from(tomllib.loads(self.text(**header)), self.path)
+
+    def run(self, model: Module | None) -> None:
+        self.progress("opsets, ranks and types", 0, 1)
+        self.survey = Survey(self.bench).run()
+        if not self.survey.constant_results:
+            self.patterns.append(
+                (
+                    "Reshape",
+                    Denial(
+                        (Clause(Subject("data", "state"), "==", "constant"),), "no output can be a constant"
+                    ),
+                )
+            )
+        codes = [
+            code for code in drawable() if _can_be_probed(code) and versions(code, self.survey.bounds.opsets)
+        ]
+        if model is None:
+            self._study(codes, None)
+            self._rehearse([code for code in codes if "." not in code])
+        else:
+            self._study_what_is_needed(model, codes)
+
+    def _study(self, codes: Collection[str], dtypes: list[DType] | None) -> None:
+        def study(code: str) -> Study:
+            return Study(code, self.bench, self.survey.bounds).run(dtypes)
+
+        with ThreadPoolExecutor(self.jobs) as pool:
+            try:
+                for done, each in enumerate(pool.map(study, codes), 1):
+                    self.studies[each.code] = each
+                    self.progress(each.code, done, len(codes))
+            except BaseException:
+                self.bench.stopped.set()
+                raise
+
+    def _study_what_is_needed(self, model: Module, codes: Collection[str]) -> None:
+        """Lower it as if all that is not yet studied were legal, and study what comes out, until that is nothing."""
+        used = {
+            element_dtype(value.type) for op in model.graph.walk() for value in (*op.operands, *op.results)
+        }
+        dtypes = list(dict.fromkeys([FLOAT, INT32, INT64, BOOL, *sorted(filter(None, used))]))
+        while True:
+            handler, open_ = self.handler(), [code for code in codes if code not in self.studies]
+            hoped = target_from(
+                {"format": 1, "ops": [{"names": open_ or "Identity", "dtypes": list(map(str, dtypes))}]},
+                self.path,
+            )
+            result = api.lower(model, replace(handler, forms={**hoped.forms, **handler.forms}))
+            if not (needed := sorted({op.code for op in result.module.graph.walk()}.intersection(open_))):
+                return
+            self._study(needed, dtypes)
+
+    def _rehearse(self, codes: list[str]) -> None:
+        """Lowerings make forms, and meetings of ops, that no draw does."""
+        handler, free = (
+            self.handler(),
+            replace(self.survey.bounds, layout=Layout(), opsets=(self.survey.bounds.opsets[0], 99)),
+        )
+        for done, code in enumerate(codes, 1):
+            self.progress(f"lowerings of {code}", done, len(codes))
+            main = self.studies[code].main.variable
+            usual = {main: FLOAT} if "tensor(float)" in self.studies[code].main.allowed else {}
+            cases = (
+                with_true_ranges(probe.case)
+                for probe in islice(drawn(code, free, usual, "rehearsal"), 8 * _REHEARSALS)
+            )
+            for case in islice(
+                (each for each in cases if not api.check(each.module, handler).legal), _REHEARSALS
+            ):
+                for _ in range(_RETRIES):
+                    if not self._learns_from(case, handler):
+                        break
+                    handler = self.handler()
+
+    def _learns_from(self, case: Case, handler: TableHandler) -> bool:
+        result = api.lower(case.module, handler)
+        lowered = Case(result.module, case.feeds)
+        if not result.report.legal or not self.bench(lowered).failed:
+            return False
+        found = diagnose(lowered, self.bench, handler, self.studies.__getitem__, _SHRINKING_SECONDS)
+        if found and not found.studied:
+            self.patterns.append((found.code, found.denial))
+        return found is not None
+
+
+def _can_be_probed(code: str) -> bool:
+    """Casts have a table of their own, and random results cannot be compared."""
+    return (
+        code != "Cast"
+        and Trait.RANDOM not in DEFINITIONS[code].traits
+        and bool(every_version(code)[-1].operands)
+    )

@@ -1,0 +1,160 @@
+"""Models of one op that ask a backend about one form."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from random import Random
+from typing import Any
+
+import numpy as np
+
+from ..backend import Layout, Scene, is_parameter, roles
+from ..ir import BOOL, Declined, Dialect, DType, InputError, Op, TensorType, Trait, Value, is_static, static
+from ..testing.cases import Case
+from ..testing.instances import CaseBuilder, Style, dialect_with, opsets_of
+
+_MAX_DRAWS, _MAX_MISSES = 1500, 80
+_MAX_ELEMENTS, _MAX_STRETCHED = 20_000, 3_000_000
+
+
+@dataclass(frozen=True)
+class Bounds:
+    """What the backend takes of any op, so that no probe is spent on the rest."""
+
+    opsets: tuple[int, int]
+    layout: Layout
+    dtypes: Collection[DType]
+
+
+@dataclass(eq=False)
+class Probe:
+    """It is also the surroundings of its op."""
+
+    case: Case
+    measured: dict[Any, tuple[Any, ...]] = field(default_factory=dict)
+
+    @cached_property
+    def op(self) -> Op:
+        return self.case.module.graph.ops[-1]
+
+    @property
+    def dialect(self) -> Dialect:
+        return self.case.module.dialect
+
+    @property
+    def scene(self) -> Scene:
+        return Scene(self, lambda value: value.tensor is not None)
+
+    def producer(self, value: Value) -> Op | None:
+        return None
+
+    def array(self, value: Value) -> Any:
+        return value.tensor.array() if value.tensor else self.case.feeds[0].get(value.name)
+
+    def bounds(self, value: Value) -> tuple[float, float]:
+        array = self.array(value)
+        return (
+            (-math.inf, math.inf)
+            if array is None or not array.size
+            else (array.min().item(), array.max().item())
+        )
+
+    @property
+    def data(self) -> list[Value]:
+        """The operands and results that are not parameters."""
+        return [value for role, value in roles(self.op) if not is_parameter(self.op, role)]
+
+    def fits(self, bounds: Bounds) -> bool:
+        op, graph = self.op, self.case.module.graph
+        values = [*op.operands, *op.results]
+        if len(graph.ops) != 1 or not graph.inputs or not all(map(_is_static, values)):
+            return False
+        parameters = [value for value in op.operands if value not in self.data]
+        shaping = filter(None, map(op.optional, op.kind.shaping_slots))
+        return all(value.tensor for value in (*parameters, *shaping)) and all(
+            0 < math.prod(static(value.shape)) <= _MAX_ELEMENTS
+            and (value.tensor or (value.dtype in bounds.dtypes and not bounds.layout.fault(value.shape)))
+            and value.rank <= bounds.layout.ranks[1]
+            for value in self.data
+        )
+
+    def rebuilt(self, sizes: Mapping[int, int] | None = None, without: str = "") -> Probe | None:
+        """The op with each size in `sizes` replaced by another, or without an attribute."""
+        b, op, data = CaseBuilder(self.dialect, Random(0), Style()), self.op, self.data
+        made: dict[Value, Value] = {}
+        for value in op.operands:
+            if (array := self.array(value)) is None:
+                return None
+            shape = [(sizes or {}).get(size, size) if value in data else size for size in array.shape]
+            if math.prod(shape) > _MAX_STRETCHED:
+                return None
+            if list(array.shape) != shape:
+                array = np.asarray(np.random.default_rng(0).choice(array.ravel()[:4096], shape))
+            made[value] = made.get(value) or (b.constant(array) if value.tensor else b.captured(array))
+        try:
+            results = b.like(
+                op, *(value and made[value] for value in op.inputs), **dict.fromkeys(filter(None, [without]))
+            )
+        except (Declined, InputError):
+            return None
+        fits = all(_is_static(each) and math.prod(static(each.shape)) <= _MAX_STRETCHED for each in results)
+        return Probe(b.case(results)) if fits else None
+
+
+def _is_static(value: Value) -> bool:
+    return isinstance(value.type, TensorType) and value.known_shape is not None and is_static(value.shape)
+
+
+class _Builder(CaseBuilder):
+    def instance_of(self, code: str) -> Any:
+        """Floats that half precision holds, so that a backend's own rounding breaks no tie."""
+        instance = super().instance_of(code)
+        operands = (
+            each.astype(np.float16).astype(each.dtype)
+            if isinstance(each, np.ndarray) and each.dtype.kind == "f"
+            else each
+            for each in instance.operands
+        )
+        return replace(instance, operands=tuple(operands))
+
+
+def versions(code: str, span: tuple[int, int]) -> list[list[int]]:
+    """For each version of an operator that the span has, its opsets there."""
+    if "." in code:
+        return opsets_of(code)
+    return [
+        kept for group in opsets_of(code) if (kept := [each for each in group if span[0] <= each <= span[1]])
+    ]
+
+
+def drawn(code: str, bounds: Bounds, dtypes: Mapping[str, DType], seed: str = "") -> Iterator[Probe]:
+    """The same ones each time, so that a journal can answer for them."""
+    domain, groups = code.rpartition(".")[0], versions(code, bounds.opsets)
+    last = 0
+    for number in range(_MAX_DRAWS if groups else 0):
+        if number - last > _MAX_MISSES:
+            return
+        rng = Random(f"{code} {dict(dtypes)} {seed} {number}")
+        dialect = dialect_with(domain, rng.choice(rng.choice(groups)))
+        if domain:
+            dialect = dialect.with_opsets({"": min(max(21, bounds.opsets[0]), bounds.opsets[1])})
+        kind = dialect.kind(code.rpartition(".")[2], domain)
+        tests_floats = Trait.UNARY in kind.definition.traits and kind.result(0).only_dtype is BOOL
+        style = Style(
+            constants=0.55, first_constant=0.15, roomy=rng.random() < 0.6, special=tests_floats, dtypes=dtypes
+        )
+        b = _Builder(dialect, rng, style)
+        try:
+            probe = Probe(b.case(b.applied(code, b.instance_of(code))))
+        except (
+            Declined,
+            InputError,
+            ValueError,
+        ):  # this version lacks the type, or the draw insists on another
+            continue
+        if probe.case.module.graph.ops and probe.fits(bounds):
+            last = number
+            yield probe

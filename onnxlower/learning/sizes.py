@@ -1,0 +1,91 @@
+"""Limits on the length of an axis, which small probes cannot show."""
+
+from __future__ import annotations
+
+from bisect import bisect_left
+from collections.abc import Callable, Iterator, Sequence
+
+from ..backend import Clause, Denial, Subject, roles
+from ..ir import Trait, static
+from .bench import Bench, Result, Verdict
+from .probes import Bounds, Probe
+
+# Limits are round numbers, or one below a power of two. Denying from the last of these that works is safe.
+_LADDER = (
+    8,
+    16,
+    32,
+    64,
+    100,
+    128,
+    255,
+    256,
+    500,
+    512,
+    1000,
+    1023,
+    1024,
+    2000,
+    2048,
+    4095,
+    4096,
+    8191,
+    8192,
+    16384,
+    32767,
+    32768,
+    65535,
+    65536,
+)
+LONG, SMALL = 4100, 20
+
+
+def longest(works: Callable[[int], bool], good: int, bad: int) -> int:
+    rungs = [good, *(each for each in _LADDER if good < each < bad)]
+    return rungs[bisect_left(rungs, True, 1, key=lambda size: not works(size)) - 1]
+
+
+def size_denials(successes: Sequence[Probe], bench: Bench, bounds: Bounds) -> Iterator[Denial]:
+    """Stretch each axis of the instance whose sizes are easiest to tell apart."""
+    base = [each for each in successes if each.op.input.dtype is successes[0].op.input.dtype]
+    probe = max(base, key=lambda each: (min(len(_sizes(each)), 3), -sum(_sizes(each))))
+    long = min(LONG, bounds.layout.max_dim or LONG)
+    for size in _sizes(probe)[-1:] if probe.op.has(Trait.ELEMENTWISE) else _sizes(probe)[-4:]:
+        if (verdict := _with_size(probe, size, long, bench)).failed:
+            yield _denial(probe, size, longest(_works(probe, size, bench), size, long), verdict)
+
+
+def shrunk(failure: Probe, verdict: Verdict, bench: Bench) -> Probe | Denial:
+    """The failure with small sizes, or else a denial of the size that causes it."""
+    for size in sorted((each for each in _sizes(failure) if each > SMALL), reverse=True):
+        short = next(each for each in (4, 6, 3, 5, 7, 9, 10, 11, 12) if each not in _sizes(failure))
+        smaller = failure.rebuilt({size: short})
+        if smaller and (found := bench(smaller.case)).right:
+            return _denial(failure, size, longest(_works(failure, size, bench), short, size), verdict)
+        if smaller and found.failed:
+            failure = smaller
+    return failure
+
+
+def _sizes(probe: Probe) -> list[int]:
+    return list(
+        dict.fromkeys(
+            n for value in probe.data[:2] if value in probe.op.operands for n in static(value.shape) if n > 1
+        )
+    )
+
+
+def _with_size(probe: Probe, old: int, new: int, bench: Bench) -> Verdict:
+    stretched = probe.rebuilt({old: new})
+    return bench(stretched.case) if stretched else Verdict(Result.UNKNOWN)
+
+
+def _works(probe: Probe, size: int, bench: Bench) -> Callable[[int], bool]:
+    return lambda other: _with_size(probe, size, other, bench).right
+
+
+def _denial(probe: Probe, size: int, limit: int, verdict: Verdict) -> Denial:
+    role, shape = next((role, v.shape) for role, v in roles(probe.op) if v in probe.data and size in v.shape)
+    axis = len(shape) - 1 - shape[::-1].index(size)
+    subject = Subject(role, "shape", axis if axis < min(2, len(shape) - 1) else axis - len(shape))
+    return Denial((Clause(subject, ">", limit),), verdict.result * (verdict.result is not Result.REFUSED))

@@ -1,0 +1,108 @@
+"""The same op, written as a backend needs it: with its defaults, and with its axes counted from the front."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from onnxlower.backend import Cause
+from onnxlower.ir import Op, Trait, Value, padded, parameter, parameter_operand, reduced_axes, static
+
+from ..engine import Builder, rule
+from .facts import objects_to
+
+
+def _default(op: Op, name: str) -> Any:
+    """What leaving a setting out means, or None if there is no other way to say that."""
+    if name in op.kind.defaults:
+        return op.kind.defaults[name]
+    rank = op.input.rank
+    if name in op.definition.neutral and (name != "pads" or op.attr("auto_pad", "NOTSET") == "NOTSET"):
+        return [op.definition.neutral[name]] * (rank - 2) * (1 + (name == "pads"))
+    if name == "axes" and op.has(Trait.REDUCES):
+        return reduced_axes(op) or None
+    match op.code, name:
+        case "Conv" | "ConvTranspose" | "ConvInteger", "kernel_shape":
+            return static(op.operands[1].shape[2:])
+        case "Transpose", "perm":
+            return range(rank)[::-1]
+        case "Squeeze", "axes":
+            return [axis for axis, size in enumerate(static(op.input.shape)) if size == 1] or None
+        case "Slice", "axes":
+            return list(range(len(parameter(op, "starts"))))
+        case "Slice", "steps":
+            return [1] * len(parameter(op, "starts"))
+        case "Split", "split":
+            return static([each.shape[op.attr("axis")] for each in op.results])
+        case ("Pad", "value") | ("Trilu", "k"):
+            return 0
+        case "Clip", "min" | "max":
+            ends = (-np.inf, np.inf) if op.input.dtype.is_float else op.input.dtype.bounds
+            return ends[name == "max"]
+    return None
+
+
+def _is_omitted(op: Op, name: str) -> bool:
+    has = name in op.kind.attribute_types or name in op.kind.slots
+    return has and name not in op.attrs and parameter_operand(op, name) is None
+
+
+def _with_settings(b: Builder, op: Op, changes: dict[str, Any]) -> list[Value]:
+    settings = dict(op.attrs) | changes | ({"num_outputs": None} if "split" in changes else {})
+    return b.multi(op.code, len(op.outputs), *op.inputs, **settings)
+
+
+@rule(mends=Cause.FORM)
+def defaults_spelt_out(op: Op, b: Builder) -> list[Value] | None:
+    """Write what the op leaves out, for a backend that does not know the defaults."""
+    by_role = {each.role: each.name for each in op.definition.parameters}
+    named = (each.attribute or by_role.get(each.role, each.role) for each in b.refusals)
+    changes = {
+        name: item for name in named if _is_omitted(op, name) and (item := _default(op, name)) is not None
+    }
+    return _with_settings(b, op, changes) if changes and not op.attrs.graphs else None
+
+
+@rule(mends=Cause.FORM)
+def axes_from_the_front(op: Op, b: Builder) -> list[Value] | None:
+    """For a backend that takes no negative axis."""
+    changes = {}
+    for name in {each.attribute for each in b.refusals} & {"axis", "axes"}:
+        if (axes := parameter(op, name)) is not None and np.min(axes, initial=0) < 0:
+            rank = (op.output if op.has(Trait.ADDS_AXES) else op.input).rank
+            changes[name] = np.where(np.less(axes, 0), np.add(axes, rank), axes).tolist()
+    return _with_settings(b, op, changes) if changes else None
+
+
+@rule("Conv", "ConvTranspose", "Gemm", "LayerNormalization", mends=Cause.FORM, rounds=True, within=1)
+def bias_of_zeros(op: Op, b: Builder) -> list[Value] | None:
+    """For a backend that needs the optional bias."""
+    if op.optional(2) or not any(each.role == op.kind.operand(2).role for each in b.refusals):
+        return None
+    shape = op.operands[1].shape if op.code == "LayerNormalization" else op.output.shape[1:2]
+    return b.like(op, *op.operands, b.constant(np.zeros(static(shape)), op.input.dtype))
+
+
+@rule(Trait.REDUCES, mends=Cause.FORM)
+def reduce_a_unit_axis_too(op: Op, b: Builder) -> Value | None:
+    """For a backend that gets a list of one axis wrong: a second axis, of size 1, changes nothing."""
+    axes = reduced_axes(op)
+    if len(axes) != 1 or not any(each.attribute == "axes" for each in b.refusals):
+        return None
+    shape, (axis,) = op.input.shape, axes
+    split = b.reshape(op.input, (*shape[:axis], 1, *shape[axis:]))
+    return b.reshape(b.reduce(op.code, split, [axis, axis + 1]), op.output.shape)
+
+
+@rule(Trait.BROADCASTS, "MatMul", mends=Cause.FORM)
+def operands_in_one_rank(op: Op, b: Builder) -> list[Value] | None:
+    """Put the leading axes of size 1 that broadcasting would."""
+    rank, least = op.output.rank, 2 * (op.code == "MatMul")
+    if (
+        not objects_to(b)
+        or all(each.rank == rank for each in op.operands)
+        or min(v.rank for v in op.operands) < least
+    ):
+        return None
+    return b.like(op, *(b.reshape(each, padded(each.shape, rank)) for each in op.operands))
