@@ -171,7 +171,7 @@ class Reader:
                 _define(local, value)
             outputs.append(value)
         notes = _notes(node, NodeProto)
-        if node.device_configurations:
+        if getattr(node, "device_configurations", None):  # since onnx 1.18
             notes += NodeProto(device_configurations=node.device_configurations).SerializeToString()
         ops.append(Op(kind, inputs, tuple(outputs), attrs, str(node.name), None, notes))
         if fault:

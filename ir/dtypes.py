@@ -8,9 +8,8 @@ from typing import Any
 
 import ml_dtypes
 import numpy as np
-from onnx.helper import np_dtype_to_tensor_dtype, tensor_dtype_to_np_dtype
 
-from .errors import unknown_name
+from .errors import InputError, unknown_name
 
 
 class DType(IntEnum):
@@ -122,6 +121,16 @@ _PACKED_BITS = {
     **dict.fromkeys([DType.INT4, DType.UINT4, DType.FLOAT4E2M1], 4),
     **dict.fromkeys([DType.FLOAT6E2M3, DType.FLOAT6E3M2], 6),
 }
+_ML_NAMES = {
+    DType.FLOAT8E4M3FN: "float8_e4m3fn",
+    DType.FLOAT8E4M3FNUZ: "float8_e4m3fnuz",
+    DType.FLOAT8E5M2: "float8_e5m2",
+    DType.FLOAT8E5M2FNUZ: "float8_e5m2fnuz",
+    DType.FLOAT8E8M0: "float8_e8m0fnu",
+    DType.FLOAT4E2M1: "float4_e2m1fn",
+    DType.FLOAT6E2M3: "float6_e2m3fn",
+    DType.FLOAT6E3M2: "float6_e3m2fn",
+}
 # Types whose Casts and arithmetic follow the ordinary rules: no saturation, packing or text.
 PLAIN = frozenset({FLOAT, FLOAT16, BFLOAT16, DOUBLE, BOOL, *(_INTEGERS - set(_PACKED_BITS))})
 
@@ -136,7 +145,12 @@ _SPELLINGS |= {"half": FLOAT16, "boolean": BOOL}
 
 @cache
 def _to_numpy(dtype: DType) -> np.dtype[Any]:
-    return np.dtype(tensor_dtype_to_np_dtype(dtype))
+    """Before 1.19, onnx has stand-ins for the types that numpy lacks, so it is not asked."""
+    return np.dtype(
+        object
+        if dtype is STRING
+        else getattr(ml_dtypes, name := _ML_NAMES.get(dtype, str(dtype)), None) or name
+    )
 
 
 @cache
@@ -146,7 +160,10 @@ def _bits(dtype: DType) -> int:
 
 @cache
 def _from_numpy(dtype: np.dtype[Any]) -> DType:
-    return STRING if dtype.kind in "OSU" else DType(np_dtype_to_tensor_dtype(dtype))
+    for each in DType:
+        if each.numpy == (object if dtype.kind in "SU" else dtype.newbyteorder("=")):
+            return each
+    raise InputError(f"ONNX has no type for numpy's {dtype}")
 
 
 @cache

@@ -148,8 +148,10 @@ def _decode(data: bytes | memoryview, dtype: DType, count: int) -> Array:
         )
         signed = fields.view(np.int8 if dtype.bounds[0] else np.uint8) >> 8 - dtype.bits
         return np.asarray(signed.reshape(-1)[:count].astype(dtype.numpy))
-    packed = onnx.TensorProto(data_type=dtype, dims=[count], raw_data=bytes(data))
-    return onnx.numpy_helper.to_array(packed)
+    bits = np.unpackbits(np.frombuffer(data, np.uint8), count=count * dtype.bits, bitorder="little")
+    return (
+        np.packbits(bits.reshape(count, dtype.bits), axis=1, bitorder="little").reshape(-1).view(dtype.numpy)
+    )
 
 
 @dataclass(frozen=True, slots=True)

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import onnx
 
 from .dtypes import STRING, DType
 from .payloads import (
@@ -80,7 +79,9 @@ class Tensor:
         elif isinstance(self.payload, Raw):
             yield self.payload.data
         elif self.dtype.bits < 8:
-            yield onnx.numpy_helper.from_array(self.array()).raw_data
+            fields = np.ascontiguousarray(self.array()).reshape(-1, 1).view(np.uint8)
+            bits = np.unpackbits(fields, axis=1, count=self.dtype.bits, bitorder="little")
+            yield np.packbits(bits, bitorder="little").tobytes()
         else:
             yield from (np.ascontiguousarray(block).view(np.uint8).data for block in self.blocks())
 

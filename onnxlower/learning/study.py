@@ -217,7 +217,7 @@ class Study:
             return sum((mask & ~partners[each]).bit_count() for each in bits(mask))
 
         faults = self.faults()
-        patience = 4 + self.common.bit_count() // 3 + 4 * bool(faults) + 12 * bool(faults[Result.WRONG])
+        patience = 2 + self.common.bit_count() // (4 if faults else 8) + 12 * bool(faults[Result.WRONG])
         best = max(options, key=lambda p: (new_pairs(p), _elements(p)))
         return best if calm < patience and (new_pairs(best) or faults[Result.WRONG] or calm < 3) else None
 

@@ -225,7 +225,10 @@ class Parser:
 
     def _setting(self, codes: Sequence[str], keyword: ast.keyword) -> tuple[str, Any]:
         known = set().union(*map(attribute_names, codes))
-        if keyword.arg not in known and not any("." in code for code in codes):
+        checkable = all(
+            "." not in code and onnx.defs.has(code) for code in codes
+        )  # an older onnx may lack the op
+        if keyword.arg not in known and checkable:
             raise unknown_name(f"attribute of {codes[0]}", keyword.arg or "**", known)
         if isinstance(keyword.value, ast.Name):
             self._named(keyword.value.id)
