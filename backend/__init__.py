@@ -2,12 +2,13 @@
 
 from .costs import Costs
 from .export.adapters import adapt, edge_adapters, io_recipe, without_adapters
+from .export.destinations import atomic_file, claim, require_writable
 from .export.exporter import to_proto
 from .export.facts import stored_facts, with_facts
 from .export.naming import UniqueNames, exported_names
 from .export.plain import plain
 from .export.regions import extract, region
-from .export.writer import atomic_file, save
+from .export.writer import save
 from .flat_gather import FLAT_GATHER, flat_gather_function
 from .handler import BackendHandler
 from .limits import Layout, Remembering, Surroundings, form_of, is_parameter, roles
@@ -17,6 +18,7 @@ from .plans.planner import make_plan
 from .plans.shape_constants import shape_constants, shape_operands
 from .refusals import Cause, Refusal
 from .routing import CompileClass, Traits
+from .runtime.children import Child, end_children
 from .runtime.executors import execute, get_executor, misevaluated, serialised
 from .runtime.importing import onnxruntime
 from .runtime.interface import Crashed, ExecutionError, Executor, Feed
@@ -31,7 +33,7 @@ from .targets.target_file import target_from
 from .validation.checker import checker_fault
 from .validation.compare import Difference, Tolerance, compare
 from .validation.feeds import STYLES, draw_feeds, restyled
-from .validation.given import conformed, read_feed
+from .validation.given import conformed, read_arrays, read_feed
 from .validation.probes import inner_values, observed, with_outputs
 from .validation.validator import Outcome, Validation, as_granted, slack_of, validate, validate_within
 from .validation.yardstick import Yardstick
@@ -42,6 +44,7 @@ __all__ = [
     "STYLES",
     "BackendHandler",
     "Cause",
+    "Child",
     "Clause",
     "CompileClass",
     "Costs",
@@ -76,10 +79,12 @@ __all__ = [
     "as_granted",
     "atomic_file",
     "checker_fault",
+    "claim",
     "compare",
     "conformed",
     "draw_feeds",
     "edge_adapters",
+    "end_children",
     "execute",
     "exported_names",
     "extract",
@@ -99,8 +104,10 @@ __all__ = [
     "onnxruntime",
     "outside_executor",
     "plain",
+    "read_arrays",
     "read_feed",
     "region",
+    "require_writable",
     "restyled",
     "roles",
     "save",

@@ -1,8 +1,17 @@
 """All that turns bytes into IR: files, messages and the bodies of functions."""
 
 from . import wire
-from .files import open_model
+from .files import data_locations, open_model, text_format
 from .functions import expand, local_function
 from .model import ModelSource, load
 
-__all__ = ["ModelSource", "expand", "load", "local_function", "open_model", "wire"]
+__all__ = [
+    "ModelSource",
+    "data_locations",
+    "expand",
+    "load",
+    "local_function",
+    "open_model",
+    "text_format",
+    "wire",
+]

@@ -2,16 +2,38 @@
 
 from __future__ import annotations
 
+import os
 from pathlib import Path
+from typing import Any
 
 import onnx
+from google.protobuf.json_format import Error as JsonError
 from google.protobuf.message import DecodeError
+from google.protobuf.text_format import Error as TextError
 
-from onnxlower.ir import InFile, InputError, SourceFile, Tensor, protos
+from onnxlower.ir import (
+    MODEL,
+    InFile,
+    InputError,
+    LateFile,
+    SourceFile,
+    Tensor,
+    note_read,
+    protos,
+    require_text,
+)
 
 from . import wire
 
-TEXT_SUFFIXES = (".onnxtxt", ".onnxtext")
+# Each file that is held takes two descriptors, or its whole size in memory.
+_MAX_HELD_FILES = 64
+
+
+def text_format(path: Path) -> str | None:
+    """The format that onnx takes this suffix to mean, unless that is the binary one."""
+    suffix = path.suffix.lower().replace(".onnxtext", ".onnxtxt")
+    found: str | None = onnx.serialization.registry.get_format_from_file_extension(suffix)
+    return None if found == "protobuf" else found
 
 
 class Weights:
@@ -20,6 +42,7 @@ class Weights:
     def __init__(self, model_file: SourceFile | None, folder: Path | None, mapped: bool) -> None:
         self.model_file, self.folder, self.mapped = model_file, folder, mapped
         self._files: dict[str, SourceFile] = {}
+        self.reads = [note_read(model_file.path, MODEL)] if model_file else []
 
     def __call__(self, proto: onnx.TensorProto) -> Tensor:
         if not proto.external_data and proto.data_location != onnx.TensorProto.EXTERNAL:
@@ -54,27 +77,35 @@ class Weights:
 
     def _data_file(self, location: str, tensor: str) -> SourceFile:
         if location not in self._files:
+            require_text(location)
             about = f"the data of tensor {tensor!r} is in {location!r}"
             if self.folder is None:
                 raise InputError(f"{about}; load the model by its path, so that it can be found")
             relative = Path(location.replace("\\", "/"))
             path = self.folder / relative
-            if relative.is_absolute() or ".." in relative.parts or not self._is_near(path):
-                raise InputError(f"{about}, which is outside the model's folder")
-            if not path.is_file():
-                raise InputError(f"{about}, but there is no such file in {self.folder}")
-            self._files[location] = SourceFile(path, self.mapped)
+            try:
+                if relative.is_absolute() or ".." in relative.parts or not self._is_near(path):
+                    raise InputError(f"{about}, which is outside the model's folder")
+                if not path.is_file():
+                    raise InputError(f"{about}, but there is no such file in {self.folder}")
+                held = len(self._files) < _MAX_HELD_FILES
+                self._files[location] = SourceFile(path, self.mapped) if held else LateFile(path)
+            except OSError as error:
+                raise InputError(f"{about}, which cannot be read: {error.strerror}") from None
+            self.reads.append(note_read(path, "the weights of a model that is being read"))
         return self._files[location]
 
     def _is_near(self, path: Path) -> bool:
         """Links may lead to the model's folder, or to that of the file which the model links to."""
         folders = [self.folder, self.model_file and self.model_file.path.resolve().parent]
-        return any(each and path.resolve().is_relative_to(each.resolve()) for each in folders)
+        if "\0" in str(path):
+            return False
+        return any(each and Path(os.path.realpath(path)).is_relative_to(each.resolve()) for each in folders)
 
 
 def _whole_number(entries: dict[str, str], key: str, default: int, tensor: str) -> int:
     text = entries.get(key, str(default))
-    if not text.isdecimal():
+    if not isinstance(text, str) or not text.isdecimal() or len(text) > 20:
         raise InputError(f"the external data of tensor {tensor!r} has {key} {text!r}")
     return int(text)
 
@@ -82,6 +113,8 @@ def _whole_number(entries: dict[str, str], key: str, default: int, tensor: str) 
 def open_model(path: Path, mapped: bool) -> tuple[onnx.ModelProto, Weights]:
     """The model without its large payloads, and the means to read those."""
     try:
+        if path.is_char_device() or path.is_block_device():
+            raise InputError(f"{path} is a device, not a model")
         file = SourceFile(path, mapped)
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
@@ -89,8 +122,8 @@ def open_model(path: Path, mapped: bool) -> tuple[onnx.ModelProto, Weights]:
         raise InputError(f"{path} is empty")
     if bytes(file.view(0, 23)) == b"version https://git-lfs":
         raise InputError(f"{path} is a Git LFS pointer, not the model; run `git lfs pull`")
-    if path.suffix.lower() in TEXT_SUFFIXES:
-        proto = _parse_text(path)
+    if spelling := text_format(path):
+        proto = _parse_text(path, spelling)
     else:
         try:
             proto = onnx.ModelProto.FromString(wire.without_payloads(file))
@@ -100,11 +133,43 @@ def open_model(path: Path, mapped: bool) -> tuple[onnx.ModelProto, Weights]:
     return proto, Weights(file, path.parent, mapped)
 
 
-def _parse_text(path: Path) -> onnx.ModelProto:
+def _parse_text(path: Path, spelling: str) -> onnx.ModelProto:
     try:
-        return onnx.parser.parse_model(path.read_text(encoding="utf-8-sig"))
+        text = path.read_text(encoding="utf-8-sig")
+        if spelling == "onnxtxt":
+            return onnx.parser.parse_model(text)
+        model: onnx.ModelProto = onnx.serialization.registry.get(spelling).deserialize_proto(
+            text, onnx.ModelProto()
+        )
+        return model
     except UnicodeError:
         raise InputError(f"{path} is not UTF-8 text") from None
-    except (onnx.parser.ParseError, ValueError, IndexError, RuntimeError) as error:
-        cause = error.args[0].decode() if isinstance(error.args[0], bytes) else error
+    except (
+        onnx.parser.ParseError,
+        JsonError,
+        TextError,
+        DecodeError,
+        ValueError,
+        IndexError,
+        RuntimeError,
+    ) as error:
+        cause = error.args[0].decode(errors="replace") if isinstance(error.args[0], bytes) else error
         raise InputError(f"{path} is not valid ONNX text: {cause}") from None
+
+
+def data_locations(path: Path) -> set[str]:
+    """The data files that a model refers to. None, if the file is not a model."""
+    try:
+        message = onnx.ModelProto.FromString(wire.without_payloads(SourceFile(path)))
+    except (OSError, InputError, DecodeError):
+        return set()
+    pending: list[Any] = [message]
+    found: set[str] = set()
+    while pending:
+        if isinstance(message := pending.pop(), onnx.TensorProto):
+            found.update(str(each.value) for each in message.external_data if each.key == "location")
+            continue
+        for field, item in message.ListFields():
+            if field.message_type and field.message_type.name != "ValueInfoProto":
+                pending += [item] if hasattr(item, "ListFields") else item
+    return found

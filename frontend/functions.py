@@ -15,7 +15,8 @@ from .files import Weights
 from .reader import Reader, Scope, nested_graphs
 
 MAX_CALL_DEPTH = 32
-MAX_INLINED_NODES = 2_000_000
+# Calls may make a model larger by this factor, and a small one this large.
+MAX_GROWTH, MAX_INLINED_NODES = 200, 20_000
 Key = tuple[str, str, str]
 Expansion = tuple[list[Op], list[Value | None]]
 
@@ -69,6 +70,7 @@ def _callees_first(model: onnx.ModelProto) -> list[Key]:
     bodies = {(f.domain, f.name, f.overload): f.node for f in model.functions}
     bodies["", "the model", ""] = model.graph.node
     called = {key: list(map(_callee, all_nodes(nodes))) for key, nodes in bodies.items()}
+    limit = MAX_INLINED_NODES + MAX_GROWTH * sum(map(len, called.values()))
     depths: dict[Key, int] = {}
     sizes: dict[Key, int] = {}
     try:
@@ -81,8 +83,8 @@ def _callees_first(model: onnx.ModelProto) -> list[Key]:
         sizes[key] = sum(sizes.get(each, 1) for each in called[key])
         if depths[key] > MAX_CALL_DEPTH:
             raise InputError(f"calls are nested more than {MAX_CALL_DEPTH} deep in {key[1]}")
-        if sizes[key] > max(MAX_INLINED_NODES, len(called[key])):
-            raise InputError(f"{key[1]} expands to more than {MAX_INLINED_NODES:,} nodes")
+        if sizes[key] > limit:
+            raise InputError(f"{key[1]} expands to more than {limit:,} nodes")
     return order
 
 

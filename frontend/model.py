@@ -93,4 +93,4 @@ def _import(
     rest = {f.name: item for f, item in proto.ListFields() if f.name not in _HELD_BY_THE_IR}
     metadata = FrozenMap({entry.key: entry.value for entry in proto.metadata_props})
     notes = onnx.ModelProto(**rest).SerializeToString()
-    return Module(graph, dialect, proto.ir_version, metadata, notes=notes)
+    return Module(graph, dialect, proto.ir_version, metadata, notes=notes, files=tuple(weights.reads))

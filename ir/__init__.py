@@ -57,8 +57,9 @@ from .parameters import (
     parameter,
     parameter_operand,
 )
-from .payloads import Array, Converted, InFile, Payload, Raw, SourceFile, Sparse, Transposed
+from .payloads import Array, Converted, InFile, LateFile, Payload, Raw, SourceFile, Sparse, Transposed
 from .printer import format_graph, printable
+from .reads import MODEL, Read, current_command, note_read, one_command, reads_of
 from .schemas import (
     NEWEST_OPSET,
     OLDEST_REWRITTEN_OPSET,
@@ -106,6 +107,7 @@ __all__ = [
     "INT32",
     "INT64",
     "KNOWN_OPSET",
+    "MODEL",
     "NEWEST_OPSET",
     "NONEMPTY",
     "NO_ATTRIBUTES",
@@ -139,6 +141,7 @@ __all__ = [
     "InFile",
     "InputError",
     "Instance",
+    "LateFile",
     "Made",
     "Misspelt",
     "Module",
@@ -152,6 +155,7 @@ __all__ = [
     "Port",
     "Range",
     "Raw",
+    "Read",
     "Shape",
     "SourceFile",
     "Sparse",
@@ -170,6 +174,7 @@ __all__ = [
     "collector_paused",
     "computed",
     "contradict",
+    "current_command",
     "data_operands",
     "define_op",
     "dim_named",
@@ -192,6 +197,8 @@ __all__ = [
     "map_dims",
     "may_round",
     "normal_axis",
+    "note_read",
+    "one_command",
     "only_gains_dtypes",
     "ops",
     "ordered",
@@ -206,6 +213,7 @@ __all__ = [
     "protos",
     "quantized_axis",
     "quotient",
+    "reads_of",
     "reduced_axes",
     "refined",
     "require",

@@ -15,7 +15,7 @@ from .protos import as_node, read_type, write_tensor, write_type
 from .schemas import NEWEST_OPSET, Dialect, OpKind, type_string
 from .shapes.contents import content_of
 from .shapes.dims import Dim, Symbolic, Unknowns, unknown
-from .types import ContainerType, OpaqueType, TensorType, Type, contradict, without_shape
+from .types import ContainerType, OpaqueType, TensorType, Type, contradict, require_rank, without_shape
 
 
 class Inferred(NamedTuple):
@@ -95,6 +95,9 @@ def _infer(op: Op, dialect: Dialect) -> Typing:
 
 def _completed(op: Op, found: Any, dtype: DType | None) -> Type | None:
     """A type from what a definition gave: a type, a shape or nothing."""
+    require_rank(
+        (found.shape if isinstance(found, TensorType) else found if isinstance(found, tuple) else None) or ()
+    )
     if isinstance(found, TensorType):
         return TensorType(found.dtype, None if found.shape is None else tuple(found.shape))
     if isinstance(found, ContainerType | OpaqueType):

@@ -14,6 +14,7 @@ from .errors import InputError, unknown_name
 from .frozen import FrozenMap
 from .graph import Graph, Op, Value
 from .printer import format_graph, format_html
+from .reads import Read
 from .schemas import Dialect
 from .types import element_dtype
 
@@ -47,6 +48,7 @@ class Module:
     grants: Grants = field(default_factory=Grants)
     source: Path | None = None
     notes: bytes = b""  # a serialised ModelProto with the fields that no pass reads
+    files: tuple[Read, ...] = ()  # those that it was read from, which are not overwritten while it lives
 
     @property
     def opset(self) -> int:

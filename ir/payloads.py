@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 
 from .dtypes import DType
 from .errors import InputError
+from .reads import stamp
 
 Array: TypeAlias = NDArray[Any]
 
@@ -57,6 +58,29 @@ class SourceFile:
             # The kernel maps whole neighbourhoods on a fault, so whole ones are released.
             start = offset - offset % _HUGE_PAGE
             self._map.madvise(mmap.MADV_DONTNEED, start, offset + length - start + _HUGE_PAGE)
+
+
+class LateFile(SourceFile):
+    """It is opened for each read, since a process may hold only so many files."""
+
+    def __init__(self, path: Path) -> None:
+        path.open("rb").close()
+        self.path, self._map, self._file = path.absolute(), None, stamp(status := path.stat())
+        self.size = status.st_size
+
+    def view(self, offset: int, length: int) -> memoryview:
+        try:
+            with self.path.open("rb") as file:
+                if stamp(os.fstat(file.fileno())) != self._file:
+                    raise InputError(f"{self.path} was overwritten while its weights were in use")
+                if length > MAP_ABOVE_BYTES:
+                    return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))[
+                        offset : offset + length
+                    ]
+                file.seek(offset)
+                return memoryview(file.read(length))
+        except OSError as error:
+            raise InputError(f"cannot read {self.path}: {error.strerror}") from None
 
 
 class Payload:

@@ -25,6 +25,8 @@ from .payloads import (
 
 # Up to this size a tensor is cheaper to compute at once than to describe.
 SMALL_BYTES = 4096
+# Each recipe calls the one below it, so a longer chain is carried out at once.
+_MAX_RECIPES = 16
 
 
 def plain_cast(array: Array, dtype: DType) -> Array:
@@ -136,7 +138,15 @@ class Tensor:
     def _derive(self, dtype: DType, shape: tuple[int, ...], recipe: Payload) -> Tensor:
         if dtype is STRING or self.size * dtype.bits <= 8 * SMALL_BYTES:
             return Tensor.of(recipe.flat().reshape(shape), dtype)
-        return Tensor(dtype, shape, recipe)
+        source: Payload | None = recipe
+        depth = 0
+        while source := getattr(source, "source", None):
+            depth += 1
+        return (
+            Tensor(dtype, shape, recipe)
+            if depth <= _MAX_RECIPES
+            else Tensor.of(recipe.flat().reshape(shape), dtype)
+        )
 
     def fingerprint(self) -> Hashable:
         """Equal for tensors that may be equal. It reads only the start of a large one."""

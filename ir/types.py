@@ -2,12 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeAlias
 
+import numpy as np
+
 from .dtypes import DType
+from .errors import InputError
 from .shapes.dims import Dim, Shape, unknown
+
+# numpy's own limit, less the axes that a lowering adds.
+MAX_RANK = (32 if np.__version__.startswith("1.") else 64) - 8
 
 
 class TensorType(NamedTuple):
@@ -92,3 +98,8 @@ def contradict(left: Type | None, right: Type | None) -> bool:
         isinstance(a, int) and isinstance(b, int) and a != b
         for a, b in zip(left.shape, right.shape, strict=True)
     )
+
+
+def require_rank(shape: Sequence[object]) -> None:
+    if len(shape) > MAX_RANK:
+        raise InputError(f"a tensor has rank {len(shape)}, and the limit is {MAX_RANK}")

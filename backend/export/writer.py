@@ -3,43 +3,23 @@
 from __future__ import annotations
 
 import os
-import secrets
 import threading
-from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
 
 import onnx
+from google.protobuf.message import EncodeError
 
-from onnxlower.frontend import wire
-from onnxlower.ir import InFile, InputError, Module, Payload, Tensor, collector_paused
+from onnxlower.frontend import text_format, wire
+from onnxlower.ir import InputError, Module, Tensor, collector_paused
 
+from .destinations import atomic_file, write_with_data
 from .exporter import Exporter, Priority, to_proto
 
 PROTOBUF_LIMIT = 2**31 - 1
 _PAGE = 4096  # runtimes can map external tensors that start on a page
-
-
-@contextmanager
-def atomic_file(path: Path) -> Iterator[BinaryIO]:
-    """A file that appears at `path` only once it is complete."""
-    if path.exists() and not path.is_file():
-        raise InputError(f"cannot write {path}: it is not a regular file")
-    final = path.resolve()  # write through a link, not over it
-    partial = final.with_name(f".{secrets.token_hex(6)}.partial")
-    try:
-        with partial.open("xb") as file:
-            yield file
-        if final.exists():
-            partial.chmod(final.stat().st_mode)
-        partial.replace(final)
-    except OSError as error:
-        raise InputError(f"cannot write {path}: {error.strerror or error}") from error
-    finally:
-        if partial.exists():
-            partial.unlink()
 
 
 def save(
@@ -49,15 +29,16 @@ def save(
     external_data: bool = False,
     priority: Priority | None = None,
 ) -> None:
-    """Write `.onnx`, or ONNX text for `.onnxtxt`.
+    """Write a binary model, or text if the suffix says so, as `.onnxtxt` does.
 
-    Weights go to `PATH.data` if `external_data` is set or the model is over 2 GB.
+    Weights go to `PATH.data` if `external_data` is set or the model is over 2 GB. If another model may still read
+    that file, they get a name of their own.
     """
     path = Path(path)
     with collector_paused():
-        if path.suffix.lower() == ".onnxtxt":
-            with atomic_file(path) as file:
-                file.write(onnx.printer.to_text(to_proto(module, priority=priority)).encode())
+        if spelling := text_format(path):
+            with atomic_file(path, is_model=True) as file:
+                file.write(_as_text(to_proto(module, priority=priority), spelling))
             return
         exporter = Exporter(module, priority, defer=True)
         model, weights = exporter.model(), exporter.deferred
@@ -65,14 +46,26 @@ def save(
         model.ClearField("graph")
         rest = model.SerializeToString()
         total = len(graph) + len(rest) + sum(h.ByteSize() + t.nbytes + 32 for h, t in weights)
-        with atomic_file(path) as file:
-            if not weights or not (external_data or total > PROTOBUF_LIMIT):
+        if not weights or not (external_data or total > PROTOBUF_LIMIT):
+            with atomic_file(path, is_model=True) as file:
                 _write_model(file, rest, graph, weights)
-                return
-            with atomic_file(_data_path(module, path, weights)) as data:
-                graph += _write_external(data, f"{path.name}.data", weights)
-                _write_model(file, rest, graph, [])
-                file.flush()  # a full disk must show before either file is replaced
+            return
+        placed = _placed([tensor for _, tensor in weights])
+
+        def model_for(location: str) -> bytes:
+            whole = graph + _pointers([header for header, _ in weights], placed, location)
+            return rest + wire.field_header(wire.GRAPH_FIELD, len(whole)) + whole
+
+        write_with_data(path, lambda file: _fill_in(file, placed), model_for)
+
+
+def _as_text(model: onnx.ModelProto, spelling: str) -> bytes:
+    try:
+        if spelling == "onnxtxt":
+            return onnx.printer.to_text(model).encode()
+        return bytes(onnx.serialization.registry.get(spelling).serialize_proto(model))
+    except (ValueError, RuntimeError, TypeError, EncodeError) as error:
+        raise InputError(f"the model cannot be written as text: {error}") from None
 
 
 def _write_model(
@@ -113,28 +106,20 @@ def _fill_in(file: BinaryIO, placed: list[tuple[int, Tensor]]) -> None:
         pool.shutdown(cancel_futures=True)
 
 
-def _write_external(file: BinaryIO, location: str, weights: list[tuple[onnx.TensorProto, Tensor]]) -> bytes:
-    """Write the payloads, and return the part of the graph message that points to them."""
+def _placed(tensors: list[Tensor]) -> list[tuple[int, Tensor]]:
     placed, end = [], 0
-    for header, tensor in weights:
+    for tensor in tensors:
         offset = end + -end % (_PAGE if tensor.nbytes >= 16 * _PAGE else 64)
         placed.append((offset, tensor))
         end = offset + tensor.nbytes
+    return placed
+
+
+def _pointers(headers: list[onnx.TensorProto], placed: list[tuple[int, Tensor]], location: str) -> bytes:
+    """The part of the graph message that points to the data."""
+    part = onnx.GraphProto(initializer=headers)
+    for header, (offset, tensor) in zip(part.initializer, placed, strict=True):
         header.data_location = onnx.TensorProto.EXTERNAL
-        entries = {"location": location, "offset": offset, "length": tensor.nbytes}
-        for key, item in entries.items():
+        for key, item in {"location": location, "offset": offset, "length": tensor.nbytes}.items():
             header.external_data.add(key=key, value=str(item))
-    _fill_in(file, placed)
-    return onnx.GraphProto(initializer=[header for header, _ in weights]).SerializeToString()
-
-
-def _data_path(module: Module, path: Path, weights: list[tuple[onnx.TensorProto, Tensor]]) -> Path:
-    data = path.with_name(f"{path.name}.data")
-    if data.exists() and path.resolve() != module.source:
-        for _, tensor in weights:
-            payload: Payload = tensor.payload
-            while hasattr(payload, "source"):
-                payload = payload.source
-            if isinstance(payload, InFile) and payload.file.path.resolve() == data.resolve():
-                raise InputError(f"cannot write {data}: it holds the weights of {module.source}")
-    return data
+    return part.SerializeToString()

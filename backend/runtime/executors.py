@@ -18,6 +18,7 @@ from onnxlower.ir import DType, Module, Raw, Tensor, Trait, unknown_name
 
 from ..export.exporter import to_proto
 from ..export.writer import save
+from .deadline import RUN_OPTIONS
 from .importing import onnxruntime
 from .interface import ExecutionError, Executor, Feed, Runner
 from .outside import outside_executor
@@ -39,7 +40,9 @@ def _reported(unsupported: bool = False) -> Iterator[None]:
             "Unsupported model IR version",
             "is not a registered",
         )
-        message = str(error) or type(error).__name__
+        message = (
+            "it ran out of memory" if isinstance(error, MemoryError) else str(error) or type(error).__name__
+        )
         raise ExecutionError(message, unsupported or any(s in message for s in lacking)) from error
 
 
@@ -75,11 +78,13 @@ def _run_session(session: Any, feed: Feed) -> list[Any]:
     dtypes += [item.dtype for item in feed.values() if isinstance(item, np.ndarray)]
     with _reported():
         if all(map(_is_native, dtypes)):
-            return list(session.run(None, dict(feed)))
+            return list(session.run(None, dict(feed), RUN_OPTIONS.get()))
     # numpy lacks these types, and the runtime's own conversions fail or give wrong values.
     with _reported(unsupported=True):
         values = {name: _to_runtime(array) for name, array in feed.items()}
-        return [_from_runtime(value) for value in session.run_with_ort_values(None, values)]
+        return [
+            _from_runtime(value) for value in session.run_with_ort_values(None, values, RUN_OPTIONS.get())
+        ]
 
 
 def _to_runtime(array: Any) -> Any:

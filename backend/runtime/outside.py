@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 import os
 import shutil
-import signal
 import subprocess
 import sys
 import tempfile
@@ -20,8 +19,9 @@ import numpy as np
 import onnx
 
 from onnxlower.frontend import open_model
-from onnxlower.ir import DType, InputError
+from onnxlower.ir import DType, InputError, note_read
 
+from .children import Child
 from .interface import Crashed, ExecutionError, Feed, Runner
 from .vendors import VENDORS
 
@@ -86,6 +86,7 @@ def outside_executor(name: str) -> Outside | None:
         if not Path(source).expanduser().is_file():
             raise InputError(f"there is no file {source}")
         source = str(Path(source).expanduser().resolve())
+        note_read(Path(source), "the executor")
     return Outside(name, source, function, python)
 
 
@@ -116,19 +117,7 @@ def _as_declared(array: Any, declared: onnx.ValueInfoProto) -> Any:
     return array
 
 
-def _kill(process: subprocess.Popen[str]) -> None:
-    with suppress(OSError):
-        os.killpg(process.pid, signal.SIGKILL) if hasattr(os, "killpg") else process.kill()
-
-
-def _stop(process: subprocess.Popen[str], folder: Path) -> None:
-    _kill(process)
-    with suppress(OSError):
-        process.communicate()
-    shutil.rmtree(folder, ignore_errors=True)
-
-
-class _Worker:
+class _Worker(Child):
     def __init__(self, executor: Outside) -> None:
         self.name, self.folder = executor.name, Path(tempfile.mkdtemp(prefix="onnxlower-"))
         self.log = self.folder / "log"
@@ -141,16 +130,11 @@ class _Worker:
         # This process's path finds the user's modules, but would bring its packages into another environment.
         environment["PYTHONPATH"] = os.pathsep.join(sys.path) if executor.python == sys.executable else ""
         with self.log.open("ab") as log:
-            self.process = subprocess.Popen(
-                [executor.python, "-u", _HERE / "worker.py", executor.source, executor.function],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=log,
-                env=environment,
-                text=True,
-                start_new_session=True,
+            command = [executor.python, "-u", _HERE / "worker.py", executor.source, executor.function]
+            super().__init__(
+                command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=log, env=environment, text=True
             )
-        self.stop = weakref.finalize(self, _stop, self.process, self.folder)
+        weakref.finalize(self, shutil.rmtree, self.folder, ignore_errors=True)
         try:
             self.version = str(self._answer("", _START_SECONDS)["version"])
         except ExecutionError as error:
@@ -173,24 +157,17 @@ class _Worker:
         return [np.load(self.folder / f"out{slot}.npy") for slot in range(len(outputs))]
 
     def _answer(self, request: str, seconds: float) -> dict[str, Any]:
-        process, expired, line = self.process, threading.Event(), ""
+        process = self.process
         assert process.stdin and process.stdout
-
-        def expire() -> None:
-            expired.set()
-            _kill(process)
-
-        timer = threading.Timer(seconds, expire)
-        timer.start()
-        try:
+        with self.within(seconds) as expired:
             with suppress(OSError):
                 process.stdin.write(request)
                 process.stdin.flush()
             line = process.stdout.readline()
-        finally:
-            timer.cancel()
-            if not line:  # it has ended, or an interrupt has left it out of step
-                self.stop()
+        if not line:
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(1)  # for its own status
+            self.stop()
         answer: dict[str, Any] = json.loads(line) if line else {"status": process.returncode}
         if expired.is_set():
             self.stop()

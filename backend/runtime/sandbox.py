@@ -2,17 +2,25 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
 import pickle
+import select
+import signal
 import subprocess
 import sys
 import threading
-import weakref
+import traceback
+import warnings
 from collections.abc import Callable
-from typing import Any, TypeVar
+from functools import partial
+from typing import Any, TypeVar, cast
+
+from .children import Child
 
 T = TypeVar("T")
 _local = threading.local()
+_END_WITH_THE_PARENT = 1  # PR_SET_PDEATHSIG
 
 
 class Died(Exception):
@@ -23,43 +31,26 @@ class Died(Exception):
         self.timed_out = timed_out
 
 
-def _stop(process: subprocess.Popen[bytes]) -> None:
-    process.kill()
-    process.communicate()
-
-
-class _Child:
+class _Child(Child):
     def __init__(self) -> None:
         # Not multiprocessing: a daemonic worker of a cluster may not have such children.
         start = f"import sys; sys.path[:] = sys.argv[1:]; from {__name__} import serve; serve()"
-        self.process = subprocess.Popen(
-            [sys.executable, "-c", start, *sys.path],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.DEVNULL,
+        pipe = subprocess.PIPE
+        super().__init__(
+            [sys.executable, "-c", start, *sys.path], stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL
         )
-        self.stop = weakref.finalize(self, _stop, self.process)
         self.call(os.getpid, (), None)  # so that starting up counts against no time limit
 
     def call(self, function: Callable[..., T], arguments: tuple[Any, ...], seconds: float | None) -> T:
-        process, expired = self.process, threading.Event()
+        process, request = self.process, pickle.dumps(pickle.dumps((function, arguments)))
         assert process.stdin and process.stdout
-        request = pickle.dumps(pickle.dumps((function, arguments)))
-
-        def expire() -> None:
-            expired.set()
-            process.kill()
-
-        timer = threading.Timer(seconds or threading.TIMEOUT_MAX, expire)
-        timer.start()
         try:
-            process.stdin.write(request)
-            process.stdin.flush()
-            failed, answer = pickle.load(process.stdout)
+            with self.within(seconds) as expired:
+                process.stdin.write(request)
+                process.stdin.flush()
+                failed, answer = pickle.load(process.stdout)
         except (EOFError, OSError, pickle.UnpicklingError):
             raise Died(expired.is_set(), process.wait()) from None
-        finally:
-            timer.cancel()
         if failed:
             raise answer
         result: T = answer
@@ -74,16 +65,60 @@ def isolated(function: Callable[..., T], *arguments: Any, seconds: float | None 
     return child.call(function, arguments, seconds)
 
 
+def can_fork() -> bool:
+    """Another thread may hold a lock that the copy needs. That of a progress bar holds none of ours."""
+    others = [each for each in threading.enumerate() if each is not threading.main_thread()]
+    return sys.platform == "linux" and all(type(each).__module__.startswith("tqdm") for each in others)
+
+
+def forked(function: Callable[[], T], seconds: float) -> T:
+    """Call a function in a copy of this process, which costs no start-up and shares the weights. Raises Died."""
+    reader, writer = os.pipe()
+    with warnings.catch_warnings(action="ignore"):  # of the threads of native libraries, which are idle
+        child = os.fork()
+    if not child:
+        try:
+            ctypes.CDLL(None).prctl(_END_WITH_THE_PARENT, signal.SIGKILL)
+            signal.set_wakeup_fd(-1)
+            with open(writer, "wb") as pipe:
+                pipe.write(_answer(function))
+        finally:
+            os._exit(0)
+    os.close(writer)
+    try:
+        with open(reader, "rb") as pipe:
+            watch = select.poll()
+            watch.register(pipe)
+            expired = not watch.poll(min(seconds, 1e6) * 1000)
+            answer = b"" if expired else pipe.read()
+    finally:
+        os.kill(child, signal.SIGKILL)
+        status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+    if not answer:
+        raise Died(expired, status)
+    failed, result = pickle.loads(answer)
+    if failed:
+        raise result
+    return cast(T, result)
+
+
+def _answer(function: Callable[[], Any]) -> bytes:
+    try:
+        return pickle.dumps((False, function()))
+    except Exception as error:  # it is raised again in the parent
+        error.add_note("".join(traceback.format_tb(error.__traceback__)))
+        return pickle.dumps((True, error))
+
+
+def _requested(request: bytes) -> Any:
+    function, arguments = pickle.loads(request)
+    return function(*arguments)
+
+
 def serve() -> None:
     answers = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # what a pass prints must not end up among the answers
     requests = open(0, "rb")  # noqa: SIM115
     while requests.peek(1):
-        request = pickle.load(requests)
-        try:
-            function, arguments = pickle.loads(request)
-            answer = (False, function(*arguments))
-        except Exception as error:  # it is raised again in the parent
-            answer = (True, error)
-        answers.write(pickle.dumps(answer))
+        answers.write(_answer(partial(_requested, pickle.load(requests))))
         answers.flush()

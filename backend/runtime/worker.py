@@ -10,8 +10,6 @@ import importlib
 import importlib.util
 import json
 import os
-import select
-import signal
 import sys
 import tempfile
 import traceback
@@ -77,22 +75,11 @@ def in_a_fork(work: Callable[[], Answer]) -> Answer:
         return json.loads(reply.read_text()) if reply.exists() else {"status": status}
 
 
-def end_with_the_parent(answers: int) -> None:
-    """A process of its own does the watching, since native code may never let a thread run."""
-    if hasattr(os, "fork") and not os.fork():
-        os.close(answers)
-        watch = select.poll()
-        watch.register(0, 0)
-        watch.poll()
-        os.killpg(0, signal.SIGKILL)
-
-
 def main(source: str, name: str) -> None:
     with suppress(ValueError):
         sys.path.remove(str(Path(__file__).parent))
     answers = os.dup(1)
     os.dup2(2, 1)  # what the runtime prints must not end up among the answers
-    end_with_the_parent(answers)
     requests = os.fdopen(os.dup(0))
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
 

@@ -40,7 +40,7 @@ _CLAUSE = re.compile(
     r"not (?P<condition>\w+)|(?P<name>\w+)(?:\.(?P<part>\w+)(?:\[(?P<axis>-?\d+)\])?)? *(?P<test>[=!]=|[<>]|is\b) *(?P<item>\S+)"
 )
 _OF_THE_OP = ("opset", "operands", "results", "works_on")
-_OF_A_ROLE = ("dtype", "rank", "shape", "size", "min", "source")
+_OF_A_ROLE = ("dtype", "rank", "shape", "size", "min", "max", "source")
 _STATES = ("constant", "variable", "absent", "given")
 _SPELLINGS = ("omitted", "negative")
 _AXES = ("axis", "axes", "works_on")
@@ -82,8 +82,8 @@ class Subject(NamedTuple):
                 return "given", "constant" if scene.is_constant(value) else "variable"
             case "dtype":
                 return (element_dtype(value.type),)
-            case "min":
-                return (scene.around.bounds(value)[0],)
+            case "min" | "max":
+                return (scene.around.bounds(value)[self.part == "max"],)
             case "source":
                 return (getattr(scene.around.producer(value), "code", None),)
         if shape is None or (self.part == "shape" and not -len(shape) <= self.axis < len(shape)):
@@ -210,7 +210,9 @@ class Denial:
     def contextual(self) -> list[Clause]:
         """The clauses that can differ between two ops of one form."""
         return [
-            each for each in self.clauses if each.subject.part in ("min", "source", "condition", "spelling")
+            each
+            for each in self.clauses
+            if each.subject.part in ("min", "max", "source", "condition", "spelling")
         ]
 
 
@@ -239,7 +241,7 @@ def _clause(text: str, known_roles: Collection[str] | None, attributes: Collecti
     elif name not in _OF_THE_OP:
         _among("attribute", name, None if attributes is None else {*attributes, *_OF_THE_OP})
     item = DType.parse(word) if part == "dtype" else _literal(word)
-    counts = name in _OF_THE_OP or part in ("rank", "shape", "size", "length", "min") or test in "<>"
+    counts = name in _OF_THE_OP or part in ("rank", "shape", "size", "length", "min", "max") or test in "<>"
     if counts and (isinstance(item, str) or part == "dtype"):
         raise InputError(f"{text!r} has to compare with a number")
     return Clause(Subject(name, part, int(found["axis"] or 0)), test, item)

@@ -13,7 +13,15 @@ from typing import Any, TypeVar
 
 import onnx
 
-from onnxlower.ir import NEWEST_OPSET, DType, InputError, attribute_names, standard_op_types, unknown_name
+from onnxlower.ir import (
+    NEWEST_OPSET,
+    DType,
+    InputError,
+    attribute_names,
+    note_read,
+    standard_op_types,
+    unknown_name,
+)
 
 from ..refusals import Limit, Span
 from ..routing import CompileClass
@@ -36,6 +44,7 @@ def built_in_files() -> list[str]:
 
 
 def read_target(path: Path, extended_by: tuple[Path, ...] = ()) -> TableHandler:
+    note_read(path, "a target file")
     with _at(str(path)):
         try:
             document = tomllib.loads(path.read_text(encoding="utf-8-sig"))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -27,7 +28,8 @@ EVERY_STYLE = (
     *("plain", "wide", "edges", "extremes", "large", "huge", "tiny", "minute", "offset"),
     *("spread", "positive", "negative", "ties", "filled", "marks", "padded", "positions"),
 )
-_MAX_ELEMENTS = 1 << 28
+# Of all the inputs of one feed. Drawing and comparing take some 60 bytes for each.
+_MAX_ELEMENTS = 1 << 25
 _LAST_POSITION = 5000  # beyond what float16 counts
 
 
@@ -38,6 +40,7 @@ class Drawer:
     sizes: Sizes
     finite: bool
     marks: Sequence[float]  # numbers that the graphs name
+    drawn: int = 0
 
     def value(self, type_: Type | None, bounds: Bounds | None) -> Any:
         if isinstance(type_, TensorType):
@@ -45,8 +48,10 @@ class Drawer:
                 dim if isinstance(dim, int) else self.sizes[dim]
                 for dim in ((3,) if type_.shape is None else type_.shape)
             ]
-            if np.prod(shape, dtype=float) > _MAX_ELEMENTS:
-                raise ExecutionError(f"an input of shape {shape} is too large to draw", unsupported=True)
+            self.drawn += math.prod(filter(None, shape))
+            if self.drawn > _MAX_ELEMENTS:
+                message = f"the inputs have more than {_MAX_ELEMENTS:,} elements, which is too many to draw; give --inputs"
+                raise ExecutionError(message, unsupported=True)
             return self._tensor(type_.dtype, shape, bounds)
         if isinstance(type_, ContainerType) and type_.kind == "sequence":
             return [self.value(type_.element, bounds) for _ in range(2)]

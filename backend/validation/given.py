@@ -3,27 +3,35 @@
 from __future__ import annotations
 
 import os
-import zipfile
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from onnxlower.ir import STRING, InputError, Module, TensorType, unknown_name
+from onnxlower.ir import STRING, InputError, Module, TensorType, note_read, unknown_name
 
 from ..runtime.interface import Feed
 
 
-def read_feed(path: str | os.PathLike[str]) -> dict[str, Any]:
+def read_arrays(path: str | os.PathLike[str]) -> Any:
+    """The array of a .npy file, or those of a .npz file by name."""
+    note_read(Path(path), "the inputs")
     try:
         loaded = np.load(path, allow_pickle=False)
         if isinstance(loaded, np.ndarray):
-            raise InputError(f"{path} holds one array without a name; save the inputs with numpy.savez")
+            return loaded
         with loaded:
             return dict(loaded)
-    except InputError:
-        raise
-    except (OSError, ValueError, EOFError, zipfile.BadZipFile) as error:
-        raise InputError(f"cannot read the inputs in {path}: {error}") from None
+    except Exception as error:  # numpy passes on whatever zipfile, zlib and its header's parser raise
+        raise InputError(
+            f"cannot read the inputs in {path}: {getattr(error, 'strerror', None) or error}"
+        ) from None
+
+
+def read_feed(path: str | os.PathLike[str]) -> dict[str, Any]:
+    if not isinstance(arrays := read_arrays(path), dict):
+        raise InputError(f"{path} holds one array without a name; save the inputs with numpy.savez")
+    return arrays
 
 
 def conformed(module: Module, feed: Feed) -> dict[str, Any]:

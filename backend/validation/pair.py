@@ -12,6 +12,7 @@ from ..export.adapters import adapt, io_recipe
 from ..runtime.executors import EXECUTORS, get_executor, misevaluated, opened
 from ..runtime.interface import ExecutionError, Executor, Feed, Runner
 from ..runtime.own_ops import has_own_ops
+from .patience import Doing, Patience
 from .perturbing import half_results, rounding_each_op
 
 
@@ -30,7 +31,9 @@ class Pair:
         file: Path | None,
         baseline: str | Executor | None,
         executor: str | Executor | None,
+        patience: Patience,
     ) -> None:
+        self.patience = patience
         self.original, self.result, self.stack = original, result, stack
         self.names = [port.name for port in original.graph.ports]
         self.recipe = io_recipe(result) if io_recipe(original) != io_recipe(result) else None
@@ -56,7 +59,8 @@ class Pair:
         # Another executor may simply lack what the baseline has.
         self.excuses_lacks = executor is not None and get_executor(executor).name != self.baseline.name
         try:
-            loaded = [self._first_to_load(each, choices) for each in models]
+            with patience.doing(Doing.RESULT):
+                loaded = [self._first_to_load(each, choices) for each in models]
         except ExecutionError as error:
             raise self._failure("does not load", error) from None
         self.executors = " and ".join(dict.fromkeys([self.baseline.name, loaded[0][0].name]))
@@ -103,7 +107,8 @@ class Pair:
         runs = []
         for runner in self._runners:
             try:
-                results = runner(adapt(self.recipe["inputs"], feed) if self.recipe else feed)
+                with self.patience.doing(Doing.RESULT):
+                    results = runner(adapt(self.recipe["inputs"], feed) if self.recipe else feed)
             except ExecutionError as error:
                 raise self._failure("fails", error) from None
             named = dict(zip((port.name for port in self.result.graph.ports), results, strict=True))

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+import tempfile
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from enum import StrEnum
@@ -15,13 +16,17 @@ import numpy as np
 
 from onnxlower.ir import HALF, NO_SIGNED_ZEROS, Declined, Module, giving_up, live
 
+from ..runtime.deadline import OutOfTime, stopped_after
 from ..runtime.executors import EXECUTORS, get_executor
+from ..runtime.importing import onnxruntime
 from ..runtime.interface import ExecutionError, Executor, Feed
+from ..runtime.sandbox import Died, can_fork, forked
 from . import probes
 from .compare import Difference, Tolerance, worst
 from .exploring import Sample, attempted, explored
 from .given import conformed
 from .pair import Incompatible, Pair
+from .patience import Doing, Patience, default_seconds
 from .rounding import STEPS
 from .yardstick import Yardstick
 
@@ -84,15 +89,70 @@ def validate(
     tolerance: Tolerance | None = None,
     styles: Sequence[str] | None = None,
     original_file: Path | None = None,
+    timeout: float | None = None,
 ) -> Validation:
     """Run both on `inputs`, or on drawn ones, and hold each element to the original's own rounding error.
 
     `baseline` runs the original and `executor` the result. By default both are onnxruntime with
     its optimiser off, or `onnx.reference` where that cannot load the original.
+    It gives up after `timeout` seconds, which by default grow with the size of the model.
     """
     given = [inputs] if inputs is not None and not isinstance(inputs, Sequence) else inputs
-    return validate_within(
-        original, result, given or (), STEPS, baseline, executor, tolerance, seed, styles, original_file
+    on_the_cpu = all(
+        each is None or (isinstance(each, str) and each in EXECUTORS) for each in (baseline, executor)
+    )
+    patience = Patience(timeout or default_seconds(original, not on_the_cpu))
+
+    def work() -> Validation:
+        return validate_within(
+            original,
+            result,
+            given or (),
+            STEPS,
+            baseline,
+            executor,
+            tolerance,
+            seed,
+            styles,
+            original_file,
+            patience,
+        )
+
+    try:
+        if on_the_cpu and can_fork():
+            return _in_a_copy(work, patience.seconds)
+        with stopped_after(patience.seconds):
+            return work()
+    except (Died, OutOfTime, MemoryError) as ending:
+        return _cut_short(ending, patience)
+
+
+def _in_a_copy(work: Callable[[], Validation], seconds: float) -> Validation:
+    """Only a process can be stopped inside a kernel, and survive a runtime's crash."""
+
+    def tidily() -> Validation:
+        tempfile.tempdir = folder
+        return work()
+
+    onnxruntime()  # imported once for all copies
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        return forked(tidily, seconds)
+
+
+def _cut_short(ending: BaseException, patience: Patience) -> Validation:
+    crashed = isinstance(ending, Died) and not ending.timed_out
+    if crashed:
+        cause = f"the runtime crashed on the {'result' if patience.last is Doing.RESULT else 'original'}: {ending}"
+    elif isinstance(ending, MemoryError):
+        cause = "it gave up, for want of memory"
+    else:
+        cause = f"it gave up after {patience.seconds:g} s (see --timeout)"
+    if patience.last is Doing.EXCUSING:
+        return Validation(
+            Outcome.MISMATCH, cause=f"the results differ, and before it had measured the rounding, {cause}"
+        )
+    return Validation(
+        Outcome.MISMATCH if crashed and patience.last is Doing.RESULT else Outcome.COULD_NOT_RUN, cause=cause
     )
 
 
@@ -107,15 +167,16 @@ def validate_within(
     seed: int = 0,
     styles: Sequence[str] | None = None,
     original_file: Path | None = None,
+    patience: Patience | None = None,
 ) -> Validation:
     """Like `validate`, where each op of the original is taken to be off by so many rounding `steps`."""
-    original = as_granted(original, result, executor)
+    original, patience = as_granted(original, result, executor), patience or Patience()
     feeds = [conformed(original, feed) for feed in given]
     if tolerance and NO_SIGNED_ZEROS in original.grants.assumptions:
         tolerance = replace(tolerance, signed_zeros=False)
     with ExitStack() as stack:
         try:
-            pair = Pair(original, result, stack, original_file, baseline, executor)
+            pair = Pair(original, result, stack, original_file, baseline, executor, patience)
         except Incompatible as fault:
             return Validation(Outcome.MISMATCH, cause=str(fault))
         except ExecutionError as error:
@@ -158,6 +219,11 @@ class _Trial:
                     sample.feed,
                 )
             matched.append(found)
+            if self.pair.patience.is_short:
+                aside.append(
+                    f"any further feed: it gave up after {number}, to keep to {self.pair.patience.seconds:g} s"
+                )
+                break
         if matched and self.random and all(self.random):
             return Validation(
                 Outcome.COULD_NOT_RUN, cause="the original is random, so no output can be compared"
@@ -175,10 +241,11 @@ class _Trial:
             raise ExecutionError(reason)
         names = self.pair.names
         try:
-            runs = [
-                self.yardstick.differences(feed, names, expected, each, self.random)
-                for each in self.pair.run_result(feed)
-            ]
+            results = self.pair.run_result(feed)
+            with self.pair.patience.doing(Doing.EXCUSING):
+                runs = [
+                    self.yardstick.differences(feed, names, expected, each, self.random) for each in results
+                ]
             found = [worst(list(column)) for column in zip(*runs, strict=True)]
         except Incompatible as fault:
             found = [Difference(names[0], math.inf, math.inf, (), str(fault))]

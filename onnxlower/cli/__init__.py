@@ -3,34 +3,71 @@
 from __future__ import annotations
 
 import os
-import signal
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from importlib import import_module
+from typing import TextIO
 
 from .arguments import parser
+from .signals import end_on_signals
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    arguments = parser().parse_args(argv)
-    from ..ir import InputError, printable
+    try:
+        _prepare_streams()
+        try:
+            return _run(argv)
+        finally:
+            sys.stdout.flush()
+    except KeyboardInterrupt:
+        return _failed("interrupted", 130)
+    except BrokenPipeError:  # the reader, such as `head`, has what it wanted
+        _silence(sys.stdout)
+        return 141
+    except MemoryError:
+        return _failed("there is not enough memory for this model")
+    except OSError as error:
+        if error.filename is None:
+            _silence(sys.stdout)
+        return _failed(f"{error.filename or 'cannot write the output'}: {error.strerror or error}")
 
-    for stream in (sys.stdout, sys.stderr):
-        if hasattr(stream, "reconfigure"):  # a name that the console cannot show is no reason to fail
-            stream.reconfigure(errors="backslashreplace")
-    if argv is None:  # so that partial files are removed, as on Ctrl-C
-        signal.signal(signal.SIGTERM, signal.default_int_handler)
+
+def _run(argv: Sequence[str] | None) -> int:
+    arguments = parser().parse_args(argv)
+    if argv is None:  # so the process is ours
+        end_on_signals()
+    from ..ir import InputError, one_command, printable
+
     module, function = arguments.command.split(":")
     try:
-        status: int = getattr(import_module(f".{module}", __name__), function)(arguments)
-        sys.stdout.flush()
+        with one_command():
+            return int(getattr(import_module(f".{module}", __name__), function)(arguments))
     except InputError as error:
-        print(f"onnxlower: {printable(str(error))}", file=sys.stderr)
-        return 2
-    except KeyboardInterrupt:
-        print("onnxlower: interrupted", file=sys.stderr)
-        return 130
-    except BrokenPipeError:  # the reader, such as `head`, has what it wanted
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 141
+        return _failed(printable(str(error)))
+
+
+def _prepare_streams() -> None:
+    for name in ("stdout", "stderr"):
+        if (
+            getattr(sys, name) is None
+        ):  # it was closed, and its number must not go to a file that is written later
+            setattr(sys, name, open(os.devnull, "w"))  # noqa: SIM115
+        if hasattr(
+            stream := getattr(sys, name), "reconfigure"
+        ):  # a name that the console cannot show is no failure
+            stream.reconfigure(errors="backslashreplace")
+
+
+def _silence(stream: TextIO) -> None:
+    """Or Python would try again at its exit, and complain."""
+    with suppress(OSError, ValueError):
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+
+
+def _failed(message: str, status: int = 2) -> int:
+    try:
+        print(f"onnxlower: {message}", file=sys.stderr, flush=True)
+    except OSError:
+        _silence(sys.stderr)
     return status

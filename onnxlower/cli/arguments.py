@@ -95,6 +95,12 @@ def _run_flags(command: ArgumentParser) -> None:
     )
     command.add_argument("--seed", type=_count, default=0, help="for the drawn inputs")
     _executor_flag(command, "what runs the second model")
+    command.add_argument(
+        "--timeout",
+        type=_positive,
+        metavar="SECONDS",
+        help="for validation; by default 20, and more for a larger file",
+    )
 
 
 def _executor_flag(command: ArgumentParser, role: str, required: bool = False) -> None:

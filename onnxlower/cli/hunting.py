@@ -10,13 +10,15 @@ from pathlib import Path
 
 from tqdm import tqdm
 
+from onnxlower.backend import claim
+
 from .. import testing
 from ..backend import STYLES, ExecutionError, Outcome, draw_feeds, save
 from ..frontend import load
 from ..ir import InputError, printable
 from ..testing.campaign import judged, shrunk
 from ..testing.cases import Case, write_feed
-from .loading import given_feed, open_model, require_writable
+from .loading import given_feed, open_model
 
 
 def diff(arguments: Namespace) -> int:
@@ -30,6 +32,7 @@ def diff(arguments: Namespace) -> int:
         executor=arguments.executor,
         tolerance=arguments.tolerance,
         fp16=arguments.fp16,
+        timeout=arguments.timeout,
     )
     print(printable(str(found)))
     if found.validation.outcome is Outcome.COULD_NOT_RUN:
@@ -83,7 +86,6 @@ def fuzz(arguments: Namespace) -> int:
 
 def reduce(arguments: Namespace) -> int:
     subject, output = _subject(arguments), Path(arguments.output)
-    require_writable(output, arguments.model)
     module = open_model(arguments, arguments.model)
     try:
         drawn = (next(draw_feeds(module, style, 0)) for style in STYLES)
@@ -91,6 +93,8 @@ def reduce(arguments: Namespace) -> int:
         case = Case(module, tuple(drawn) if given is None else (given,))
     except ExecutionError as error:
         raise InputError(f"{error}; give --inputs") from None
+    claim(output)
+    claim(output.with_suffix(".npz"))
     fault, _ = judged(subject, case)
     if fault is None:
         print("the model does not fail, so there is nothing to reduce")

@@ -6,18 +6,20 @@ from argparse import Namespace
 from collections.abc import Iterator, Sequence
 from dataclasses import fields, replace
 
+from onnxlower.backend import claim
+
 from .. import api
 from ..backend import Layout, Node, get_target, target_names
 from ..ir import InputError, format_graph, printable
 from ..passes import ALL_RULES, PASSES, Ranges, lowering_pipeline, outside_pass_names
 from ..reports.text import table
-from .loading import open_model, require_writable
+from .loading import open_model
 
 
 def check(arguments: Namespace) -> int:
     handler = get_target(arguments.target)
-    require_writable(arguments.report, arguments.model)
     module = open_model(arguments, arguments.model)
+    claim(arguments.report)
     report = api.check(module, handler)
     accepted = report.legal
     if arguments.ask_backend:

@@ -7,16 +7,18 @@ from argparse import Namespace
 
 from tqdm import tqdm
 
-from onnxlower.backend import onnxruntime
+from onnxlower.backend import claim, get_executor, onnxruntime
 
 from .. import learning
-from .loading import open_model, require_writable
+from .loading import open_model
 
 
 def learn(arguments: Namespace) -> int:
-    require_writable(arguments.output, *filter(None, [arguments.model]))
     onnxruntime().set_default_logger_severity(3)  # it warns of forms that no user chose
     module = arguments.model and open_model(arguments, arguments.model)
+    get_executor(arguments.executor)
+    claim(arguments.output)
+    claim(arguments.journal)
     with tqdm(leave=False, unit="step", mininterval=1 if sys.stderr.isatty() else 20) as bar:
 
         def progress(step: str, done: int, total: int) -> None:

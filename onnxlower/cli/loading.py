@@ -8,9 +8,7 @@ from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from onnxlower.backend import conformed, read_feed
+from onnxlower.backend import conformed, read_arrays, read_feed
 
 from ..frontend import load
 from ..ir import InputError, Module
@@ -32,10 +30,12 @@ def open_model(arguments: Namespace, path: Path) -> Module:
 
 
 def _value(name: str, text: str) -> Any:
+    if text.lower().endswith(".npy"):
+        return read_arrays(text)
     try:
-        return np.load(text, allow_pickle=False) if text.lower().endswith(".npy") else json.loads(text)
-    except (OSError, ValueError, EOFError) as error:
-        raise InputError(f"--fix {name}: {text!r} is neither JSON nor a readable FILE.npy: {error}") from None
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"--fix {name}: {text!r} is neither JSON nor FILE.npy: {error}") from None
 
 
 def given_feed(arguments: Namespace, module: Module) -> dict[str, Any] | None:
@@ -46,13 +46,3 @@ def given_feed(arguments: Namespace, module: Module) -> dict[str, Any] | None:
     return conformed(
         module, {name: item for name, item in read_feed(arguments.inputs).items() if name not in fixed}
     )
-
-
-def require_writable(path: Path | None, *sources: Path) -> None:
-    """Fail before the work rather than after it."""
-    if path is not None and not path.parent.is_dir():
-        raise InputError(f"cannot write {path}: there is no folder {path.parent}")
-    if path is not None and path.is_dir():
-        raise InputError(f"cannot write {path}: it is a folder")
-    if path is not None and any(path.resolve() == source.resolve() for source in sources):
-        raise InputError(f"cannot write {path}: that would overwrite the model")

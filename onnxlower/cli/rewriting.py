@@ -9,6 +9,8 @@ from pathlib import Path
 
 from tqdm import tqdm
 
+from onnxlower.backend import claim
+
 from ..api import Result, passes_for, run
 from ..backend import (
     BackendHandler,
@@ -24,7 +26,7 @@ from ..backend import (
 from ..ir import InputError, Module, printable, verify
 from ..passes import OpsetUnreachable, Pipeline, configured, pipeline, rules_from
 from ..reports.text import timings
-from .loading import given_feed, open_model, require_writable
+from .loading import given_feed, open_model
 
 
 class _Broken(Exception):
@@ -47,8 +49,6 @@ def optimise(arguments: Namespace) -> int:
 def _rewrite(
     arguments: Namespace, passes: Pipeline, handler: BackendHandler | None, allow_illegal: bool
 ) -> int:
-    require_writable(arguments.output)
-    require_writable(arguments.report, arguments.model, arguments.output)
     # Before the model is read, so that the operators which these files define are typed.
     rules_from([*arguments.rules, *(handler.rules if handler else ())])
     disabled = [name.strip() for each in arguments.disable for name in each.split(",")]
@@ -56,12 +56,20 @@ def _rewrite(
     module = open_model(arguments, arguments.model)
     feed = given_feed(arguments, module)
     executor = arguments.executor and get_executor(arguments.executor)
+    claim(arguments.output, replaces_model=True)
+    claim(arguments.report)
     # The file itself is the original, so that the importer is held to account too.
     file = arguments.model if arguments.model.suffix.lower() == ".onnx" and not arguments.fix else None
 
     def compared(result: Module) -> Validation:
         return validate(
-            module, result, inputs=feed, seed=arguments.seed, executor=executor, original_file=file
+            module,
+            result,
+            inputs=feed,
+            seed=arguments.seed,
+            executor=executor,
+            original_file=file,
+            timeout=arguments.timeout,
         )
 
     validation, repairs = None, getattr(arguments, "repair", False)
@@ -89,7 +97,16 @@ def _rewrite(
                 from ..learning.repairing import repaired
 
                 folder = f"{arguments.output}.denied"
-                result = repaired(module, handler, arguments.executor, lowered, feed, arguments.seed, folder)
+                result = repaired(
+                    module,
+                    handler,
+                    arguments.executor,
+                    lowered,
+                    feed,
+                    arguments.seed,
+                    folder,
+                    arguments.timeout,
+                )
             else:
                 result = lowered(handler)
         except (_Broken, OpsetUnreachable) as broken:

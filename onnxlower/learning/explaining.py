@@ -28,16 +28,17 @@ class _Search:
         self, evidence: Sequence[Evidence], prices: Sequence[float], breadth: Sequence[float]
     ) -> None:
         self.prices, self.breadth = prices, breadth
-        self.holds = [0] * len(prices)
+        self.holds, self.shown = [0] * len(prices), [0] * len(prices)
         for position, each in enumerate(evidence):
-            for clause in bits(each.true if each.failed else each.true & ~each.blind):
+            for clause in bits(each.true):
                 self.holds[clause] |= 1 << position
+                self.shown[clause] |= (each.failed or not each.blind >> clause & 1) << position
         self.failures = sum(each.failed << position for position, each in enumerate(evidence))
         self.successes = (1 << len(evidence)) - 1 - self.failures
 
     def best(self, seed: Evidence, left: int) -> tuple[int, int]:
         """A denial that holds of the seed, and the probes that it covers."""
-        loss = _PER_CHANCE_SUCCESS if seed.silent else _PER_SUCCESS
+        loss, holds = (_PER_CHANCE_SUCCESS, self.shown) if seed.silent else (_PER_SUCCESS, self.holds)
 
         def worth(denial: tuple[int, int]) -> float:
             clauses, covered = denial
@@ -52,10 +53,10 @@ class _Search:
         beam = [best := (0, self.failures | self.successes)]
         for _ in range(_MAX_CLAUSES):
             longer = {
-                clauses | 1 << each: covered & self.holds[each]
+                clauses | 1 << each: covered & holds[each]
                 for clauses, covered in beam
                 for each in bits(seed.true & ~clauses)
-                if covered & self.successes & ~self.holds[each]
+                if covered & self.successes & ~holds[each]
             }
             beam = sorted(longer.items(), key=worth, reverse=True)[:_BEAM]
             best = max([best, *beam[:1]], key=worth)

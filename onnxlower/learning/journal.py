@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from ..backend import require_writable
 from ..ir import InputError
 
 FORMAT_VERSION = 1
@@ -17,6 +18,7 @@ class Journal:
     def __init__(self, path: Path, executor: str) -> None:
         self.path, self._lock = path, threading.Lock()
         self._known: dict[str, Sequence[str]] = {}
+        require_writable(path)
         header = {"format": FORMAT_VERSION, "executor": executor}
         try:
             lines = path.read_text(encoding="utf-8", errors="replace").splitlines() if path.exists() else []

@@ -10,13 +10,13 @@ from dataclasses import dataclass, field, replace
 from itertools import islice
 from pathlib import Path
 
+from onnxlower.backend import require_writable
+
 from .. import api
 from ..backend import (
-    Clause,
     Denial,
     Executor,
     Layout,
-    Subject,
     TableHandler,
     atomic_file,
     target_from,
@@ -65,6 +65,7 @@ def learn(
     """
     path, backend = Path(output), whole_model_executor(executor, timeout)
     name, version = backend.name.partition("@")[0], getattr(backend, "version", "")
+    require_writable(path)
     log = Journal(Path(journal or f"{path}.probes"), version or name)
     learner = _Learner(Bench(backend, log, timeout), jobs, progress or (lambda *_: None), path)
     learner.run(model)
@@ -84,10 +85,11 @@ class _Learner:
     progress: Progress
     path: Path
     studies: dict[str, Study] = field(default_factory=dict)
+    distrusted: set[str] = field(default_factory=set)
     patterns: list[tuple[str, Denial]] = field(default_factory=list)
 
     def text(self, **header: object) -> str:
-        return target_text(self.survey, self.studies, self.patterns, header)
+        return target_text(self.survey, self.studies, self.distrusted, self.patterns, header)
 
     def handler(self, **header: object) -> TableHandler:
         return target_from(tomllib.loads(self.text(**header)), self.path)
@@ -95,20 +97,13 @@ class _Learner:
     def run(self, model: Module | None) -> None:
         self.progress("opsets, ranks and types", 0, 1)
         self.survey = Survey(self.bench).run()
-        if not self.survey.constant_results:
-            self.patterns.append(
-                (
-                    "Reshape",
-                    Denial(
-                        (Clause(Subject("data", "state"), "==", "constant"),), "no output can be a constant"
-                    ),
-                )
-            )
+        self.patterns += self.survey.denials
         codes = [
             code for code in drawable() if _can_be_probed(code) and versions(code, self.survey.bounds.opsets)
         ]
         if model is None:
             self._study(codes, None)
+            self._leave_out_the_erratic()
             self._rehearse([code for code in codes if "." not in code])
         else:
             self._study_what_is_needed(model, codes)
@@ -142,6 +137,18 @@ class _Learner:
             if not (needed := sorted({op.code for op in result.module.graph.walk()}.intersection(open_))):
                 return
             self._study(needed, dtypes)
+
+    def _leave_out_the_erratic(self) -> None:
+        """An op that is wrong in no simple way cannot be trusted in the forms that were not tried."""
+        erratic = [each for each in self.studies.values() if each.doubts() and not each.is_costly]
+        for study in sorted(erratic, key=lambda each: -each.doubts()):
+            self.distrusted.add(study.code)
+            handler, cases = (
+                self.handler(),
+                (with_true_ranges(each.case) for each in study.successes[:_REHEARSALS]),
+            )
+            if not all(api.lower(each.module, handler).report.legal for each in cases):
+                self.distrusted.remove(study.code)
 
     def _rehearse(self, codes: list[str]) -> None:
         """Lowerings make forms, and meetings of ops, that no draw does."""

@@ -68,8 +68,9 @@ def repaired(
     inputs: Feed | Sequence[Feed] | None,
     seed: int,
     folder: str | os.PathLike[str] | None,
+    timeout: float | None = None,
 ) -> api.Result:
-    bench, findings = Bench(whole_model_executor(executor)), list[Finding]()
+    bench, findings = Bench(whole_model_executor(executor, timeout), seconds=timeout), list[Finding]()
     bench.half |= target.half_precision
     original = giving_up(module, [HALF] * bench.half)
     while True:
@@ -77,7 +78,14 @@ def repaired(
         result, validation = lower(handler), None
         if not result.report.legal:
             break
-        validation = validate(original, result.module, inputs=inputs, seed=seed, executor=bench.executor)
+        validation = validate(
+            original,
+            result.module,
+            inputs=inputs,
+            seed=seed,
+            executor=bench.executor,
+            timeout=timeout and 30 * timeout,
+        )
         if (
             validation
             or len(findings) == MAX_ROUNDS

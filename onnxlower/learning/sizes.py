@@ -5,8 +5,11 @@ from __future__ import annotations
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
 
+import numpy as np
+
 from ..backend import Clause, Denial, Subject, roles
-from ..ir import Trait, static
+from ..ir import FLOAT, INT32, INT64, Trait, static
+from ..testing.cases import Case
 from .bench import Bench, Result, Verdict
 from .probes import Bounds, Probe
 
@@ -89,3 +92,19 @@ def _denial(probe: Probe, size: int, limit: int, verdict: Verdict) -> Denial:
     axis = len(shape) - 1 - shape[::-1].index(size)
     subject = Subject(role, "shape", axis if axis < min(2, len(shape) - 1) else axis - len(shape))
     return Denial((Clause(subject, ">", limit),), verdict.result * (verdict.result is not Result.REFUSED))
+
+
+def magnitude_denials(successes: Sequence[Probe], bench: Bench) -> Iterator[Denial]:
+    """Some kernels take integers, and compute in floats."""
+    limit = int(FLOAT.exact_bounds[1])
+    for dtype in (INT32, INT64):
+        whole = [each for each in successes if each.op.input.dtype is dtype and each.op.input.tensor is None]
+        if whole and not bench.half and (op := whole[-1].op).has(Trait.BROADCASTS):
+            feed = dict(whole[-1].case.feeds[0])
+            feed[op.input.name] = np.asarray(feed[op.input.name] * 2 + (4 * limit + 1), dtype.numpy)
+            if bench(Case(whole[-1].case.module, (feed,))).result is Result.WRONG:
+                role = op.kind.operand(0).role
+                yield Denial(
+                    (Clause(Subject(role, "dtype"), "==", dtype), Clause(Subject(role, "max"), ">", limit)),
+                    Result.WRONG,
+                )

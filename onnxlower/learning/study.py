@@ -12,7 +12,7 @@ from functools import reduce
 from itertools import islice
 from operator import and_, or_
 
-from onnxlower.ir import attribute_names
+from onnxlower.ir import DEFINITIONS, attribute_names
 
 from ..backend import Clause, Denial, Subject
 from ..ir import (
@@ -32,12 +32,12 @@ from ..ir import (
 from .bench import Bench, Result, Verdict, expected
 from .explaining import Evidence, bits, explain
 from .probes import Bounds, Probe, drawn
-from .sizes import size_denials
+from .sizes import magnitude_denials, size_denials
 from .vocabulary import values, vocabulary
 
 _POOL, _FIRST_POOL = 300, 40
 _FOOTHOLD_TRIES = 3  # and one for each attribute
-_MAX_PROBES = 160
+_MAX_PROBES, _MAX_PROBES_IF_COSTLY = 60, 130
 _SUPPORT = 4  # failures after which a denial is no longer challenged
 _COMMON = 1.6  # the price up to which a clause is worth a probe of its own
 _MAX_BLIND = 3
@@ -79,6 +79,25 @@ class Study:
         why = ", ".join(sorted(results - {Result.REFUSED}))
         return Denial(tuple(self.clauses[each] for each in bits(mask)), why)
 
+    @property
+    def is_costly(self) -> bool:
+        """Whether a model would run much slower with the op made from others."""
+        traits, named = (
+            DEFINITIONS[self.code].traits,
+            ("Conv", "ConvTranspose", "MatMul", "Gemm", "MaxPool", "AveragePool", "Resize"),
+        )
+        return (
+            self.code in named
+            or Trait.MOVES_DATA in traits
+            or (Trait.BROADCASTS in traits and Trait.MODULAR in traits)
+        )
+
+    def doubts(self) -> int:
+        """How many of its faults have no simple cause, so that there are likely to be more of them."""
+        return sum(
+            len(each.clauses) - 1 for each in map(self._denial, self.found) if each.why and each.clauses
+        )
+
     def faults(self) -> Counter[Result]:
         return Counter(each.result for each in self.verdicts.values() if each.failed)
 
@@ -104,7 +123,9 @@ class Study:
         self.explore()
         for probes in others.values():
             self._try_dtype(probes)
-        self.by_size = list(size_denials(self.successes, self.bench, self.bounds))
+        if self.is_costly or not self.doubts():
+            self.by_size = list(size_denials(self.successes, self.bench, self.bounds))
+        self.by_size += magnitude_denials(self.successes, self.bench)
         return self
 
     def start_from(self, failure: Probe, verdict: Verdict) -> Denial:
@@ -120,7 +141,9 @@ class Study:
 
     def explore(self) -> None:
         calm = dashed = 0  # probes in a row that were right as foreseen, and hopes in a row that failed
-        while len(self.verdicts) < _MAX_PROBES and self.successes:
+        while (
+            len(self.verdicts) < (_MAX_PROBES_IF_COSTLY if self.is_costly else _MAX_PROBES) and self.successes
+        ):
             if dashed < _HOPES and (probe := self._most_hopeful()):
                 dashed = 0 if self._try(probe).right else dashed + 1
             elif probe := next(filter(None, map(self._challenger, self.found)), None):
@@ -156,9 +179,8 @@ class Study:
             probe = min(allowed, key=_oddness) if not any(results) else max(allowed, key=_elements)
             verdict = self._try(probe, explained=False)
             results += [verdict.right] * (verdict.result is not Result.UNKNOWN)
-            enough = 1 + (
-                verdict.result is not Result.REFUSED and self.dtype_of(probe) in (INT32, INT64, UINT8, BOOL)
-            )
+            often_used = self.dtype_of(probe) in (INT32, INT64, UINT8, BOOL)
+            enough = 1 + (verdict.result is not Result.REFUSED and (often_used or verdict.failed))
             if len(results) >= (enough if len(set(results)) == 1 else 6):
                 break
         self._explain()
@@ -357,6 +379,7 @@ def _oddness(probe: Probe) -> float:
         + sum(value.tensor is None for value in op.operands[1:]) * weights
         + sum(value.shape != op.output.shape for value in op.operands) * op.has(Trait.BROADCASTS) / 2
         + len(op.results)
+        + 3 * (op.code in ("Resize", "Pad") and op.input.shape[:2] != op.output.shape[:2])
         + probe.dialect.opset / 20
         + 2 * (_elements(probe) < 8)
     )

@@ -13,7 +13,7 @@ import onnx
 
 from onnxlower.ir import static
 
-from ..backend import Layout
+from ..backend import Clause, Denial, Layout, Subject
 from ..ir import (
     BFLOAT16,
     BOOL,
@@ -69,7 +69,7 @@ class Survey:
     settings: dict[str, Any] = field(default_factory=dict)  # keys of the target file
     computed_as: dict[DType, DType] = field(default_factory=dict)
     casts: dict[tuple[DType, DType], Verdict] = field(default_factory=dict)
-    constant_results: bool = True  # whether an output can be a constant in any way
+    denials: list[tuple[str, Denial]] = field(default_factory=list)
 
     def run(self) -> Survey:
         self._find_basics()
@@ -184,10 +184,13 @@ class Survey:
             self.settings["adapters"] = "Reshape"
         if self._verdict(lambda b, x: b.constant(self._sample()), self._sample()).failed:
             self.settings["constant_outputs"] = False
-            by_node = self._verdict(
-                lambda b, x: b.op("Reshape", self._sample((24,)), shape=_IMAGE), self._sample()
-            )
-            self.constant_results = by_node.right
+            ways: dict[tuple[str, str], Build] = {
+                ("Identity", "input"): lambda b, x: b.op("Identity", self._sample()),
+                ("Reshape", "data"): lambda b, x: b.op("Reshape", self._sample((24,)), shape=_IMAGE),
+            }
+            for (code, role), build in ways.items():
+                if self._verdict(build, self._sample()).failed:
+                    self.denials.append((code, Denial((Clause(Subject(role, "state"), "==", "constant"),))))
 
     def _arithmetic(self) -> None:
         """Integers that are computed in a narrower type, or as floats."""

@@ -37,13 +37,14 @@ def deny_lines(code: str, denial: Denial) -> str:
 def target_text(
     survey: Survey,
     studies: Mapping[str, Study],
+    distrusted: Collection[str],
     patterns: Iterable[tuple[str, Denial]],
     header: Mapping[str, Any],
 ) -> str:
     span = _opsets(survey.bounds.opsets, studies.values())
     rows: dict[Row, list[str]] = {}
     for code, study in sorted(studies.items()):
-        if row := _row(study, span):
+        if code not in distrusted and (row := _row(study, span)):
             rows.setdefault(row, []).append(code)
     listed = {code for codes in rows.values() for code in codes}
     casts = {pair for pair, verdict in survey.casts.items() if verdict.right}
@@ -64,7 +65,7 @@ def target_text(
             _entry(codes, row, sets)
             for row, codes in sorted(rows.items(), key=lambda pair: (len(pair[0].unless) > 0, pair[1]))
         ),
-        *(deny_lines(code, denial) for code, denial in patterns),
+        *(deny_lines(code, denial) for code, denial in patterns if code in listed),
         "".join(_left_out({code: study for code, study in studies.items() if code not in listed})),
     ]
     return "\n".join(filter(None, parts))

@@ -81,12 +81,20 @@ def diff(
     executor: str | Executor | None = None,
     tolerance: float | None = None,
     fp16: bool = False,
+    timeout: float | None = None,
 ) -> Diff:
     """Run both models on the same inputs. `baseline` runs the first. `fp16` lets the second compute in float16."""
     allowed = None if tolerance is None else Tolerance(tolerance, signed_zeros=not tolerance)
     first = giving_up(first, [HALF] * fp16)
     found = validate(
-        first, second, inputs=inputs, seed=seed, baseline=baseline, executor=executor, tolerance=allowed
+        first,
+        second,
+        inputs=inputs,
+        seed=seed,
+        baseline=baseline,
+        executor=executor,
+        tolerance=allowed,
+        timeout=timeout,
     )
     if found.outcome is not Outcome.MISMATCH or found.feed is None:
         return Diff(found)

@@ -13,7 +13,7 @@ from collections import Counter
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from onnxlower.backend import Crashed, ExecutionError, execute, get_executor
+from onnxlower.backend import Child, Crashed, ExecutionError, execute, get_executor
 
 from ..api import check, passes_for, run
 from ..backend import (
@@ -185,15 +185,18 @@ class Subject:
                 word.replace("{input}", str(source)).replace("{output}", str(output))
                 for word in self._words()
             ]
-            try:
-                with Path(folder, "log").open("w+", errors="replace") as log:
-                    status = subprocess.run(
-                        words, stdin=subprocess.DEVNULL, stdout=log, stderr=log, timeout=self.timeout
-                    ).returncode
-                    log.seek(0)
-                    last_words = (log.read().strip().splitlines() or [""])[-1]
-            except subprocess.TimeoutExpired:
-                raise _Failed(TIMEOUT, f"no result in {self.timeout:g} s") from None
+            with Path(folder, "log").open("w+", errors="replace") as log:
+                try:
+                    tool = Child(words, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
+                except OSError as error:
+                    raise InputError(f"cannot run {words[0]!r}: {error.strerror}") from None
+                with tool.within(self.timeout) as expired:
+                    status = tool.process.wait()
+                tool.stop()
+                log.seek(0)
+                last_words = (log.read().strip().splitlines() or [""])[-1]
+            if expired.is_set():
+                raise _Failed(TIMEOUT, f"no result in {self.timeout:g} s")
             if status:
                 raise _Failed(CRASH, f"exit status {status}: {last_words}")
             try:

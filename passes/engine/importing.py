@@ -11,7 +11,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, TypeAlias
 
-from onnxlower.ir import InputError, unknown_name
+from onnxlower.ir import InputError, note_read, unknown_name
 
 from .rules import Rule, RuleSet
 
@@ -25,7 +25,9 @@ def module_at(where: str) -> ModuleType:
         raise InputError(f"there is no file {where}")
     sys.path.insert(0, os.fspath(Path(where).resolve().parent if is_file else Path.cwd()))
     try:
-        return _from_file(Path(where).resolve()) if is_file else import_module(where)
+        module = _from_file(Path(where).resolve()) if is_file else import_module(where)
+        note_read(Path(getattr(module, "__file__", None) or ""), "code that is being run")
+        return module
     except Exception as error:  # it is the user's code, which may raise anything
         cause = error if isinstance(error, InputError) else f"{type(error).__name__}: {error}"
         raise InputError(f"cannot import {where!r}: {cause}") from error

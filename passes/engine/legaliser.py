@@ -39,14 +39,13 @@ from .journal import Decline
 from .legality import Legality, is_stale
 from .rules import Rule, RuleSet
 from .run import Run
-from .scratch import arithmetic_dtypes
+from .scratch import MAX_OPS_PER_OP, arithmetic_dtypes
 from .workspace import Node
 
 # Limits on the search for one op. The longest way among the built-in rules is about half as deep.
 MAX_DEPTH = 24
 MAX_SEARCHES_PER_OP = 2_000
 MAX_WASTED_OPS = 20_000
-MAX_OPS_PER_OP = 200_000
 _MAX_ALIEN_DEPTH = 3
 _LACKED_SURCHARGE = 0.5
 # Rules care about a bound only by which of the types can hold it.

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 # Folding may grow a model by a tenth of its weights, or by what no one would notice.
 MIN_FOLDING_BUDGET = 64_000
 FOLDING_SHARE = 0.1
+MIN_OPS_BUDGET, OPS_PER_OP = 1_000_000, 2_000
 
 
 class Run(Remembering):
@@ -43,6 +44,9 @@ class Run(Remembering):
         stored = sum(value.tensor.nbytes for value in module.graph.captures if value.tensor)
         self.budget = max(MIN_FOLDING_BUDGET, int(FOLDING_SHARE * stored))
         self.needs_opset = False  # whether a rule has declined for want of a later opset
+        self.original = module
+        # Whatever the rules are, this ends them. Ops that were made for a way which then failed count too.
+        self.ops_left = MIN_OPS_BUDGET + OPS_PER_OP * len(module.graph.ops)
         self.adopt(module)
 
     def adopt(self, module: Module) -> None:

@@ -51,6 +51,7 @@ _NODE_BYTES = 48
 # A lowering may make constants of this size outside the folding budget.
 _FREE_BYTES = 1 << 20
 _MAX_VALUES_SEARCHED = 512
+MAX_OPS_PER_OP = 200_000
 
 
 class Scratch(GraphBuilder):
@@ -224,6 +225,10 @@ class Scratch(GraphBuilder):
     def emit(
         self, kind: OpKind, inputs: Sequence[Value | None], attrs: Attributes, count: int = 1
     ) -> list[Value]:
+        if self.root is not None:
+            self.run.ops_left -= 1
+            if self.run.ops_left < 0 or len(self.ops) > MAX_OPS_PER_OP:
+                raise Declined("rewriting has made as many ops as it may")
         op = self._typed(kind, tuple(inputs), attrs, count)
         if (constants := self.fold(op)) is not None:
             return constants

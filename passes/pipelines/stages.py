@@ -29,7 +29,6 @@ from onnxlower.ir import (
     Value,
     ordered,
     product,
-    static,
 )
 
 from ..engine import Builder, Legality, Rule, RuleSet, Run, attempt, legalise, rewrite
@@ -212,7 +211,7 @@ def finish(module: Module, run: Run) -> Module:
         ):
             value = replace(value) if value.tensor else _copied(b, value)
         if value.tensor is not None and not handler.constant_outputs:
-            value = _made_by_a_node(b, value)
+            value = _made_by_a_node(b, handler, value)
         outputs.append(value)
     graph = replace(graph, ops=(*graph.ops, *b.ops), outputs=tuple(outputs))
     if priority := handler.priority(graph):
@@ -238,18 +237,15 @@ def _copied(b: Builder, value: Value) -> Value:
     return ways[0]()
 
 
-def _made_by_a_node(b: Builder, constant: Value) -> Value:
-    """A Reshape that is not folded, and that does change the shape."""
-    plain, (size,) = GraphBuilder(b.dialect), static([product(constant.shape)])
-    source = b.reshape(constant, (size,) if constant.rank != 1 else (1, size))
-    made = plain.op(
-        "Reshape",
-        source,
-        plain.constant(list(constant.shape), INT64),
-        allowzero=None if size or b.opset < 14 else 1,
-    )
-    b.ops += plain.ops
-    return made
+def _made_by_a_node(b: Builder, handler: BackendHandler, constant: Value) -> Value:
+    """An Identity, or else a Reshape that does change the shape. Neither is folded."""
+    plain = GraphBuilder(b.dialect)
+    plain.op("Identity", constant)
+    if any(handler.refusals(plain.ops[0], b.space)) and 0 not in constant.shape:
+        source = b.reshape(constant, (product(constant.shape), *[1] * (constant.rank == 1)))
+        plain.op("Reshape", source, plain.constant(list(constant.shape), INT64))
+    b.ops.append(plain.ops[-1])
+    return plain.ops[-1].output
 
 
 @built_in("adapt-io")

@@ -23,11 +23,11 @@ from onnxlower.ir import (
     static,
 )
 
+from ..analysis.unrolling import MAX_ITERATIONS
 from ..engine import Builder, rule
 from .functions import replayed
 from .layout.placement import layout_of
-
-MAX_ITERATIONS = 1024
+from .tables import require_unrollable
 
 
 def _stacked(b: Builder, values: Sequence[Value], axis: int = 0) -> Value:
@@ -96,6 +96,7 @@ def unroll_loop(op: Op, b: Builder) -> list[Value]:
     limit = _known(b, trips) if trips else MAX_ITERATIONS + 1
     going = _known(b, condition) if condition else True
     scans: list[list[Value]] = []
+    require_unrollable(op, b)
     while going and limit is not None and len(scans) < min(limit, MAX_ITERATIONS + 1):
         again, *results = _iteration(b, op.attr("body"), len(scans), state)
         going, state = again.scalar, results[: len(state)]
@@ -116,6 +117,7 @@ def unroll_bounded_loop(op: Op, b: Builder) -> list[Value] | None:
     if (limit := int(b.range(trips).high)) > MAX_ITERATIONS:
         raise Declined(f"it may run more than {MAX_ITERATIONS} times", b.range_hint(trips))
     _require_harmless(op, [body])
+    require_unrollable(op, b)
     going = b.reshape(condition, ()) if condition else b.constant(True, BOOL)
     for number in range(limit):
         going = b.op("And", going, b.op("Less", number, b.reshape(trips, ())))
@@ -134,6 +136,7 @@ def unroll_batched_scan(op: Op, b: Builder) -> list[Value] | None:
     count, b.faithful = op.attr("num_scan_inputs"), True
     batch, length = static(op.operands[-1].shape[:2])
     _check_count(op, batch * length)
+    require_unrollable(op, b)
     items = []
     for item in zip(*(_unstacked(b, each, 0) for each in op.operands), strict=True):
         pairs = zip(item[-count:], op.attr("directions") or [0] * count, strict=True)
@@ -152,6 +155,7 @@ def unroll_scan(op: Op, b: Builder) -> list[Value] | None:
     count, b.faithful = op.attr("num_scan_inputs"), True
     state, scanned = op.operands[:-count], op.operands[-count:]
     columns = []
+    require_unrollable(op, b)
     for i, value in enumerate(scanned):
         axis = normal_axis((op.attr("scan_input_axes") or [0] * count)[i], value.rank)
         (length,) = static([value.shape[axis]])

@@ -8,6 +8,7 @@ from onnxlower.backend import Cause
 from onnxlower.ir import BOOL, Declined, Op, Value, ops, parameter_operand, require, static
 
 from ..engine import Builder, rule
+from . import bounded
 from .tables import MAX_TABLE, index_table
 
 
@@ -34,7 +35,7 @@ def range_as_table(op: Op, b: Builder) -> Value:
     dtype = start.dtype
     if dtype.is_float:
         b.rounds()
-    return b.add(b.mul(b.cast(index_table(b, np.arange(length)), dtype), step), start)
+    return b.add(b.mul(b.cast(index_table(b, bounded.arange(length)), dtype), step), start)
 
 
 @rule("Dropout(x, ...)", mends=Cause, ignores="ratio seed")

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import math
 
-import numpy as np
-
 from onnxlower.backend import Cause
 from onnxlower.ir import Op, Value, axis_of, static
 
 from ..engine import Builder, rule
+from . import bounded
 
 _OF_NOTHING = {
     **dict.fromkeys(("ReduceSum", "ReduceL1", "ReduceL2", "ReduceSumSquare"), 0.0),
@@ -29,7 +28,7 @@ def empty_results(op: Op, b: Builder) -> list[Value | None] | None:
     if not op.results or not all(map(_is_empty, op.results)):
         return None
     b.like(op, *op.inputs)  # no setting can matter
-    return [each and b.constant(np.zeros(static(each.shape)), each.dtype) for each in op.outputs]
+    return [each and b.constant(bounded.zeros(static(each.shape)), each.dtype) for each in op.outputs]
 
 
 @rule(*_OF_NOTHING, mends=Cause, ignores="axes noop_with_empty_axes")

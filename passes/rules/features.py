@@ -27,6 +27,7 @@ from onnxlower.ir import (
 )
 
 from ..engine import Builder, rule
+from . import bounded
 from .facts import delicate, flag
 from .retyping import truncated
 from .tables import gathered, require_room, with_axis
@@ -130,7 +131,11 @@ def listed(op: Op, *names: str) -> Array:
     """The first of these attributes that is there, whether it is a list or a tensor."""
     found = [item for name in names if (item := op.attr(name)) not in (None, ())]
     return (
-        np.zeros(0) if not found else found[0].array() if isinstance(found[0], Tensor) else np.array(found[0])
+        bounded.zeros(0)
+        if not found
+        else found[0].array()
+        if isinstance(found[0], Tensor)
+        else np.array(found[0])
     )
 
 
@@ -153,7 +158,10 @@ def label_encoder_as_lookup(op: Op, x: Value, b: Builder) -> Value:
         "in this version, runtimes disagree on a NaN as a key",
     )
     found = b.reduce(
-        "ReduceMax", b.mul(b.cast(_matches(b, x, keys), FLOAT), np.arange(len(keys)) + 1), [-1], keep=False
+        "ReduceMax",
+        b.mul(b.cast(_matches(b, x, keys), FLOAT), bounded.arange(len(keys)) + 1),
+        [-1],
+        keep=False,
     )
     return b.op("Gather", b.constant([*default, *values], dtype), b.cast(found, INT32))
 
@@ -173,7 +181,11 @@ def n_grams_by_comparing(op: Op, x: Value, mode: str, b: Builder) -> Value:
         require(len(np.unique(grams, axis=0)) == len(grams), "an n-gram is in the pool twice")
         steps = range(1, 2 + min(skips, length) * (size > 1)) if shortest <= size <= longest else ()
         runs = np.array(
-            [np.arange(size) * step + first for step in steps for first in range(length - (size - 1) * step)]
+            [
+                bounded.arange(size) * step + first
+                for step in steps
+                for first in range(length - (size - 1) * step)
+            ]
         )
         if len(runs) and len(grams):
             require_room(rows.shape[0], runs.size, len(grams))
@@ -181,8 +193,8 @@ def n_grams_by_comparing(op: Op, x: Value, mode: str, b: Builder) -> Value:
             parts.append(b.reduce("ReduceSum", b.reduce("ReduceMin", same, [3], keep=False), [1], keep=False))
         elif len(grams):
             parts.append(b.expand(b.constant(0, FLOAT), (rows.shape[0], len(grams))))
-    sources = np.full(max(targets) + 1, len(targets))
-    sources[targets] = np.arange(len(targets))
+    sources = bounded.full(max(targets) + 1, len(targets))
+    sources[targets] = bounded.arange(len(targets))
     counts = gathered(b, b.op("Pad", b.concat(parts, 1), pads=[0, 0, 0, 1]), sources, 1)
     counts, weights = b.op("Min", counts, 1) if mode == "IDF" else counts, op.attr("weights")
     if weights and mode != "TF":

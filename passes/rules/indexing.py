@@ -29,6 +29,7 @@ from onnxlower.ir import (
 )
 
 from ..engine import Builder, rule
+from . import bounded
 from .facts import BUT_LAYOUT, counted, delicate, flag
 from .layout.placement import around
 from .tables import MAX_TABLE, gathered, moved, require_room, require_table, with_axis
@@ -206,7 +207,7 @@ def one_hot_as_comparison(op: Op, b: Builder) -> Value:
     require(b.range(indices).integral, "runtimes disagree on an index that has a fraction")
     count, axis = int(depth.scalar), normal_axis(op.attr("axis"), indices.rank + 1)
     whole = b.cast(b.reshape(indices, (*indices.shape[:axis], 1, *indices.shape[axis:])), INT64)
-    positions = np.arange(count).reshape(-1, *[1] * (indices.rank - axis))
+    positions = bounded.arange(count).reshape(-1, *[1] * (indices.rank - axis))
     hit = b.op("Equal", whole, positions)
     if b.range(indices).low < 0:  # runtimes count from the end in opset 9 too
         hit = b.op("Or", hit, b.op("Equal", whole, positions - count))
@@ -268,10 +269,10 @@ def gather_as_product(op: Op, data: Value, indices: Value, b: Builder) -> Value 
     require_room(size, count)
     places = b.reshape(valid_positions(b, indices, size), (count,))
     if before == 1:
-        hits = flag(b, "Equal", with_axis(b, places, 1), np.arange(size), data.dtype)
+        hits = flag(b, "Equal", with_axis(b, places, 1), bounded.arange(size), data.dtype)
         return b.reshape(b.op("MatMul", hits, b.reshape(data, (size, after))), op.output.shape)
     rows = b.transpose(b.reshape(data, (before, size, after)), (0, 2, 1))
-    made = b.op("MatMul", rows, flag(b, "Equal", places, np.arange(size)[:, None], data.dtype))
+    made = b.op("MatMul", rows, flag(b, "Equal", places, bounded.arange(size)[:, None], data.dtype))
     return b.reshape(b.transpose(made, (0, 2, 1)), op.output.shape)
 
 

@@ -30,6 +30,7 @@ from onnxlower.ir import (
 )
 
 from ..engine import Builder, rule
+from . import bounded
 from .facts import LACKED, counted, delicate, objects_to
 from .layout.placement import around
 from .tables import MAX_TABLE, along, gathered, index_table, require_table
@@ -41,7 +42,9 @@ def triangle_as_mask(op: Op, b: Builder) -> Value:
     rows, columns = static(op.input.shape[-2:])
     if rows * columns > 1 << 26:
         raise Declined("its mask would be too large")
-    mask = (np.triu if op.attr("upper") else np.tril)(np.ones((rows, columns), bool), parameter(op, "k", 0))
+    mask = (np.triu if op.attr("upper") else np.tril)(
+        bounded.ones((rows, columns), bool), parameter(op, "k", 0)
+    )
     return b.op("Where", b.constant(mask), op.input, 0)
 
 
@@ -54,7 +57,7 @@ def expand_as_product(op: Op, b: Builder) -> Value | None:
     ]
     if x.dtype not in PLAIN or math.prod(ones) > MAX_TABLE:
         return None
-    return b.op("And" if x.dtype is BOOL else "Mul", x, np.ones(ones))
+    return b.op("And" if x.dtype is BOOL else "Mul", x, bounded.ones(ones))
 
 
 @rule("Tile", mends=Cause)
@@ -137,7 +140,7 @@ def pad_as_concat(op: Op, b: Builder) -> Value:
             ]
             x = b.concat([part for part in (ends[0], x, ends[1]) if part], axis)
         else:
-            positions = np.pad(np.arange(static([x.shape[axis]])[0]), (before, after), mode)
+            positions = np.pad(bounded.arange(static([x.shape[axis]])[0]), (before, after), mode)
             x = gathered(b, x, positions, axis)
     return x
 
@@ -179,7 +182,7 @@ def expand_as_gather(op: Op, b: Builder) -> Value:
     x = b.reshape(op.input, padded(op.input.shape, op.output.rank))
     for axis, size in _grown_axes(op):
         require_table(size)
-        x = gathered(b, x, np.zeros(size, int), axis)
+        x = gathered(b, x, bounded.zeros(size, int), axis)
     return x
 
 
@@ -222,7 +225,7 @@ def concat_as_choices(op: Op, b: Builder) -> Value:
     """Gather each part to the whole length, and choose by position."""
     axis, spans = axis_of(op), _spans(op)
     require_table(spans[-1][2])
-    places, result = np.arange(spans[-1][2]), None
+    places, result = bounded.arange(spans[-1][2]), None
     for part, start, end in spans:
         wide = gathered(b, part, np.clip(places - start, 0, end - start - 1), axis)
         result = b.op("Where", along(places < start, axis, part.rank), result, wide) if result else wide
@@ -310,7 +313,7 @@ def transpose_as_gather(op: Op, b: Builder) -> Value:
     first, last = moving[0], moving[-1]
     require_table(count := math.prod(shape[first : last + 1]))
     table = (
-        np.arange(count)
+        bounded.arange(count)
         .reshape(shape[first : last + 1])
         .transpose([a - first for a in perm[first : last + 1]])
     )
@@ -324,7 +327,7 @@ def reversal_as_gather(x: Value, lengths: Value, time: int, batch: int, b: Build
     """Within its length, step t reads step length - 1 - t."""
     (count,) = static([x.shape[time]])
     require(count and time + batch == 1, "it has no steps, or its axes are not the first two")
-    steps = along(np.arange(count), time, x.rank)
+    steps = along(bounded.arange(count), time, x.rank)
     ends = b.reshape(lengths, [x.shape[batch] if axis == batch else 1 for axis in range(x.rank)])
     ends = counted(b, b.cast(b.op("Clip", ends, min=0, max=count), INT32), 0, count)
     sources = b.op("Where", b.op("Less", steps, ends), b.sub(ends, steps + 1), b.constant(steps, INT32))

@@ -6,12 +6,11 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import numpy as np
-
 from onnxlower.backend import Cause
 from onnxlower.ir import DOUBLE, Op, Value, axis_of, ops, product, require, softmax_axes, static
 
 from ..engine import Builder, rule
+from . import bounded
 from .facts import not_negative
 from .precision import is_half, smallest_normal, wide_enough, widened
 
@@ -106,7 +105,7 @@ def group_norm_as_instance_norm(
     grouped = b.reshape(x, (x.shape[0], groups, channels // groups, product(x.shape[2:])))
     if op.kind.version < 21 and scale.shape == (groups,):
         return b.reshape(b.op("InstanceNormalization", grouped, scale, bias, epsilon=epsilon), x.shape)
-    y = b.op("InstanceNormalization", grouped, np.ones(groups), np.zeros(groups), epsilon=epsilon)
+    y = b.op("InstanceNormalization", grouped, bounded.ones(groups), bounded.zeros(groups), epsilon=epsilon)
     return b.add(b.mul(b.reshape(y, x.shape), _per_channel(b, scale, x)), _per_channel(b, bias, x))
 
 
@@ -182,7 +181,7 @@ def hardmax_as_comparison(op: Op, x: Value, b: Builder) -> Value:
     require(0 not in x.shape, "the tensor is empty")
     (length,) = static([product(x.shape[axis] for axis in axes)])
     rows = b.reshape(x, (product(x.shape[: axes[0]]), length, product(x.shape[axes[-1] + 1 :])))
-    hit = b.op("Equal", b.op("ArgMax", rows, axis=1), np.arange(length).reshape(1, -1, 1))
+    hit = b.op("Equal", b.op("ArgMax", rows, axis=1), bounded.arange(length).reshape(1, -1, 1))
     return b.reshape(b.cast(hit, x.dtype), x.shape)
 
 

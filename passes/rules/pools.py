@@ -10,6 +10,7 @@ from onnxlower.backend import Cause
 from onnxlower.ir import INT32, INT64, Array, Op, Trait, Value, Window, ops, product, require, static
 
 from ..engine import Builder, rule
+from . import bounded
 from .facts import BUT_LAYOUT, counted, delicate, flag, not_negative, objects_to
 from .indexing import valid_positions
 from .precision import wide_enough
@@ -88,7 +89,7 @@ def _covered(op: Op) -> Window:
 
 def _counts(op: Op, with_pads: bool) -> Array:
     """How many taps of each window are in the image, or in that and its stated padding."""
-    found, counts = ops.windows.window(op), np.ones(())
+    found, counts = ops.windows.window(op), bounded.ones(())
     rows = zip(
         taps_of(found, static(op.output.shape[2:])),
         static(op.input.shape[2:]),
@@ -191,7 +192,7 @@ def max_pool_positions(op: Op, x: Value, b: Builder) -> list[Value] | None:
     tables, space, (batch, channels) = _inside(op), static(x.shape[2:]), static(x.shape[:2])
     columns = keys = patches(b, x, tables)
     if b.range(x).may_be_nan:  # a scan that starts at a NaN never leaves it, and passes over any other
-        instead = np.where(np.arange(static(columns.shape)[2]), -math.inf, math.inf)[:, None]
+        instead = np.where(bounded.arange(static(columns.shape)[2]), -math.inf, math.inf)[:, None]
         keys = b.op("Where", b.op("Equal", columns, columns), columns, instead)
     best, last, first = b.reduce("ReduceMax", keys, [2]), math.prod(space) - 1, b.slice(columns, 2, 0, 1)
     hit = flag(b, "Equal", keys, best, b.real if last <= b.real.exact_bounds[1] else INT64)
@@ -200,9 +201,9 @@ def max_pool_positions(op: Op, x: Value, b: Builder) -> list[Value] | None:
     places = b.cast(b.sub(last, from_the_end), INT64)
     if op.attr("storage_order"):
         require_table(last + 1)
-        by_columns = b.constant(np.arange(last + 1).reshape(space[::-1]).T.reshape(-1), INT64)
+        by_columns = b.constant(bounded.arange(last + 1).reshape(space[::-1]).T.reshape(-1), INT64)
         places = b.op("Gather", by_columns, b.cast(places, INT32))
-    places = b.add(places, np.arange(batch * channels).reshape(batch, channels, 1) * (last + 1))
+    places = b.add(places, bounded.arange(batch * channels).reshape(batch, channels, 1) * (last + 1))
     return [b.reshape(each, op.output.shape) for each in (best, places)]
 
 
@@ -230,9 +231,9 @@ def unpool_by_comparing(op: Op, x: Value, places: Value, b: Builder) -> Value:
         )
     tables, plane = _covering_windows(pool), math.prod(shape[2:])
     require_table(plane)
-    local = b.sub(places, along(np.arange(shape[0] * shape[1]).reshape(shape[:2]) * plane, 1, x.rank))
+    local = b.sub(places, along(bounded.arange(shape[0] * shape[1]).reshape(shape[:2]) * plane, 1, x.rank))
     named, values = (patches(b, each, tables) for each in (counted(b, local, 0, plane - 1), x))
-    hit, result = b.op("Equal", named, np.arange(plane)), b.constant(0, x.dtype)
+    hit, result = b.op("Equal", named, bounded.arange(plane)), b.constant(0, x.dtype)
     for turn in range(static(hit.shape)[2]):
         result = b.op("Where", b.slice(hit, 2, turn, turn + 1), b.slice(values, 2, turn, turn + 1), result)
     return b.reshape(result, shape)
@@ -244,7 +245,7 @@ def average_pool_as_conv(op: Op, x: Value, b: Builder) -> Value:
     found, (channels,) = _covered(op), static(x.shape[1:2])
     require_table(channels * (taps := math.prod(found.kernel)), "weights")
     settings = {"strides": found.strides, "dilations": found.dilations, "pads": found.pads}
-    mean = b.op("Conv", x, np.full((channels, 1, *found.kernel), 1 / taps), group=channels, **settings)
+    mean = b.op("Conv", x, bounded.full((channels, 1, *found.kernel), 1 / taps), group=channels, **settings)
     for axis, size in enumerate(static(op.output.shape[2:]), 2):
         mean = b.slice(mean, axis, 0, size)
     return _as_mean_of(b, op, mean, taps)

@@ -5,12 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import partial, reduce
 
-import numpy as np
-
 from onnxlower.backend import Cause
 from onnxlower.ir import INT32, Declined, Dim, Op, Value, broadcast, ops, product, require, static
 
 from ..engine import Builder, rule
+from . import bounded
 from .facts import flag
 from .layout.placement import layout_of
 from .precision import rounds_floats, widened
@@ -295,7 +294,7 @@ def _eliminated(b: Builder, matrices: Value) -> tuple[Value, Value]:
     count, size, _ = static(matrices.shape)
     place = b.op("ArgMax", b.op("Abs", b.slice(matrices, 2, 0, 1)), axis=1)
     row = b.op("GatherElements", matrices, b.expand(b.cast(place, INT32), (count, 1, size)), axis=1)
-    swapped = b.op("Equal", place, np.arange(1, size)[:, None])
+    swapped = b.op("Equal", place, bounded.arange(1, size)[:, None])
     rest = b.op("Where", swapped, b.slice(matrices, 1, 0, 1), b.slice(matrices, 1, 1, size))
     pivot = b.slice(row, 2, 0, 1)
     factors = b.div(b.slice(rest, 2, 0, 1), b.add(pivot, flag(b, "Equal", pivot, 0, pivot.dtype)))

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import math
 
-import numpy as np
-
 from onnxlower.backend import Cause
 from onnxlower.ir import (
     FLOAT,
@@ -28,6 +26,7 @@ from onnxlower.ir import (
 )
 
 from ..engine import Builder, rule
+from . import bounded
 from .facts import counted, delicate, flag
 from .precision import is_half
 from .simplify.identities import uniform
@@ -44,7 +43,9 @@ def _per_element(op: Op, b: Builder, per_group: Value) -> Value:
     require(scale.is_float and not op.attr("precision"), "it divides in a precision of its own")
     real = b.cast(per_group, b.real if scale.bits <= 32 else scale)
     if (blocks := op.attr("block_size")) and product(per_group.shape) != 1:
-        return gathered(b, real, np.arange(static([op.input.shape[axis_of(op)]])[0]) // blocks, axis_of(op))
+        return gathered(
+            b, real, bounded.arange(static([op.input.shape[axis_of(op)]])[0]) // blocks, axis_of(op)
+        )
     axis = quantized_axis(op)
     return b.reshape(real, [per_group.shape[0] if each == axis else 1 for each in range(rank)])
 

@@ -10,6 +10,7 @@ from onnxlower.backend import Cause
 from onnxlower.ir import FLOAT, INT8, INT32, UINT8, Op, Value, quantized_axis, require, static
 
 from ..engine import Builder, rule
+from . import bounded
 from .integer_products import is_refused
 from .simplify.identities import uniform
 
@@ -25,7 +26,7 @@ def _scaling(b: Builder, quantizer: Op, axis: int | None = None) -> list[Value]:
         quantized_axis(quantizer) in (None, axis), "its scale varies along another axis than the integer op's"
     )
     scale = quantizer.operands[1]
-    return [scale, quantizer.optional(2) or b.constant(np.zeros(static(scale.shape)), steps.dtype)]
+    return [scale, quantizer.optional(2) or b.constant(bounded.zeros(static(scale.shape)), steps.dtype)]
 
 
 def _integer_bias(b: Builder, bias: Value | None, scales: Sequence[Value]) -> list[Value]:

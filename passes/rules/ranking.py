@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import math
 
-import numpy as np
-
 from onnxlower.backend import Cause
 from onnxlower.ir import INT32, INT64, DType, Op, Value, axis_of, product, require, static
 
 from ..engine import Builder, rule
+from . import bounded
 from .extremes import in_reverse_order
 from .facts import choice, counted, delicate, flag, without_nan
 from .tables import along, gathered, moved, require_room, require_table, with_axis
@@ -43,7 +42,7 @@ def position_by_comparing(op: Op, b: Builder) -> Value:
     (length,) = static(x.shape[axis : axis + 1])
     hit = flag(b, "Equal", x, b.reduce(f"Reduce{op.code[3:]}", x, [axis]), _counter(b, length))
     require_table(length)
-    ranks = along(np.arange(length)[:: 1 if last else -1], axis, x.rank)
+    ranks = along(bounded.arange(length)[:: 1 if last else -1], axis, x.rank)
     best = b.reduce("ReduceMax", b.mul(hit, ranks), [axis], bool(op.attr("keepdims")))
     return b.carries(best if last else b.sub(length - 1, best), op.output)
 
@@ -73,14 +72,16 @@ def _ranks(b: Builder, keys: Value, turns: Value, length: int) -> Value:
 def _order_by_pairs(b: Builder, keys: Value, turns: Value, length: int, count: int) -> Value:
     dtype = turns.dtype
     require_room(keys.shape[0], length, length)
-    hit = flag(b, "Equal", with_axis(b, _ranks(b, keys, turns, length), 1), np.arange(count)[:, None], dtype)
-    return b.reduce("ReduceSum", b.mul(hit, np.arange(length)), [2], keep=False)
+    hit = flag(
+        b, "Equal", with_axis(b, _ranks(b, keys, turns, length), 1), bounded.arange(count)[:, None], dtype
+    )
+    return b.reduce("ReduceSum", b.mul(hit, bounded.arange(length)), [2], keep=False)
 
 
 def _order_by_network(b: Builder, keys: Value, turns: Value, length: int, count: int) -> Value:
     """A bitonic sort. In each stage, every element is compared with one partner and one of the two stays."""
     stages = (length - 1).bit_length()
-    places, lowest = np.arange(1 << stages), b.range(keys).low
+    places, lowest = bounded.arange(1 << stages), b.range(keys).low
     require_table(places.size)
     keys = b.op("Pad", keys, pads=[0, 0, 0, places.size - length], value=lowest)
     order = b.op("Pad", turns, pads=[0, 0, 0, places.size - length], value=2 * length)
@@ -108,7 +109,9 @@ def top_by_sorting(op: Op, x: Value, b: Builder) -> list[Value]:
     require(count, "it picks nothing")
     flat = b.reshape(rows, (product(rows.shape[:-1]), length))
     keys, largest = without_nan(b, flat, math.inf), op.attr("largest", 1)
-    turns = b.constant(np.arange(length)[None], _counter(b, 2 * length))  # of equal keys, the lower turn wins
+    turns = b.constant(
+        bounded.arange(length)[None], _counter(b, 2 * length)
+    )  # of equal keys, the lower turn wins
     if keys is not flat:  # a NaN counts as above infinity
         turns = b.add(
             turns, choice(b, b.op("Equal", flat, flat), length * largest, length * (1 - largest), turns.dtype)

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 
-import numpy as np
-
 from onnxlower.backend import Cause
 from onnxlower.ir import Declined, Op, Trait, Value, ops, static
 
+from ..analysis.unrolling import MAX_STEPS
 from ..engine import Builder, rule
+from . import bounded
 from .simplify.identities import uniform
+from .tables import require_unrollable
 
-MAX_STEPS = 4096
 Activation = Callable[[Value], Value]
 # The parameters that each activation consumes.
 _PARAMETERS = {
@@ -58,7 +58,7 @@ class _Cell:
             self.bias, recurrent = b.split(self.own(given), 0, [width, width])
             if op.attr("linear_before_reset"):  # this part is scaled by the reset gate
                 early, self.late_bias = b.split(recurrent, 0, [2 * self.hidden, self.hidden])
-                recurrent = b.concat([early, b.constant(np.zeros(self.hidden), early.dtype)], 0)
+                recurrent = b.concat([early, b.constant(bounded.zeros(self.hidden), early.dtype)], 0)
             self.bias = b.add(self.bias, recurrent)
         peepholes = op.optional(7)
         self.peepholes = b.split(self.own(peepholes), 0, [self.hidden] * 3) if peepholes else None
@@ -118,6 +118,7 @@ def unroll_recurrence(op: Op, b: Builder) -> list[Value | None]:
     steps, batch, width = static(x.shape)
     if not 0 < steps <= MAX_STEPS or not batch:
         raise Declined(f"it has {steps} steps, and at most {MAX_STEPS} are unrolled")
+    require_unrollable(op, b)
     backwards = ops.recurrent.DIRECTIONS[op.attr("direction")]
     activations = list(_activations(op, b, len(backwards)))
     count = len(activations) // len(backwards)
@@ -131,7 +132,7 @@ def unroll_recurrence(op: Op, b: Builder) -> list[Value | None]:
         state = [
             cell.own(b.transpose(given, (1, 0, 2)) if batch_first else given)
             if given
-            else b.constant(np.zeros((batch, cell.hidden)), x.dtype)
+            else b.constant(bounded.zeros((batch, cell.hidden)), x.dtype)
             for given in map(op.optional, (5, 6) if op.code == "LSTM" else (5,))
         ]
         outputs = {}

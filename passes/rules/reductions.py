@@ -12,6 +12,7 @@ from onnxlower.backend import Cause
 from onnxlower.ir import Declined, Op, Trait, Value, axis_of, product, reduced_axes, require, static
 
 from ..engine import Builder, rule
+from . import bounded
 from .extremes import OPPOSITE, in_reverse_order
 from .facts import LACKED, objects_to
 from .layout.placement import around
@@ -154,7 +155,7 @@ def sum_as_product_with_ones(op: Op, b: Builder) -> Value | None:
     """A matrix product with a column of ones."""
     if not op.input.dtype.is_float:
         return None
-    return b.reshape(b.op("MatMul", _last(b, op), np.ones((_count(op), 1))), op.output.shape)
+    return b.reshape(b.op("MatMul", _last(b, op), bounded.ones((_count(op), 1))), op.output.shape)
 
 
 @rule("ReduceProd", "ReduceMax", "ReduceMin", "ReduceSum", last_resort=True, within=2)
@@ -184,7 +185,7 @@ def cumulative_sum_as_product(op: Op, b: Builder) -> Value | None:
     b.require_finite(x)
     if not b.range(op.output).fits(x.dtype):
         b.rounds()
-    triangle = np.triu(np.ones((length, length)), op.attr("exclusive"))
+    triangle = np.triu(bounded.ones((length, length)), op.attr("exclusive"))
     rows = b.transpose(b.reshape(x, (before, length, after)), (0, 2, 1))
     sums = b.op("MatMul", rows, triangle.T if op.attr("reverse") else triangle)
     return b.reshape(b.transpose(sums, (0, 2, 1)), x.shape)

@@ -12,6 +12,7 @@ from onnxlower.backend import Cause
 from onnxlower.ir import Array, Op, Value, ops, parameter, require, static
 
 from ..engine import Builder, rule
+from . import bounded
 from .layout.spatial import plain_factors, resized_like
 from .tables import along, gathered, moved, require_table
 
@@ -83,7 +84,7 @@ def _transformation(op: Op) -> str:
 def _coordinates(op: Op, axis: _Axis) -> Array:
     """Where each element of the result lies in the operand."""
     (size, count, scale, (start, end)), mode = axis, _transformation(op)
-    x, half, last = np.arange(count, dtype=np.float32), np.float32(0.5), np.float32(size - 1)
+    x, half, last = bounded.arange(count, dtype=np.float32), np.float32(0.5), np.float32(size - 1)
     if mode == "tf_crop_and_resize":
         return (
             start * last + x * (end - start) * last / np.float32(count - 1)
@@ -128,7 +129,7 @@ def _taps(op: Op, axis: _Axis) -> tuple[Array, Array]:
     stretch = min(float(axis.scale), 1) if op.attr("antialias") else 1
     reach = math.ceil((1 + cubic) / stretch)
     require_table(2 * reach * axis.length)
-    places = np.floor(x).astype(int) + np.arange(1 - reach, reach + 1)[:, None]
+    places = np.floor(x).astype(int) + bounded.arange(1 - reach, reach + 1)[:, None]
     distance = np.abs(places - x) * stretch
     weights = _cubic_weights(distance, op.attr("cubic_coeff_a")) if cubic else np.maximum(1 - distance, 0)
     if op.attr("exclude_outside") and (cubic or op.attr("antialias")):
@@ -146,7 +147,7 @@ def _resized(op: Op, b: Builder, along_axis: Callable[[Value, int, _Axis], Value
         )
     # Shrinking first leaves less to enlarge.
     for number, axis in sorted(enumerate(axes), key=lambda each: each[1].length / each[1].size):
-        if not np.array_equal(_coordinates(op, axis), np.arange(axis.size)):
+        if not np.array_equal(_coordinates(op, axis), bounded.arange(axis.size)):
             x = along_axis(x, number, axis)
     for number, axis in enumerate(axes) if crops else ():
         if (outside := (_coordinates(op, axis) < 0) | (_coordinates(op, axis) > axis.size - 1)).any():
@@ -192,8 +193,8 @@ def interpolation_as_products(op: Op, b: Builder) -> Value | None:
     def interpolated(x: Value, number: int, axis: _Axis) -> Value:
         require_table(axis.size * axis.length)
         places, weights = _taps(op, axis)
-        matrix = np.zeros((axis.size, axis.length))
-        np.add.at(matrix, (places, np.arange(axis.length)), weights)
+        matrix = bounded.zeros((axis.size, axis.length))
+        np.add.at(matrix, (places, bounded.arange(axis.length)), weights)
         return moved(b, b.op("MatMul", moved(b, x, number, -1), matrix), -1, number)
 
     if not _interpolates(op):

@@ -12,6 +12,7 @@ from onnxlower.backend import Cause
 from onnxlower.ir import INT32, Array, Declined, Dim, Op, Range, Value, ops, product, require, static
 
 from ..engine import Builder, rule
+from . import bounded
 from .convolutions import weighed
 from .facts import as_position, counted, delicate, flag, proved
 from .indexing import valid_positions
@@ -43,7 +44,7 @@ def _interpolating(b: Builder, x: Value, mode: str, low: int, high: int) -> _Tap
     if mode == "nearest":
         return _Taps(with_axis(b, as_position(b, b.op("Round", x), low, high), 0), None)
     below = b.op("Floor", x)
-    t, offsets = b.sub(x, below), np.arange(-1, 3) if mode == "cubic" else np.arange(2)
+    t, offsets = b.sub(x, below), bounded.arange(-1, 3) if mode == "cubic" else bounded.arange(2)
     t = proved(b, t, Range(0, 1, may_be_nan=b.range(x).may_be_nan))
     if mode == "cubic":
         a = _CUBIC_A  # each row has one power of t, for the four taps
@@ -101,7 +102,7 @@ def _sampled(b: Builder, image: Value, items: Value, axes: Sequence[_Taps]) -> V
 
 
 def _each_item(b: Builder, count: Dim, rank: int) -> Value:
-    return b.constant(along(np.arange(static([count])[0]), 0, rank), INT32)
+    return b.constant(along(bounded.arange(static([count])[0]), 0, rank), INT32)
 
 
 def _precise(b: Builder, positions: Value) -> Value:
@@ -274,13 +275,13 @@ def roi_pool_as_masks(op: Op, image: Value, boxes: Value, scale: float, b: Build
     for axis, (start, end) in enumerate(((corners[1], corners[3]), (corners[0], corners[2]))):
         width, bins = (
             b.div(b.op("Max", b.add(b.sub(end, start), 1), 1), counts[axis]),
-            np.arange(counts[axis]),
+            bounded.arange(counts[axis]),
         )
         first, last = (
             with_axis(b, b.add(b.op(code, b.mul(width, bins + n)), start), 2)
             for n, code in enumerate(("Floor", "Ceil"))
         )
-        places = np.arange(space[axis])
+        places = bounded.arange(space[axis])
         inside = b.op("And", b.op("LessOrEqual", first, places), b.op("Less", places, last))
         mask = b.reshape(inside, (regions, 1, *[1] * axis, counts[axis], space[axis], *[1] * (1 - axis)))
         x = b.reduce(

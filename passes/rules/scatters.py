@@ -24,6 +24,7 @@ from onnxlower.ir import (
 )
 
 from ..engine import Builder, rule
+from . import bounded
 from .facts import counted, delicate
 from .indexing import row_positions, valid_positions
 from .tables import along, index_table, moved, require_room, require_table, with_axis
@@ -54,9 +55,9 @@ def constant_scatter_as_gather(op: Op, b: Builder) -> Value | None:
     )
     require(index, "its index tuples are empty")
     require_table(count)
-    sources = np.arange(count).reshape(shape)
+    sources = bounded.arange(count).reshape(shape)
     try:
-        sources[tuple(index)] = count + np.arange(math.prod(written)).reshape(written)
+        sources[tuple(index)] = count + bounded.arange(math.prod(written)).reshape(written)
     except IndexError:
         raise Declined("an index is out of range") from None
     both = b.concat([b.reshape(data, (count, row)), b.reshape(updates, (math.prod(written), row))], 0)
@@ -72,7 +73,7 @@ def _hits(b: Builder, places: Value, size: int) -> Value:
     """(batch, size, updates): whether each update goes to each place."""
     require_table(size)
     require_room(*places.shape, size)
-    return b.op("Equal", with_axis(b, places, 1), np.arange(size)[:, None])
+    return b.op("Equal", with_axis(b, places, 1), bounded.arange(size)[:, None])
 
 
 def scattered(b: Builder, data: Value, places: Value, updates: Value, reduction: str = "none") -> Value:
@@ -81,8 +82,8 @@ def scattered(b: Builder, data: Value, places: Value, updates: Value, reduction:
     hits = _hits(b, places, size)
     if reduction == "none":
         dtype = b.real if size + count <= b.real.exact_bounds[1] else INT32
-        last = b.reduce("ReduceMax", b.mul(b.cast(hits, dtype), size + np.arange(count)), [2])
-        sources = b.cast(b.op("Max", last, np.arange(size)[:, None]), INT32)
+        last = b.reduce("ReduceMax", b.mul(b.cast(hits, dtype), size + bounded.arange(count)), [2])
+        sources = b.cast(b.op("Max", last, bounded.arange(size)[:, None]), INT32)
         both = b.concat([data, updates], 1)
         if batch == 1:
             return b.op("Gather", both, b.reshape(sources, (size,)), axis=1)
@@ -148,7 +149,7 @@ def written_from(
     size, count = static([cache.shape[axis], update.shape[axis]])
     starts = counted(b, b.cast(b.op("Clip", starts, min=0, max=size), INT32), 0, size)
     offsets = b.sub(
-        along(np.arange(size), axis, cache.rank),
+        along(bounded.arange(size), axis, cache.rank),
         b.reshape(starts, (product(starts.shape), *[1] * (cache.rank - 1))),
     )
     offsets = b.op("Mod", offsets, size) if circular else offsets

@@ -10,6 +10,7 @@ from onnxlower.backend import Cause
 from onnxlower.ir import Array, Op, Value, ops, parameter, product, require, static
 
 from ..engine import Builder, rule
+from . import bounded
 from .precision import widened
 from .tables import gathered, moved, require_table, with_axis
 
@@ -29,7 +30,9 @@ def _real_matrix(matrix: Array, parts: int) -> Array:
 
 def _transform_matrix(samples: int, bins: int, length: int, parts: int, inverse: bool = False) -> Array:
     require_table(samples * bins * parts * 2)
-    return _real_matrix(_turns(np.outer(np.arange(samples), np.arange(bins)), length, inverse), parts)
+    return _real_matrix(
+        _turns(np.outer(bounded.arange(samples), bounded.arange(bins)), length, inverse), parts
+    )
 
 
 def _factored(b: Builder, x: Value, length: int, inverse: bool) -> Value:
@@ -48,7 +51,7 @@ def _factored(b: Builder, x: Value, length: int, inverse: bool) -> Value:
     second = length // first
     inner, turns = (
         across(x, first, second),
-        _turns(np.outer(np.arange(second), np.arange(first)), length, inverse),
+        _turns(np.outer(bounded.arange(second), bounded.arange(first)), length, inverse),
     )
     real, imaginary = b.split(inner, 3, [1, 1])
     turned = b.add(
@@ -76,7 +79,7 @@ def fourier_as_products(op: Op, x: Value, b: Builder) -> Value:
     rows = moved(b, widened(b, x), axis, -2)
     signal = b.reshape(rows, (product(rows.shape[:-2]), *rows.shape[-2:]))
     if inverse and onesided:  # the other half is the mirror image, so all but the ends count twice
-        places = np.arange(length // 2 + 1)
+        places = bounded.arange(length // 2 + 1)
         signal = b.mul(_fitted(b, signal, len(places)), np.where(2 * places % length, 2, 1)[:, None])
     made = b.slice(_factored(b, _fitted(b, signal, length), length, inverse), 1, 0, bins)
     made = b.slice(b.div(made, length) if inverse else made, 2, 0, static(op.output.shape[-1:])[0])
@@ -106,7 +109,7 @@ def spectrogram_as_frames(op: Op, x: Value, window: Value | None, b: Builder) ->
     batch, frames, step, length, parts = _framing(op)
     require_table(frames * length)
     signal = b.reshape(widened(b, x), (batch, x.shape[1], parts))
-    cut = gathered(b, signal, np.arange(frames)[:, None] * step + np.arange(length), 1)
+    cut = gathered(b, signal, bounded.arange(frames)[:, None] * step + bounded.arange(length), 1)
     cut = b.mul(cut, with_axis(b, widened(b, window), 1)) if window else cut
     made = _factored(b, b.reshape(cut, (batch * frames, length, parts)), length, inverse=False)
     return b.cast(b.reshape(b.slice(made, 1, 0, static(op.output.shape[2:3])[0]), op.output.shape), x.dtype)

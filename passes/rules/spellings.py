@@ -10,6 +10,7 @@ from onnxlower.backend import Cause
 from onnxlower.ir import Op, Trait, Value, padded, parameter, parameter_operand, reduced_axes, static
 
 from ..engine import Builder, rule
+from . import bounded
 from .facts import objects_to
 
 
@@ -81,7 +82,7 @@ def bias_of_zeros(op: Op, b: Builder) -> list[Value] | None:
     if op.optional(2) or not any(each.role == op.kind.operand(2).role for each in b.refusals):
         return None
     shape = op.operands[1].shape if op.code == "LayerNormalization" else op.output.shape[1:2]
-    return b.like(op, *op.operands, b.constant(np.zeros(static(shape)), op.input.dtype))
+    return b.like(op, *op.operands, b.constant(bounded.zeros(static(shape)), op.input.dtype))
 
 
 @rule(Trait.REDUCES, mends=Cause.FORM)

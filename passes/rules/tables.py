@@ -7,13 +7,17 @@ from typing import Any
 
 import numpy as np
 
-from onnxlower.ir import INT32, INT64, Array, Dim, Value, require, static
+from onnxlower.ir import INT32, INT64, Array, Dim, Op, Value, require, static
 
+from ..analysis.unrolling import unrolled_size, unrolled_sizes
 from ..engine import Builder
+from . import bounded
 
 MAX_TABLE = 1 << 22
 MAX_PAIRS = 1 << 27
 MAX_BRANCHES = 64
+MAX_UNROLLED = 120_000
+_SHARES = 16  # such a model stays illegal anyway, so little time is spent on it
 
 
 def index_table(b: Builder, positions: Array) -> Value:
@@ -24,7 +28,7 @@ def index_table(b: Builder, positions: Array) -> Value:
 def gathered(b: Builder, x: Value, positions: Array, axis: int) -> Value:
     """The elements at constant positions along an axis."""
     axis, flat = axis % x.rank, positions.reshape(-1)
-    if isinstance(size := x.shape[axis], int) and np.array_equal(flat, np.arange(size)):
+    if isinstance(size := x.shape[axis], int) and np.array_equal(flat, bounded.arange(size)):
         return b.reshape(x, (*x.shape[:axis], *positions.shape, *x.shape[axis + 1 :]))
     return b.op("Gather", x, index_table(b, positions), axis=axis)
 
@@ -56,3 +60,13 @@ def moved(b: Builder, x: Value, source: int, destination: int) -> Value:
     perm = [axis for axis in range(x.rank) if axis != source % x.rank]
     perm.insert(destination % x.rank, source % x.rank)
     return b.transpose(x, perm)
+
+
+def require_unrollable(op: Op, b: Builder) -> None:
+    """If the model's loops and recurrences are too many ops together, each may take only its share."""
+    run, size = b.run, unrolled_size(op, lambda value: b.space.range(value)[:2])
+    if "unrolled" not in run.memo:
+        run.memo["unrolled"] = unrolled_sizes(run.original.graph, run.bounds)
+    sizes = run.memo["unrolled"]
+    limit = MAX_UNROLLED if sum(sizes) <= MAX_UNROLLED else MAX_UNROLLED // _SHARES // max(1, len(sizes))
+    require(size <= limit, f"unrolled, the model's loops would take more than {MAX_UNROLLED:,} ops")

@@ -18,6 +18,7 @@ from onnxlower.backend import Cause
 from onnxlower.ir import DOUBLE, FLOAT, INT32, Array, DType, Op, Value, ops, require, static
 
 from ..engine import Builder, rule
+from . import bounded
 from .facts import counted, delicate
 from .features import as_rows, listed
 from .predictors import labelled, transformed, two_classes
@@ -63,7 +64,7 @@ def _numbered_forest(op: Op, prefix: str) -> _Forest:
         return np.array([places.get(key, -1) for key in zip(owners, nodes, strict=True)], int)
 
     sides = [
-        np.where(numbered == _LEAF, np.arange(len(trees)), found(trees, op.attr(f"nodes_{side}nodeids")))
+        np.where(numbered == _LEAF, bounded.arange(len(trees)), found(trees, op.attr(f"nodes_{side}nodeids")))
         for side in ("true", "false")
     ]
     voters = found(op.attr(f"{prefix}_treeids", ()), op.attr(f"{prefix}_nodeids", ()))
@@ -84,7 +85,7 @@ def _flat_forest(op: Op) -> _Forest:
     modes, splits = listed(op, "nodes_modes").tolist(), listed(op, "nodes_splits").tolist()
     features, weights = list(op.attr("nodes_featureids")), listed(op, "leaf_weights")
     missing = (np.resize(listed(op, "nodes_missing_value_tracks_true"), len(modes)) > 0).tolist()
-    count, leaves = len(modes), np.arange(len(weights)) + len(modes)
+    count, leaves = len(modes), bounded.arange(len(weights)) + len(modes)
     if_true, if_false = (
         [*(listed(op, f"nodes_{side}nodeids") + count * listed(op, f"nodes_{side}leafs")), *leaves]
         for side in ("true", "false")
@@ -177,7 +178,7 @@ def _scores(b: Builder, leaves: Value, forest: _Forest, count: int, aggregate: s
     combine, nothing = {"MIN": (np.minimum, np.inf), "MAX": (np.maximum, -np.inf)}.get(
         aggregate, (np.add, 0.0)
     )
-    table = np.full((len(forest.modes), count), nothing)
+    table = bounded.full((len(forest.modes), count), nothing)
     combine.at(table, (nodes, targets.astype(int)), weights)
     code = {"MIN": "ReduceMin", "MAX": "ReduceMax", "SUM": "ReduceSum", "AVERAGE": "ReduceMean"}[aggregate]
     total = b.reduce(code, b.op("Gather", b.constant(table, dtype), leaves), [1], keep=False)
@@ -236,7 +237,7 @@ def tree_classifier_as_gathers(op: Op, x: Value, b: Builder) -> list[Value]:
     everyone = len(set(zip(nodes, targets, strict=True))) == count * (forest.modes == _LEAF).sum()
     if not everyone and not listed(op, "base_values_as_tensor", "base_values").size:
         voted = _scores(
-            b, leaves, forest._replace(votes=(nodes, targets, np.ones(len(nodes)))), count, "SUM", FLOAT
+            b, leaves, forest._replace(votes=(nodes, targets, bounded.ones(len(nodes)))), count, "SUM", FLOAT
         )
         ranked = b.op("Where", b.op("Less", 0, voted), scores, FLOAT.bounds[0])
     return [

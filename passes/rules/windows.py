@@ -12,6 +12,7 @@ from onnxlower.backend import Cause
 from onnxlower.ir import Array, Declined, Op, Trait, Value, Window, integers, ops, require, static
 
 from ..engine import Builder, rule
+from . import bounded
 from .facts import objects_to
 from .tables import gathered, require_table
 
@@ -45,14 +46,14 @@ def taps_of(found: Window, counts: Sequence[int]) -> list[Array]:
     for size, count in zip(found.kernel, counts, strict=True):
         require_table(size * count)
     return [
-        np.arange(size)[:, None] * step + np.arange(count) * stride - pad
+        bounded.arange(size)[:, None] * step + bounded.arange(count) * stride - pad
         for size, stride, step, pad, count in rows
     ]
 
 
 def merged_positions(tables: Sequence[Array], space: Sequence[int]) -> Array:
     """(taps, windows) over all axes at once, as flat positions in `space`."""
-    merged = np.zeros((1, 1), int)
+    merged = bounded.zeros((1, 1), int)
     require_table(math.prod(each.size for each in tables))
     for table, size in zip(tables, space, strict=True):
         merged = (merged[:, None, :, None] * size + table[:, None]).reshape(len(merged) * len(table), -1)
@@ -79,9 +80,9 @@ def sources_of(table: Array, size: int) -> Array:
     flat = table.reshape(-1)
     entries = np.flatnonzero((flat >= 0) & (flat < size))
     entries = entries[np.argsort(flat[entries], kind="stable")]
-    turns = np.arange(entries.size) - np.searchsorted(flat[entries], flat[entries])
+    turns = bounded.arange(entries.size) - np.searchsorted(flat[entries], flat[entries])
     require_table((turns.max(initial=0) + 1) * size)
-    sources = np.full((turns.max(initial=0) + 1, size), -1)
+    sources = bounded.full((turns.max(initial=0) + 1, size), -1)
     sources[turns, flat[entries]] = entries
     return sources
 

@@ -138,8 +138,10 @@ def test_overwriting_a_mapped_file_in_place_is_an_error_not_a_crash(tmp_path):
 
 def test_the_data_of_another_model_is_not_overwritten(tmp_path):
     onnx.save(heavy(), tmp_path / "a.onnx", save_as_external_data=True, location="b.onnx.data")
-    with pytest.raises(InputError, match="holds the weights"):
-        onnxlower.save(onnxlower.load(tmp_path / "a.onnx"), tmp_path / "b.onnx", external_data=True)
+    before = (tmp_path / "b.onnx.data").read_bytes()
+    onnxlower.save(onnxlower.load(tmp_path / "a.onnx"), tmp_path / "b.onnx", external_data=True)
+    assert (tmp_path / "b.onnx.data").read_bytes() == before
+    assert_same(onnxlower.load(heavy()), onnxlower.load(tmp_path / "b.onnx"))
 
 
 @pytest.mark.parametrize("failure", [OSError(28, "No space left on device"), KeyboardInterrupt()])

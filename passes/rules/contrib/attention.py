@@ -12,6 +12,7 @@ from onnxlower.backend import Cause
 from onnxlower.ir import FLOAT, INT32, Declined, Op, Value, ops, product, require, static
 
 from ...engine import Builder, rule
+from .. import bounded
 from ..facts import choice, counted
 from ..tables import require_table, with_axis
 
@@ -55,7 +56,7 @@ def _angles(b: Builder, tables: Sequence[Value], places: Value) -> list[Value]:
 
 def _counting_from(b: Builder, starts: Value, length: int, most: int) -> Value:
     """(batch, length): each start, and the positions after it."""
-    return counted(b, b.add(b.reshape(starts, (product(starts.shape), 1)), np.arange(length)), 0, most)
+    return counted(b, b.add(b.reshape(starts, (product(starts.shape), 1)), bounded.arange(length)), 0, most)
 
 
 @rule(
@@ -115,8 +116,10 @@ def _padding(b: Builder, op: Op, mask: Value, scores: Value) -> Value:
             b.reshape(b.slice(mask, 0, n, n + batch), (batch, 1, 1, 1))
             for n in range(0, static(mask.shape)[0], batch)
         )
-        kept = b.op("Less", np.arange(total), ends)
-        kept = b.op("And", kept, b.op("Not", b.op("Less", np.arange(total), *starts))) if starts else kept
+        kept = b.op("Less", bounded.arange(total), ends)
+        kept = (
+            b.op("And", kept, b.op("Not", b.op("Less", bounded.arange(total), *starts))) if starts else kept
+        )
     else:
         require(mask.rank < 4 and mask.shape[-1] == total, "its mask does not have one entry for each key")
         kept = b.op("Less", 0, b.reshape(mask, (mask.shape[0], 1, product(mask.shape[1:-1]), total)))
@@ -242,7 +245,7 @@ def _appended(b: Builder, past: Value | None, new: Value, starts: Value, room: i
     (batch, heads, length, width), old = static(new.shape), static(past.shape[2:3])[0] if past else 0
     if room == length and b.range(starts).high == 0:
         return new
-    places, starts = np.arange(room), b.reshape(starts, (batch, 1))
+    places, starts = bounded.arange(room), b.reshape(starts, (batch, 1))
     written = b.add(b.op("Min", b.sub(places, starts), length), old)
     sources = counted(
         b, b.op("Where", b.op("Less", places, starts), b.constant(places, INT32), written), 0, old + length
@@ -252,7 +255,7 @@ def _appended(b: Builder, past: Value | None, new: Value, starts: Value, room: i
     if batch == 1:
         return b.op("Gather", rows, b.reshape(sources, (room,)), axis=2)
     flat = b.add(
-        with_axis(b, sources, 1), np.arange(batch * heads).reshape(batch, heads, 1) * (old + length + 1)
+        with_axis(b, sources, 1), bounded.arange(batch * heads).reshape(batch, heads, 1) * (old + length + 1)
     )
     return b.op("Gather", b.reshape(rows, (batch * heads * (old + length + 1), width)), flat)
 
@@ -265,7 +268,7 @@ def _slides_over_padding(op: Op) -> bool:
 
 def _visible(b: Builder, op: Op, steps: Value, lasts: Value, room: int) -> Value:
     """(batch, 1, length, room). A query sees the keys up to its own, and no padding; with a window, only the last few."""
-    own, places = with_axis(b, with_axis(b, steps, 1), 3), np.arange(room)
+    own, places = with_axis(b, with_axis(b, steps, 1), 3), bounded.arange(room)
     real = b.op("Min", own, b.reshape(lasts, (lasts.shape[0], 1, 1, 1)))
     hidden = b.op("Less", real, places)
     if (window := op.attr("local_window_size")) > 0:

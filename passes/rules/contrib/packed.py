@@ -23,6 +23,7 @@ from onnxlower.ir import (
 )
 
 from ...engine import Builder, rule
+from .. import bounded
 from ..facts import counted
 from ..precision import is_half
 from ..quantization import WORTH_PACKING, note_widening
@@ -76,7 +77,7 @@ def _zero_points(
 ) -> Value:
     """One for each block. Packed ones start a new byte in each row."""
     if given is None:
-        return b.constant(np.full(shape, usual), steps.dtype)
+        return b.constant(bounded.full(shape, usual), steps.dtype)
     if given.dtype.is_float:
         return b.reshape(given, shape)
     if given.dtype is not UINT8:
@@ -139,7 +140,7 @@ def packed_matmul_as_dequantize(
     """Dequantize the blocks, and multiply."""
     columns, blocks = op.attr("N"), -(-op.attr("K") // size)
     in_order = groups is None or (
-        groups.tensor and np.array_equal(groups.tensor.array(), np.arange(groups.tensor.size) // size)
+        groups.tensor and np.array_equal(groups.tensor.array(), bounded.arange(groups.tensor.size) // size)
     )
     partly_known = packed.tensor and not all(each.tensor for each in (scales, zeros) if each)
     require(
@@ -205,7 +206,7 @@ def packed_gather_as_gathers(
     along_blocks = blocked + (places.rank - 1) * (blocked > axis)
 
     def spread(each: Value) -> Value:
-        return gathered(b, rows_of(each), np.arange(shape[blocked]) // size, along_blocks)
+        return gathered(b, rows_of(each), bounded.arange(shape[blocked]) // size, along_blocks)
 
     centred = b.sub(rows_of(steps), spread(points)) if points else rows_of(steps, usual)
     return b.cast(b.mul(centred, spread(scales)), scales.dtype)

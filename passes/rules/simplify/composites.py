@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import math
 
-import numpy as np
-
 from onnxlower.ir import Op, Value, axis_of, product, reduced_axes, static
 
 from ...engine import Builder, rule
+from .. import bounded
 from .identities import uniform
 
 
@@ -98,7 +97,7 @@ def fuse_layer_norm(
         return None
     if x.dtype.bits > 32:  # it would compute in float32
         return None
-    ones = b.constant(np.ones(static(x.shape[axes[0] :])), x.dtype)
+    ones = b.constant(bounded.ones(static(x.shape[axes[0] :])), x.dtype)
     return b.op("LayerNormalization", x, ones, axis=axes[0] - x.rank, epsilon=epsilon.scalar)
 
 

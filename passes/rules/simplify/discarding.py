@@ -21,6 +21,7 @@ from onnxlower.ir import (
 )
 
 from ...engine import Builder, rule
+from .. import bounded
 
 _MAX_DEPTH = 16
 _MAX_ELEMENTS = 1 << 22
@@ -69,7 +70,7 @@ def _evaluated(op: Op, known: dict[Value, _Partial]) -> _Partial:
     arrays: list[Any] = [
         None if v is None else v.tensor.array() if v.tensor else known[v].array for v in op.inputs
     ]
-    masks = [known[v].undefined if v in known else np.zeros(static(v.shape), bool) for v in op.operands]
+    masks = [known[v].undefined if v in known else bounded.zeros(static(v.shape), bool) for v in op.operands]
     if op.code == "Where":
         undefined = masks[0] | np.where(arrays[0], masks[1], masks[2])
     elif op.has(Trait.ELEMENTWISE):
@@ -81,6 +82,6 @@ def _evaluated(op: Op, known: dict[Value, _Partial]) -> _Partial:
     elif any(mask.any() for mask in masks):
         raise Declined(f"{op.code} reads an undefined element")
     else:
-        undefined = np.zeros((), bool)
+        undefined = bounded.zeros((), bool)
     (array,) = computed(op, arrays)
     return _Partial(array, np.broadcast_to(undefined | undefined_elements(op, arrays), array.shape))

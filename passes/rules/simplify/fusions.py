@@ -20,6 +20,7 @@ from onnxlower.ir import (
 )
 
 from ...engine import Builder, rule
+from .. import bounded
 from ..layout.views import regrouped, traced
 
 # The rule that names these finds the op again, and passes all its settings on.
@@ -97,7 +98,7 @@ def constant_into_conv(op: Op, constant: Value, b: Builder) -> Value | None:
     if shape is None or any(size != 1 for axis, size in enumerate(shape) if axis != 1):
         return None
     values = np.broadcast_to(values.reshape(-1), channels)
-    fused = _rescaled(b, conv, *((None, values) if op.code == "Add" else (values, np.zeros(channels))))
+    fused = _rescaled(b, conv, *((None, values) if op.code == "Add" else (values, bounded.zeros(channels))))
     if fused is None or source is x:
         return fused
     steps = []

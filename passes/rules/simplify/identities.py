@@ -142,3 +142,12 @@ def broadcast_does_the_expand(op: Op, b: Builder) -> Value | None:
         if broadcast(*(each.shape for each in operands)) == op.output.shape:
             return b.like(op, *operands)[0]
     return None
+
+
+@rule(Trait.REDUCES, ignores="keepdims")
+def empty_axes_left_out(op: Op, b: Builder) -> Value | None:
+    """An empty list of axes means all of them, as no list does. Backends know only the latter."""
+    axes = op.optional(1)
+    if axes is None or axes.known_shape != (0,) or op.attr("noop_with_empty_axes"):
+        return None
+    return b.like(op, op.input)[0]

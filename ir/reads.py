@@ -1,0 +1,66 @@
+"""The files that are being read, so that the writer can leave them alone.
+
+A module keeps the entries of its own files alive. A command keeps those of everything that it reads.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from weakref import WeakSet
+
+MODEL = "the model"
+Stamp = tuple[int, ...]
+
+
+def stamp(status: os.stat_result) -> Stamp:
+    """The same for one file under any name, until it changes."""
+    return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns
+
+
+@dataclass(frozen=True, eq=False)
+class Read:
+    path: Path
+    stamp: Stamp
+    what: str
+
+
+@dataclass
+class Command:
+    reads: list[Read] = field(default_factory=list)
+    outputs: dict[Path, bool] = field(default_factory=dict)  # whether each may take the model's place
+
+
+_READS: WeakSet[Read] = WeakSet()
+_COMMANDS: list[Command] = []
+
+
+def note_read(path: Path, what: str) -> Read:
+    try:
+        read = Read(path, stamp(path.stat()), what)
+    except (OSError, ValueError):  # whoever opens it reports that
+        return Read(path, (), what)
+    _READS.add(read)
+    for command in _COMMANDS:
+        command.reads.append(read)
+    return read
+
+
+def reads_of(status: os.stat_result) -> list[Read]:
+    return [each for each in _READS.copy() if each.stamp == stamp(status)]
+
+
+def current_command() -> Command | None:
+    return _COMMANDS[-1] if _COMMANDS else None
+
+
+@contextmanager
+def one_command() -> Iterator[None]:
+    _COMMANDS.append(Command())
+    try:
+        yield
+    finally:
+        _COMMANDS.pop()
