@@ -81,6 +81,7 @@ class Limits:
     static_shapes = False
     mixed_precision = True  # whether a float16 model may keep some ops in float32
     constant_outputs = True  # whether an output may be an initializer, rather than made by a node
+    bare_outputs = True  # whether an output may be an input, at most reshaped
     max_ir_version: int | None = None
     half_precision = False  # whether it computes float32 with about the digits of float16
     fuses = True  # whether to move the opset so as to fuse LayerNormalization and GELU

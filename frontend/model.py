@@ -58,7 +58,24 @@ def load(
         )
 
 
-def _import(
+def _import(proto: onnx.ModelProto, *arguments: Any) -> Module:
+    try:
+        return _read(proto, *arguments)
+    except (UnicodeError, TypeError):  # to look at every name beforehand would take as long as reading does
+        _require_all_text(proto)
+        raise
+
+
+def _require_all_text(message: Any) -> None:
+    for field, item in message.ListFields():
+        several = not isinstance(item, str | bytes | int | float) and not hasattr(item, "ListFields")
+        for each in (
+            (item if several else [item]) if field.type in (field.TYPE_STRING, field.TYPE_MESSAGE) else ()
+        ):
+            _require_all_text(each) if field.message_type else require_text(each)
+
+
+def _read(
     proto: onnx.ModelProto,
     weights: Weights,
     shapes: Mapping[str, Sequence[int]],
@@ -71,6 +88,11 @@ def _import(
     require_text(*opsets)
     for each in (each for function in proto.functions for each in function.opset_import):
         opsets.setdefault("" if each.domain == "ai.onnx" else each.domain, each.version)  # for inlining
+    for each in (each for holder in (proto, *proto.functions) for each in holder.opset_import):
+        if not 0 <= each.version < 1 << 31:
+            raise InputError(f"there is no opset {each.version} of {each.domain or 'ai.onnx'!r}")
+    for function in proto.functions:  # they are read only when they are called
+        _require_all_text(function)
     dialect = Dialect(FrozenMap(opsets or {"": 1}), FrozenMap(read_functions(proto, weights)))
     for sparse in proto.graph.sparse_initializer:
         weights.embed(sparse.values)
@@ -92,5 +114,6 @@ def _import(
         graph = replace(graph, retained=(*graph.retained, *retained))
     rest = {f.name: item for f, item in proto.ListFields() if f.name not in _HELD_BY_THE_IR}
     metadata = FrozenMap({entry.key: entry.value for entry in proto.metadata_props})
+    require_text(*metadata, *metadata.values())
     notes = onnx.ModelProto(**rest).SerializeToString()
     return Module(graph, dialect, proto.ir_version, metadata, notes=notes, files=tuple(weights.reads))

@@ -15,7 +15,7 @@ from .protos import as_node, read_type, write_tensor, write_type
 from .schemas import NEWEST_OPSET, Dialect, OpKind, type_string
 from .shapes.contents import content_of
 from .shapes.dims import Dim, Symbolic, Unknowns, unknown
-from .types import ContainerType, OpaqueType, TensorType, Type, contradict, require_rank, without_shape
+from .types import ContainerType, OpaqueType, TensorType, Type, contradict, require_possible, without_shape
 
 
 class Inferred(NamedTuple):
@@ -95,7 +95,7 @@ def _infer(op: Op, dialect: Dialect) -> Typing:
 
 def _completed(op: Op, found: Any, dtype: DType | None) -> Type | None:
     """A type from what a definition gave: a type, a shape or nothing."""
-    require_rank(
+    require_possible(
         (found.shape if isinstance(found, TensorType) else found if isinstance(found, tuple) else None) or ()
     )
     if isinstance(found, TensorType):
@@ -120,6 +120,8 @@ def _bound_types(op: Op) -> dict[str, Type]:
     for name in kind.required_attributes:
         if name not in op.attrs:
             raise InputError(f"its attribute {name!r} is missing")
+    if op.attrs.graphs:
+        _check_bodies(op)
     bound: dict[str, Type] = {}
     for slot, value in enumerate(op.inputs):
         formal = kind.operand(slot)
@@ -133,6 +135,18 @@ def _bound_types(op: Op) -> dict[str, Type]:
         if type_string(other) != spelt:
             raise InputError(f"its operands must have one type, but are {other} and {value.type}")
     return bound
+
+
+def _check_bodies(op: Op) -> None:
+    """A Loop's body has its condition as one more result. A Scan's first operand was once its lengths."""
+    given = {"If": 0, "Loop": max(2, len(op.inputs)), "Scan": len(op.inputs) - (op.kind.version < 9)}.get(
+        op.code
+    )
+    for graph in op.attrs.graphs if given is not None else ():
+        if len(graph.inputs) != given or len(graph.outputs) - (op.code == "Loop") != len(op.outputs):
+            raise InputError(
+                f"its graph {graph.name!r} has {len(graph.inputs)} inputs and {len(graph.outputs)} outputs, which do not fit it"
+            )
 
 
 def _result_dtypes(op: Op, bound: dict[str, Type]) -> list[DType | None]:

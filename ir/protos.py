@@ -16,7 +16,7 @@ from .graph import Graph, Op, Verbatim
 from .payloads import InMemory, Raw, Sparse
 from .shapes.dims import Dim, Symbolic, unknown
 from .tensor import Tensor
-from .types import ContainerType, OpaqueType, TensorType, Type, require_rank
+from .types import ContainerType, OpaqueType, TensorType, Type, require_possible
 
 _DTYPES = {int(each): each for each in DType}
 _LIST_FIELDS = {FLOAT: "float_data", INT64: "int64_data", DOUBLE: "double_data"}
@@ -38,7 +38,7 @@ def read_type(proto: TypeProto, named: Callable[[str], Dim]) -> Type | None:
         shape = None
         if tensor.HasField("shape"):
             shape = tuple(_read_dim(dim, named) for dim in tensor.shape.dim)
-            require_rank(shape)
+            require_possible(shape)
         dense = TensorType(read_dtype(tensor.elem_type), shape)
         return dense if kind == "tensor_type" else ContainerType("sparse", dense)
     if kind in ("sequence_type", "optional_type"):
@@ -84,7 +84,7 @@ def tensor_header(proto: TensorProto) -> tuple[DType, tuple[int, ...], int]:
     shape = tuple(proto.dims)
     if shape and min(shape) < 0:
         raise InputError(f"tensor {proto.name!r} has a negative dimension: {list(shape)}")
-    require_rank(shape)
+    require_possible(shape)
     return read_dtype(proto.data_type), shape, math.prod(shape)
 
 

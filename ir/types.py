@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeAlias
@@ -100,6 +101,8 @@ def contradict(left: Type | None, right: Type | None) -> bool:
     )
 
 
-def require_rank(shape: Sequence[object]) -> None:
+def require_possible(shape: Sequence[object]) -> None:
+    if math.prod(size for size in shape if isinstance(size, int)) >> 62:
+        raise InputError(f"a tensor of shape {list(shape)} has more elements than can be counted")
     if len(shape) > MAX_RANK:
         raise InputError(f"a tensor has rank {len(shape)}, and the limit is {MAX_RANK}")

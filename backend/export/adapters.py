@@ -30,7 +30,7 @@ def edge_adapters(graph: Graph, codes: Collection[str]) -> tuple[set[Op], set[Op
             outside.add(op.output)
     needed: set[Value | None] = set()
     for op in reversed(graph.ops):
-        if op.kind.code not in codes or op.output in needed:
+        if op.kind.code not in codes or op.output in needed or op.input.tensor:
             needed.update(op.reads if op.attrs.graphs else op.inputs)
         elif op not in entering:
             leaving.add(op)

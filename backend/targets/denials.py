@@ -37,7 +37,7 @@ _TESTS: dict[str, Callable[[Any, Any], bool]] = {
     "<": operator.lt,
 }
 _CLAUSE = re.compile(
-    r"not (?P<condition>\w+)|(?P<name>\w+)(?:\.(?P<part>\w+)(?:\[(?P<axis>-?\d+)\])?)? *(?P<test>[=!]=|[<>]|is\b) *(?P<item>\S+)"
+    r"not (?P<condition>\w+)|(?P<name>\w+)(?:\.(?P<part>\w+))?(?:\[(?P<axis>-?\d+)\])? *(?P<test>[=!]=|[<>]|is\b) *(?P<item>\S+)"
 )
 _OF_THE_OP = ("opset", "operands", "results", "works_on")
 _OF_A_ROLE = ("dtype", "rank", "shape", "size", "min", "max", "source")
@@ -55,12 +55,16 @@ class Subject(NamedTuple):
     """What a clause measures. It has several values where a role is variadic or an attribute is a list."""
 
     name: str
-    part: str = ""  # of a role: one of `_OF_A_ROLE`, or "state". Of an attribute: "length" or "spelling".
+    part: str = (
+        ""  # of a role: one of `_OF_A_ROLE`, or "state". Of an attribute: "length", "entry" or "spelling".
+    )
     axis: int = 0
 
     def __str__(self) -> str:
         if self.part in ("", "state", "spelling", "condition"):
             return self.name
+        if self.part == "entry":
+            return f"{self.name}[{self.axis}]"
         return f"{self.name}.{self.part}" + f"[{self.axis}]" * (self.part == "shape")
 
     def of(self, op: Op, scene: Scene) -> tuple[Any, ...]:
@@ -73,6 +77,8 @@ class Subject(NamedTuple):
         if self.part == "spelling":
             return _spelling(op, self.name)
         items = _of_the_op(op, self.name, scene) if self.name in _OF_THE_OP else setting(op, self.name)
+        if self.part == "entry":
+            return items[self.axis :][:1] if -len(items) <= self.axis else ()
         return (len(items),) if self.part == "length" else items
 
     def _of_value(self, value: Value, scene: Scene) -> tuple[Any, ...]:
@@ -234,7 +240,9 @@ def _clause(text: str, known_roles: Collection[str] | None, attributes: Collecti
         part, test = "state" if _among("state", word, _STATES + _SPELLINGS) in _STATES else "spelling", "=="
     elif part:
         _among("property", part, (*_OF_A_ROLE, "length"))
-    if (part == "shape") != bool(found["axis"]):
+    if found["axis"] and not part:
+        part = "entry"
+    elif (part == "shape") != bool(found["axis"]):
         raise InputError(f"in {text!r}, an axis goes with shape and only with it, as in X.shape[0]")
     if part == "state" or part in _OF_A_ROLE:
         _among("role", name, known_roles)

@@ -59,6 +59,7 @@ class TableHandler(BackendHandler):
     quantized_inputs: bool = True  # whether a DequantizeLinear may read an input of the model
     denials: Mapping[str, tuple[Denial, ...]] = field(default_factory=dict)  # whatever form fits
     constant_outputs: bool = True
+    bare_outputs: bool = True
     max_ir_version: int | None = None
     half_precision: bool = False
     groups: Groups | None = None

@@ -225,8 +225,8 @@ def _denial(codes: list[str], text: str, why: str = "") -> Denial:
     return parse_denial(text, known, set().union(*map(attribute_names, codes)), why)
 
 
-def _denials(item: Any, inherited: Mapping[str, tuple[Denial, ...]]) -> dict[str, tuple[Denial, ...]]:
-    found = dict(inherited)
+def _denials(item: Any) -> dict[str, tuple[Denial, ...]]:
+    found: dict[str, tuple[Denial, ...]] = {}
     for number, row in enumerate(_typed(item, list), 1):
         with _at(f"entry {number}"):
             given = _table(row, {"names": _codes, "when": _texts, "why": partial(_typed, kind=str)})
@@ -271,14 +271,16 @@ class _Document:
             "routes": lambda item: {**base.route_table, **_each(item, _route)},
             "groups": _groups,
             "max_ir_version": _count,
-            "deny": lambda item: _denials(item, base.denials),
+            "deny": _denials,
             "ops": self.forms,
             "rules": lambda item: (*base.rules, *self.files(item)),
             **dict.fromkeys(("format", "extends", "dtype_sets"), str),  # listed for suggestions
         }
         found = _table(self.document, readers)
-        found["denials"] = found.pop("deny", base.denials)
         removed = found.pop("without", ())
+        found["denials"] = {code: each for code, each in base.denials.items() if code not in removed}
+        for code, denials in found.pop("deny", {}).items():
+            found["denials"][code] = (*found["denials"].get(code, ()), *denials)
         forms = {code: each for code, each in base.forms.items() if code not in removed}
         found |= {"forms": forms | found.pop("ops", {}), "route_table": found.pop("routes", base.route_table)}
         handler = replace(base, **found)

@@ -36,6 +36,8 @@ class Pair:
         self.patience = patience
         self.original, self.result, self.stack = original, result, stack
         self.names = [port.name for port in original.graph.ports]
+        if not self.names:
+            raise ExecutionError("the original has no outputs")
         self.recipe = io_recipe(result) if io_recipe(original) != io_recipe(result) else None
         self.seeded = any(is_seeded(op) for each in (original, result) for op in each.graph.ops)
         if self.recipe is None:

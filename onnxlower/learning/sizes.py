@@ -40,6 +40,8 @@ _LADDER = (
     65535,
     65536,
 )
+_SATURATING = ("Softplus", "Sigmoid", "Tanh", "Mish", "Gelu", "Elu", "Selu", "Celu", "Erf", "Swish")
+_MODEST = 8
 LONG, SMALL = 4100, 20
 
 
@@ -95,16 +97,22 @@ def _denial(probe: Probe, size: int, limit: int, verdict: Verdict) -> Denial:
 
 
 def magnitude_denials(successes: Sequence[Probe], bench: Bench) -> Iterator[Denial]:
-    """Some kernels take integers, and compute in floats."""
-    limit = int(FLOAT.exact_bounds[1])
-    for dtype in (INT32, INT64):
-        whole = [each for each in successes if each.op.input.dtype is dtype and each.op.input.tensor is None]
-        if whole and not bench.half and (op := whole[-1].op).has(Trait.BROADCASTS):
-            feed = dict(whole[-1].case.feeds[0])
-            feed[op.input.name] = np.asarray(feed[op.input.name] * 2 + (4 * limit + 1), dtype.numpy)
-            if bench(Case(whole[-1].case.module, (feed,))).result is Result.WRONG:
-                role = op.kind.operand(0).role
-                yield Denial(
-                    (Clause(Subject(role, "dtype"), "==", dtype), Clause(Subject(role, "max"), ">", limit)),
-                    Result.WRONG,
-                )
+    """Some kernels take integers but compute in floats, and some overflow on the way to a modest result."""
+    exact = int(FLOAT.exact_bounds[1])
+    for dtype in (INT32, INT64, FLOAT):
+        probes = [each for each in successes if each.op.input.dtype is dtype and each.op.input.tensor is None]
+        if not probes:
+            continue
+        probe = max(probes, key=lambda each: each.array(each.op.input).size)
+        op, x = probe.op, probe.array(probe.op.input)
+        if dtype is not FLOAT and op.has(Trait.BROADCASTS) and not bench.half:
+            limit, large = exact, x * 2 + (4 * exact + 1)
+        elif dtype is FLOAT and (op.has(Trait.SOFTMAX) or "Log" in op.code or op.code in _SATURATING):
+            limit, large = _MODEST, x * 40
+        else:
+            continue
+        feed = {**probe.case.feeds[0], op.input.name: np.asarray(large, dtype.numpy)}
+        if bench(Case(probe.case.module, (feed,))).result is Result.WRONG:
+            role = op.kind.operand(0).role
+            clauses = Clause(Subject(role, "dtype"), "==", dtype), Clause(Subject(role, "max"), ">", limit)
+            yield Denial(clauses[dtype is FLOAT :], Result.WRONG)

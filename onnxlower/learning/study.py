@@ -379,6 +379,7 @@ def _oddness(probe: Probe) -> float:
         + sum(value.tensor is None for value in op.operands[1:]) * weights
         + sum(value.shape != op.output.shape for value in op.operands) * op.has(Trait.BROADCASTS) / 2
         + len(op.results)
+        + (op.code == "Pow" and op.operands[1].scalar is None) * 2
         + 3 * (op.code in ("Resize", "Pad") and op.input.shape[:2] != op.output.shape[:2])
         + probe.dialect.opset / 20
         + 2 * (_elements(probe) < 8)

@@ -182,6 +182,9 @@ class Survey:
             self._verdict(between_reshapes, self._sample(each)).right for each in odd
         ):
             self.settings["adapters"] = "Reshape"
+        view = self._verdict(lambda b, x: b.op("Reshape", x, shape=(1, 6, 4, 1)), self._sample())
+        if view.failed and self._verdict(between_reshapes, self._sample((2, 3, 4))).right:
+            self.settings["bare_outputs"] = False
         if self._verdict(lambda b, x: b.constant(self._sample()), self._sample()).failed:
             self.settings["constant_outputs"] = False
             ways: dict[tuple[str, str], Build] = {

@@ -108,6 +108,11 @@ def _of_settings(pool: Sequence[Probe]) -> Priced:
                     : 2 * (seen[0] < 0)
                 ]
                 yield from _thresholds(subject, [item for item in seen if item >= 0], 1.3)
+        if name == "perm":
+            yield from ((Clause(Subject(name, "entry", n), "!=", n), 1.3) for n in (0, 1))
+            yield from (
+                (Clause(Subject(name, "entry", n), "==", m), 1.7) for n in (1, 2, 3) for m in (1, 2, 3)
+            )
         if lengths and lengths[-1] > 1:
             yield from _thresholds(Subject(name, "length"), lengths, 1.4)
             yield Clause(Subject(name, "length"), "==", 1), 1.4

@@ -20,6 +20,7 @@ NOTE_TITLES = {
     "widened": "Weights that the target cannot take packed",
     "relied": "Its lowering relied on",
     "upgraded": "Upgraded",
+    "tripped": "Rules that met an op which makes no sense",
     "stayed": "Left as it was",
 }
 

@@ -168,6 +168,10 @@ class Subject:
             frame = traceback.extract_tb(error.__traceback__)[-1]
             where = f"{type(error).__name__} in {Path(frame.filename).name}:{frame.name}"
             raise _Failed(CRASH, f"{where}: {error}", where) from None
+        if tripped := next(
+            (each.text for each in result._run.journal.notes if each.topic == "tripped"), None
+        ):
+            raise _Failed(CRASH, tripped, tripped.partition(",")[0])
         for record in result._run.journal.passes:
             fired.update(record.fired)
         try:

@@ -5,11 +5,13 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
-from onnxlower.ir import Function, InputError, Op, Value, contradict, live, refined
+from onnxlower.ir import Declined, Function, InputError, Op, Value, contradict, live, refined
 
 from .builder import Builder
 from .journal import Note
 from .rules import Rule
+
+TRIPPED = "tripped"
 
 
 @dataclass(slots=True)
@@ -42,7 +44,14 @@ class Rewrite:
 def attempt(each: Rule, op: Op, b: Builder, lowering: bool) -> Rewrite | None:
     """Try a rule. It changes nothing outside the builder, and may raise Declined."""
     b.start(op, each.name, lowering)
-    found = each(op, b)
+    try:
+        found = each(op, b)
+    except (ArithmeticError, LookupError, ValueError, TypeError, MemoryError) as error:
+        if isinstance(error, Declined | InputError) or not each.is_built_in:
+            raise
+        # No schema says all that makes an op valid. The fuzzer, whose ops are, counts this note as a crash.
+        b.run.note(TRIPPED, f"{each.name}, on {op.code} {op.label!r}: {error}")
+        raise Declined("its attributes or sizes make no sense") from None
     if found is None:
         return None
     if each.rounds:

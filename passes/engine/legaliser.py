@@ -47,6 +47,7 @@ MAX_DEPTH = 24
 MAX_SEARCHES_PER_OP = 2_000
 MAX_WASTED_OPS = 20_000
 _MAX_ALIEN_DEPTH = 3
+_FAILURES_BELIEVED = 16  # of ops in one situation, after which the next is not searched
 _LACKED_SURCHARGE = 0.5
 # Rules care about a bound only by which of the types can hold it.
 _TELLING_BOUNDS = (0, 1, 2**7, 2**8, 2**11, 2**15, 2**16, 2**23, 2**24, 2**31, 2**53, 2**63, 1e38)
@@ -135,6 +136,7 @@ class _Search:
         self.costs = self.legality.handler or Costs()
         self.ways: dict[Hashable, Way] = {}
         self.asking_facts: set[Hashable] = set()  # forms whose answer depends on the operands' ranges
+        self.failures: dict[Hashable, list[DeadEnd]] = {}
         self.lacked: dict[OpKind, bool] = {}
         self.turn = _Turn()
 
@@ -152,10 +154,21 @@ class _Search:
         if not (refusals := self._to_mend(op, b)):
             return None
         self.b, self.turn, b.borrows = b, _Turn(), self.borrow
+        alike = self.failures.get(self._situation(op, refusals)) if self.failures else None
         try:
-            found = self._solved(op, refusals, self.ways)
+            found = (
+                alike[0]
+                if alike and len(alike) >= _FAILURES_BELIEVED
+                else self._solved(op, refusals, self.ways)
+            )
         finally:
             b.borrows, b.objections = False, None
+        if isinstance(found, DeadEnd) and not (alike and found is alike[0]):
+            same = [
+                (each, Declined(f"as at {op.label!r}: {why.reason}", why.hint))
+                for each, why in found.declines
+            ]
+            self.failures.setdefault(self._situation(op, refusals), []).append(DeadEnd(same))
         if isinstance(found, Solution):
             return found.rewrite
         if found.declines and op.results:
@@ -220,6 +233,16 @@ class _Search:
         operands = [v and (element_dtype(v.type), v.tensor is None, _telling(v.scalar)) for v in op.inputs]
         ranks = [len(value.known_shape or ()) for value in op.operands]
         return op.kind, op.attrs.key, *operands, *ranks
+
+    def _situation(self, op: Op, refusals: list[Refusal]) -> Hashable:
+        """All that a rule is likely to ask of an op and its operands."""
+        space = self.b.space
+        around = [
+            (space.range(v)[:5], getattr(space.producer(v), "code", None))
+            for v in op.operands
+            if not v.tensor
+        ]
+        return form_of(op, self._is_constant), *refusals, *around
 
     def _is_constant(self, value: Value) -> bool:
         handler = self.legality.handler

@@ -136,8 +136,11 @@ class Scratch(GraphBuilder):
 
     def range_hint(self, value: Value) -> str:
         """Advice that names an unbounded input whose values flow into `value`, if there is one."""
-        seen, pending = {value}, [value]
+        known: dict[Value, str] = self.run.memo.setdefault("range hints", {})
+        seen, pending, hint = {value}, [value], ""
         for each in islice(pending, _MAX_VALUES_SEARCHED):
+            if hint := known.get(each, ""):
+                break
             if op := self.producer(each):
                 sources = op.operands[:1] if op.has(Trait.REARRANGES) else op.operands
                 pending += [v for v in sources if v not in seen and v.tensor is None]
@@ -147,8 +150,10 @@ class Scratch(GraphBuilder):
                 and each.name not in self.run.grants.ranges
                 and element_dtype(each.type) is not BOOL
             ):
-                return f"bound the input with --range {each.name}=LO:HI"
-        return ""
+                hint = f"bound the input with --range {each.name}=LO:HI"
+                break
+        known[value] = hint
+        return hint
 
     def require_finite(self, *values: Value, infinite_ok: bool = False) -> None:
         for value in values:

@@ -27,6 +27,7 @@ from onnxlower.ir import (
     Range,
     Trait,
     Value,
+    live,
     ordered,
     product,
 )
@@ -34,6 +35,7 @@ from onnxlower.ir import (
 from ..engine import Builder, Legality, Rule, RuleSet, Run, attempt, legalise, rewrite
 from ..rules import catalogue
 from ..rules.contrib.packed import reads_packed
+from ..rules.layout.placement import layout_of, placements
 from ..rules.simplify import BRIDGES, FUSE, composites, identities
 from ..transforms import promotion
 from ..transforms.opsets import with_opset, without_unused_functions
@@ -210,10 +212,16 @@ def finish(module: Module, run: Run) -> Module:
             and not handler.is_dtype_supported("Identity", "input", value.dtype)
         ):
             value = replace(value) if value.tensor else _copied(b, value)
+        if not handler.bare_outputs and (source := b.unreshaped(value)) in inputs:
+            with suppress(Declined):
+                value = _computed(b, source, value)
         if value.tensor is not None and not handler.constant_outputs:
             value = _made_by_a_node(b, handler, value)
         outputs.append(value)
-    graph = replace(graph, ops=(*graph.ops, *b.ops), outputs=tuple(outputs))
+    ops = (*graph.ops, *b.ops)
+    graph = replace(
+        graph, ops=ops if handler.bare_outputs else tuple(live(ops, outputs)), outputs=tuple(outputs)
+    )
     if priority := handler.priority(graph):
         graph = replace(graph, ops=ordered(graph.ops, priority))
     if module.ir_version > (handler.max_ir_version or module.ir_version):
@@ -235,6 +243,13 @@ def _copied(b: Builder, value: Value) -> Value:
                 return made
         del b.ops[before:]
     return ways[0]()
+
+
+def _computed(b: Builder, source: Value, view: Value) -> Value:
+    """The view of an input, by way of an op that changes nothing."""
+    place = next(placements(layout_of(b), [product(view.shape)], like=[view.shape, source.shape]), None)
+    inner = b.reshape(source, place.shape if place else view.shape)
+    return b.reshape(b.op("Max", inner, inner), view.shape)
 
 
 def _made_by_a_node(b: Builder, handler: BackendHandler, constant: Value) -> Value:

@@ -17,10 +17,10 @@ def _require(count: float) -> None:
     require(count <= MAX_ELEMENTS, f"it needs a table of more than {MAX_ELEMENTS:,} elements")
 
 
-def arange(*bounds: int) -> Array:
+def arange(*bounds: int, dtype: Any = None) -> Array:
     span = range(*bounds)
     _require((span.stop - span.start) / span.step)
-    return np.arange(*bounds)
+    return np.arange(*bounds, dtype=dtype)
 
 
 def full(shape: int | Sequence[int], item: Any, dtype: Any = None) -> Array:

@@ -30,7 +30,7 @@ from ..engine import Builder, rule
 from . import bounded
 from .facts import delicate, flag
 from .retyping import truncated
-from .tables import gathered, require_room, with_axis
+from .tables import gathered, require_room, require_table, with_axis
 
 
 def _numbers(x: Value) -> Value:
@@ -180,6 +180,7 @@ def n_grams_by_comparing(op: Op, x: Value, mode: str, b: Builder) -> Value:
         grams = pool[start:end].reshape(-1, size)
         require(len(np.unique(grams, axis=0)) == len(grams), "an n-gram is in the pool twice")
         steps = range(1, 2 + min(skips, length) * (size > 1)) if shortest <= size <= longest else ()
+        require_table(len(steps) * length * size)
         runs = np.array(
             [
                 bounded.arange(size) * step + first

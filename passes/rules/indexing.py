@@ -32,7 +32,7 @@ from ..engine import Builder, rule
 from . import bounded
 from .facts import BUT_LAYOUT, counted, delicate, flag
 from .layout.placement import around
-from .tables import MAX_TABLE, gathered, moved, require_room, require_table, with_axis
+from .tables import MAX_TABLE, along, gathered, moved, require_room, require_table, with_axis
 
 # Above this, the offsets of several axes are added one by one rather than stored as a table.
 MAX_MERGED_OFFSETS = 1 << 14
@@ -74,8 +74,11 @@ def _scaled(b: Builder, index: Value, size: int, stride: int) -> Value:
 
 def _with_offsets(b: Builder, positions: Value, shape: Sequence[int], strides: dict[int, int]) -> Value:
     """Add each element's own coordinates along some axes of `shape`, times their strides."""
-    digits = np.indices(shape, sparse=True)
-    terms = [digits[axis] * stride for axis, stride in strides.items() if shape[axis] > 1]
+    terms = [
+        along(bounded.arange(shape[axis]) * stride, axis, len(shape))[(None,) * axis]
+        for axis, stride in strides.items()
+        if shape[axis] > 1
+    ]
     if terms and math.prod(term.size for term in terms) <= MAX_MERGED_OFFSETS:
         terms = [sum(terms[1:], terms[0])]
     return reduce(b.add, terms, positions)

@@ -275,3 +275,11 @@ def reciprocal_by_iteration(x: Value, b: Builder) -> Value:
         guess = b.mul(guess, b.sub(2, b.mul(mantissa, guess)))
     found = reduce(b.mul, factors[::-1], guess)  # which overflows for 0, as it should
     return _with_sign_of(b, x, b.op("Where", b.op("Equal", size, math.inf), 0, found))
+
+
+@rule("Reciprocal(Sqrt(x))", mends=LACKED, rounds=True, within=2)
+def inverse_root_as_power(x: Value, b: Builder) -> Value:
+    """x to the power of -1/2. At -0.0 and -inf the two differ, so x has to be known not to be negative."""
+    found = b.range(x)
+    require(found.low >= 0 and not found.may_be_negative_zero, "its operand may be negative")
+    return b.op("Pow", x, b.constant(-0.5, x.dtype))

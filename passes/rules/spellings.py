@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+from itertools import permutations
 from typing import Any
 
 import numpy as np
@@ -12,6 +14,9 @@ from onnxlower.ir import Op, Trait, Value, padded, parameter, parameter_operand,
 from ..engine import Builder, rule
 from . import bounded
 from .facts import objects_to
+from .tables import require_table
+
+_MAX_SEARCHED_RANK = 4
 
 
 def _default(op: Op, name: str) -> Any:
@@ -107,3 +112,37 @@ def operands_in_one_rank(op: Op, b: Builder) -> list[Value] | None:
     ):
         return None
     return b.like(op, *(b.reshape(each, padded(each.shape, rank)) for each in op.operands))
+
+
+@rule("Transpose(x)", mends=Cause.FORM, ignores="perm")
+def transpose_in_steps(op: Op, x: Value, b: Builder) -> Value | None:
+    """The shortest chain of the orders that the target has."""
+    if x.rank > _MAX_SEARCHED_RANK or not any(each.attribute == "perm" for each in b.refusals):
+        return None
+    wanted, start = tuple(op.attr("perm") or range(x.rank)[::-1]), tuple(range(x.rank))
+    reached = {start: x}
+    pending = [start]
+    for order in pending:
+        for step in permutations(start):
+            if (after := tuple(order[axis] for axis in step)) not in reached:
+                if b.accepts(made := b.transpose(reached[order], step)):
+                    reached[after] = made
+                    pending.append(after)
+            if wanted in reached:
+                return reached[wanted]
+    return None
+
+
+@rule(Trait.BROADCASTS, mends=Cause.FORM)
+def constant_in_full(op: Op, b: Builder) -> list[Value] | None:
+    """For a backend that broadcasts no constant."""
+    small = [each for each in op.operands if each.tensor and each.shape != op.output.shape]
+    if not small or not objects_to(b):
+        return None
+    require_table(math.prod(shape := static(op.output.shape)))
+    full = {
+        each: b.constant(np.broadcast_to(each.tensor.array(), shape), each.dtype)
+        for each in small
+        if each.tensor
+    }
+    return b.like(op, *(full.get(each, each) for each in op.operands))

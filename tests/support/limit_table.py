@@ -74,6 +74,7 @@ def resize(options, inputs=IMAGE, operands="x,,,[1,1,8,8]", **settings):
 
 
 BEYOND = {
+    "three_dimensions_as_two": [("float[1,1,300,1,1] x", "y=Conv(x,W(1,1,299,1,1))", because("more than"))],
     "top_by_sorting": [
         ("float[4] x", "y,i=TopK(x,[0])", because("picks nothing")),
         (f"float[{LONG}] x", f"y,i=TopK(x,[{LONG}])", TABLE),

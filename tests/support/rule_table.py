@@ -5,6 +5,8 @@ A row is (inputs, body, options). Its options are those of `helpers.model`, plus
 More such models are in guard_table.py and in the folder `declined`.
 """
 
+from small_targets import limiting
+
 X, X3, X4, X5 = "float[2,3] x", "float[2,3,4] x", "float[1,2,4,4] x", "float[2,3,2,3,2] x"
 XZ, PQ, CXZ = f"{X}, float[2,3] z", "bool[4] p, bool[4] q", f"bool[2,3] c, {X}, float[2,3] z"
 BATCH, INTS = "float[2,2,4,4] x", "int32[5] x"
@@ -25,6 +27,15 @@ FLAT = 'y=onnxlower.FlatGather(x,i) FUNCTIONS <domain:"onnxlower", opset_import:
 
 GROUP = "a=DequantizeLinear(x,step,zp) b=DequantizeLinear({0},step,zp) m={1} y=QuantizeLinear(m,step,zp)"
 RULES = {
+    "inverse_root_as_power": (X, "a = Exp(x) r = Sqrt(a) y = Reciprocal(r)", {"never": "r = Sqrt(x) y = Reciprocal(r)"}),
+    "transpose_in_steps": ("float[2,3,4] x", "y = Transpose<perm=[1,0,2]>(x)", {"target": limiting("Transpose", 'unless = "perm[2] == 2"'), "never": ("float[2,3,2,2,2] x", "y = Transpose<perm=[1,0,2,3,4]>(x)")}),
+    "constant_in_full": (X, "y = Add(x, W(3))", {"never": "y = Add(x, x)"}),
+    "defaults_spelt_out": (X, "y = Softmax(x)", {"target": limiting("Softmax", 'unless = ["axis is omitted", "axis == 0"]'), "never": "y = Softmax<axis=0>(x)"}),
+    "axes_from_the_front": (X, "y = Concat<axis=-1>(x, x)", {"target": limiting("Concat", 'unless = ["axis is negative", "axis == 0"]'), "never": "y = Concat<axis=0>(x, x)"}),
+    "bias_of_zeros": (X, "y = Gemm(x, W(3,2))", {"target": limiting("Gemm", 'unless = ["C is absent", "C is variable"]'), "never": "y = Gemm(x, W(3,3), x)"}),
+    "reduce_a_unit_axis_too": (X, "y = ReduceSum(x, [1])", {"target": limiting("ReduceSum", 'unless = "axes == 1 and axes.length > 0"'), "never": "y = ReduceSum(x, [0,1])"}),
+    "operands_in_one_rank": (X, "y = Add(x, W(3))", {"never": "y = MatMul(x, W(3))"}),
+    "empty_axes_left_out": (X, "y = ReduceSum(x, [])", {"never": "y = ReduceSum<noop_with_empty_axes=1>(x, [])"}),
     "weights_outside_the_group": ("float[2,2] x", "w = DequantizeLinear(k, W(2)) y = MatMul(x, w)", {"target": "qnn", "constants": "int8[2,2] k = {1, -2, 3, 4}", "never": "w = DequantizeLinear(k, #0.5) y = MatMul(x, w)"}),
     "group_as_quantized_product": ("int8[4,2] x", GROUP.format("w", "MatMul(a,b)"), {**QDQ, "never": GROUP.format("w", "MatMul(a,b)").replace("m,step,zp", "m,step,wide")}),
     "group_on_integers": ("int8[4,2] x", GROUP.format("w", "Transpose(a)"), {**QDQ, "never": GROUP.format("w", "Transpose(a)").replace("m,step", "m,#2")}),

@@ -8,6 +8,7 @@ from onnxlower.backend import Cause
 from onnxlower.ir import Declined, Op, Value, ops, parameter_operand, product, require, static
 
 from ...engine import Builder, rule
+from ..tables import MAX_BRANCHES
 from .placement import layout_of
 
 MAX_BATCH_BRANCHES = 256
@@ -53,6 +54,7 @@ def three_dimensions_as_two(op: Op, b: Builder) -> Value | None:
         return None
     batch, channels, _, height, width = x.shape
     filters, per_group, taps, *kernel = static(weights.shape)
+    require(taps <= MAX_BRANCHES, f"it would take more than {MAX_BRANCHES} branches")
     pads, strides, dilations = (
         op.attr("pads") or (0,) * 6,
         op.attr("strides") or (1,) * 3,

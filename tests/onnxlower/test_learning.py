@@ -1,0 +1,116 @@
+"""Learning a runtime, and repairing a model against one."""
+
+import json
+from pathlib import Path
+
+import pytest
+from helpers import model
+from small_targets import target_of
+
+import onnxlower
+from onnxlower.learning.bench import Bench
+from onnxlower.learning.explaining import Evidence, explain
+
+ROOT = Path(__file__).parents[2]
+RUNTIMES = ROOT / "tests/support/runtimes.py"
+LEAKY = ROOT / "examples/leaky.onnxtxt"
+HOPEFUL = "Add Sub Mul Div Max Exp Less Equal Where Cast MatMul ReduceSum ReduceMax Reshape Transpose Softmax LeakyRelu Sigmoid Slice"
+
+
+def test_learning_finds_the_silent_faults_and_goes_on_where_it_was_stopped(tmp_path, monkeypatch):
+    path, module, judged, runs = tmp_path / "toy.toml", onnxlower.load(LEAKY), Bench._judged, []
+    monkeypatch.setattr(Bench, "_judged", lambda *arguments: runs.append(1) or judged(*arguments))
+
+    def stop(step, done, total):
+        if step == "LeakyRelu":
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        onnxlower.learn(f"{RUNTIMES}:toy", path, model=module, progress=stop)
+    before = len(runs)
+    assert not path.exists() and len(Path(f"{path}.probes").read_text().splitlines()) == before + 1
+    onnxlower.learn(f"{RUNTIMES}:toy", path, model=module, journal=f"{path}.probes")
+    assert len(Path(f"{path}.probes").read_text().split("\n[")) == len(runs) + 1  # none was run twice
+    text = path.read_text()
+    assert (
+        "opsets = [13, 18]" in text
+        and '"alpha != 0.01"  # wrong results' in text
+        and '"axis != -1"  # wrong results' in text
+    )
+    assert "Gather" not in text
+    result = onnxlower.lower(module, path)
+    assert result.report.legal and onnxlower.validate(module, result.module, executor=f"{RUNTIMES}:toy")
+
+
+def test_a_journal_of_another_executor_is_not_believed(tmp_path):
+    (tmp_path / "t.toml.probes").write_text('{"format": 1, "executor": "other"}\n')
+    with pytest.raises(onnxlower.InputError, match="remove it"):
+        onnxlower.learn(f"{RUNTIMES}:toy", tmp_path / "t.toml")
+
+
+def test_one_broad_cause_is_preferred_and_a_pair_is_found_where_none_will_do():
+    failures = [Evidence(mask, True) for mask in (0b0001, 0b0011, 0b1001, 0b0110, 0b1110)]
+    successes = [Evidence(mask, False) for mask in (0b0010, 0b0100, 0b1010, 0b1100)]
+    assert sorted(explain(failures + successes, [1.0] * 4, [0.5] * 4)) == [0b0001, 0b0110]
+
+
+def test_repair_names_each_form_and_its_lines_mend_the_target(tmp_path, cli):
+    (path := tmp_path / "t.toml").write_text(
+        f'format = 1\nstatic_shapes = true\n[[ops]]\nnames = "{HOPEFUL}"\ndtypes = "float32 bool"\n'
+    )
+    flags = ["compile", LEAKY, "-o", tmp_path / "out.onnx", "--target", path, "--executor", f"{RUNTIMES}:toy"]
+    assert cli(*flags)[0] == 1
+    status, printed = cli(*flags, "--repair", "--report", tmp_path / "r.json")
+    denied = json.loads((tmp_path / "r.json").read_text())["denied"]
+    assert status == 0 and {(each["op"], each["when"]) for each in denied} == {
+        ("LeakyRelu", "alpha != 0.01"),
+        ("Softmax", "axis != -1"),
+    }
+    assert all(each["lines"] in printed for each in denied)
+    assert cli("replay", denied[0]["reproducer"], "--executor", f"{RUNTIMES}:toy")[0] == 1
+    path.write_text(path.read_text() + "\n".join(each["lines"] for each in denied))
+    assert cli(*flags)[0] == 0
+
+
+@pytest.mark.parametrize(
+    ("runtime", "inputs", "body", "denied"),
+    [
+        ("toy", "float[2,3] x", "a = Exp(x) b = Sigmoid(a) y = Mul(b, x)", ("Sigmoid", "")),
+        (
+            "long_sums_are_wrong",
+            "float[2,100] x",
+            "a = Mul(x, x) y = ReduceSum(a, [1])",
+            ("ReduceSum", "data.shape[-1] > 64"),
+        ),
+        (
+            "fuses_wrongly",
+            "float[2,3] x",
+            "a = Mul(x, #0.1) b = Exp(a) y = LeakyRelu(b)",
+            ("LeakyRelu", "X.source == Exp and X.rank == 2"),
+        ),
+    ],
+)
+def test_repair_gets_round_a_refusal_a_size_and_a_meeting_of_two_ops(runtime, inputs, body, denied):
+    target = target_of(HOPEFUL.replace(" Slice", ""))
+    report = onnxlower.repair(model(inputs, body, opset=17), target, f"{RUNTIMES}:{runtime}").report
+    assert report.validation["outcome"] == "match"
+    assert [(each["op"], each["when"]) for each in report.denied] == [denied]
+
+
+def test_repair_writes_nothing_if_there_is_no_way_round(tmp_path, cli):
+    status, printed = cli("compile", LEAKY, "-o", tmp_path / "o.onnx", "--target", "dla", "--repair")
+    assert status == 2 and "needs --executor" in printed
+    onnxlower.save(model("float[3] x", "y = Sin(x)", opset=17), tmp_path / "m.onnx")
+    (path := tmp_path / "t.toml").write_text('format = 1\n[[ops]]\nnames = "Sin"\ndtypes = "float32"\n')
+    status, printed = cli(
+        "compile",
+        tmp_path / "m.onnx",
+        "-o",
+        tmp_path / "o.onnx",
+        "--target",
+        path,
+        "--repair",
+        "--executor",
+        f"{RUNTIMES}:toy",
+    )
+    assert status == 1 and "denied Sin" in printed and not (tmp_path / "o.onnx").exists()

@@ -1,0 +1,59 @@
+"""Executors that misbehave, each in one way."""
+
+import os
+import runpy
+import time
+from pathlib import Path
+
+import numpy as np
+import onnx
+
+toy = runpy.run_path(Path(__file__).parents[2] / "examples/toy_runtime.py")["run"]
+
+
+def pid(path, inputs):
+    print("a runtime may print")
+    return {"y": np.full((2,), os.getpid(), np.float32)}
+
+
+def crashes(path, inputs):
+    os.abort()
+
+
+def hangs(path, inputs):
+    time.sleep(600)
+
+
+def returns_a_list(path, inputs):
+    return list(inputs.values())
+
+
+def widens(path, inputs):
+    return {name: array.astype(np.float64)[None] for name, array in toy(path, inputs).items()}
+
+
+def _wrong_if(path, inputs, condition):
+    results = toy(path, inputs)
+    return (
+        {name: array + 1 for name, array in results.items()} if condition(onnx.load(path).graph) else results
+    )
+
+
+def long_sums_are_wrong(path, inputs):
+    def has_one(graph):
+        long = {
+            each.name
+            for each in (*graph.input, *graph.value_info)
+            if any(d.dim_value > 64 for d in each.type.tensor_type.shape.dim)
+        }
+        return any(node.op_type == "ReduceSum" and node.input[0] in long for node in graph.node)
+
+    return _wrong_if(path, inputs, has_one)
+
+
+def fuses_wrongly(path, inputs):
+    def has_the_pair(graph):
+        roots = {node.output[0] for node in graph.node if node.op_type == "Exp"}
+        return any(node.op_type == "LeakyRelu" and node.input[0] in roots for node in graph.node)
+
+    return _wrong_if(path, inputs, has_the_pair)
