@@ -88,7 +88,10 @@ def _read(
     require_text(*opsets)
     for each in (each for function in proto.functions for each in function.opset_import):
         opsets.setdefault("" if each.domain == "ai.onnx" else each.domain, each.version)  # for inlining
-    for each in (each for holder in (proto, *proto.functions) for each in holder.opset_import):
+    for each in (
+        *proto.opset_import,
+        *(each for function in proto.functions for each in function.opset_import),
+    ):
         if not 0 <= each.version < 1 << 31:
             raise InputError(f"there is no opset {each.version} of {each.domain or 'ai.onnx'!r}")
     for function in proto.functions:  # they are read only when they are called

@@ -88,7 +88,7 @@ class Subject:
             "--target": self.target and getattr(self.target, "name", str(self.target)),
             "--executor": self.executor,
         }
-        return [word for flag, item in given.items() if item is not None for word in (flag, item)]
+        return [word for flag, item in given.items() if item is not None for word in (flag, str(item))]
 
     def _words(self) -> list[str]:
         try:

@@ -16,7 +16,7 @@ def unrolled_size(op: Op, bounds: Bounds) -> int:
     inner = sum(unrolled_size(each, bounds) for graph in op.attrs.graphs for each in graph.ops)
     if op.has(Trait.RECURRENT):
         steps = _size(op.input, op.attr("layout", 0), MAX_STEPS)
-        return steps * _OPS_PER_CELL * (1 + (op.attr("direction") == "bidirectional"))
+        return steps * _OPS_PER_CELL * (2 if op.attr("direction") == "bidirectional" else 1)
     if op.code == "Loop":
         most = bounds(trips)[1] if (trips := op.optional(0)) else 1
         return (1 + inner) * (int(max(most, 1)) if most <= MAX_ITERATIONS else 1)
