@@ -33,7 +33,7 @@ from .targets.target_file import target_from
 from .validation.checker import checker_fault
 from .validation.compare import Difference, Tolerance, compare
 from .validation.feeds import STYLES, draw_feeds, restyled
-from .validation.given import conformed, read_arrays, read_feed
+from .validation.given import conformed, read_arrays, read_feed, read_inputs
 from .validation.probes import inner_values, observed, with_outputs
 from .validation.validator import Outcome, Validation, as_granted, slack_of, validate, validate_within
 from .validation.yardstick import Yardstick
@@ -106,6 +106,7 @@ __all__ = [
     "plain",
     "read_arrays",
     "read_feed",
+    "read_inputs",
     "region",
     "require_writable",
     "restyled",

@@ -128,7 +128,12 @@ def _standard_body(op: Op, opset: int) -> onnx.FunctionProto:
             body = schema.get_context_dependent_function_with_opset_version(version, node, types)
         else:
             body = schema.get_function_with_opset_version(version)
-    except (RuntimeError, ValueError, onnx.checker.ValidationError) as error:
+    except (
+        RuntimeError,
+        ValueError,
+        onnx.checker.ValidationError,
+        onnx.shape_inference.InferenceError,
+    ) as error:
         raise Declined(f"its function body cannot be built: {error}") from None
     proto = onnx.FunctionProto.FromString(body)
     if not proto.node:

@@ -23,8 +23,10 @@ from onnxlower.ir import (
 
 from .files import Weights, open_model
 from .functions import read_functions
+from .layouts import channels_last
 from .pins import fixed_inputs, pinned_inputs
 from .reader import Reader
+from .resizing import with_sizes
 
 ModelSource: TypeAlias = str | os.PathLike[str] | onnx.ModelProto
 
@@ -38,24 +40,32 @@ def load(
     *,
     mapped: bool = True,
     fix: Mapping[str, Any] | None = None,
+    layouts: Mapping[str, str] | None = None,
 ) -> Module:
     """Import a `.onnx` file, an `.onnxtxt` file or a ModelProto.
 
-    `shapes` pins inputs and `dims` pins named dimensions. `fix` gives inputs a value, which makes them
-    constants. Weights stay in the file unless `mapped` is false, so it may be replaced or deleted,
-    but not overwritten in place.
+    `shapes` pins inputs, or changes what the model fixes, and `dims` pins named dimensions. `fix` gives inputs
+    a value, which makes them constants. `layouts` makes inputs and outputs channels-last.
+    Weights stay in the file unless `mapped` is false, so it may be replaced or deleted, but not overwritten in place.
     """
     with collector_paused():
         if isinstance(source, onnx.ModelProto):
-            return _import(source, Weights(None, None, mapped), shapes or {}, dims or {}, fix or {})
-        path = Path(source)
-        proto, weights = open_model(path, mapped)
-        if not proto.HasField("graph"):
-            raise InputError(f"{path} is truncated or not an ONNX model: it has no graph")
-        return replace(
-            _import(proto, weights, shapes or {}, dims or {}, fix or {}),
-            source=None if fix else path.resolve(),
-        )
+            module = _import(source, Weights(None, None, mapped), shapes or {}, dims or {}, fix or {})
+        else:
+            path = Path(source)
+            proto, weights = open_model(path, mapped)
+            if not proto.HasField("graph"):
+                raise InputError(f"{path} is truncated or not an ONNX model: it has no graph")
+            module = _import(proto, weights, shapes or {}, dims or {}, fix or {})
+            module = replace(module, source=None if fix else path.resolve())
+        wanted = {name: tuple(map(int, shape)) for name, shape in (shapes or {}).items()}
+        changed = {
+            v.name: wanted[v.name]
+            for v in module.graph.inputs
+            if wanted.get(v.name, v.known_shape) != v.known_shape
+        }
+        module = with_sizes(module, changed) if changed else module
+        return channels_last(module, layouts) if layouts else module
 
 
 def _import(proto: onnx.ModelProto, *arguments: Any) -> Module:

@@ -17,6 +17,7 @@ from onnxlower.ir import (
     Tensor,
     TensorType,
     Type,
+    contradict,
     dim_named,
     is_static,
     map_dims,
@@ -31,7 +32,7 @@ def pinned_inputs(
     shapes: Mapping[str, Sequence[int]],
     dims: Mapping[str, int],
 ) -> tuple[dict[str, Type | None], dict[str, int]]:
-    """The type of each input, and the size of each named dimension that is now fixed."""
+    """The type of each input, and the size of each named dimension that is now fixed. Fixed dimensions stay."""
     types = {info.name: protos.read_type(info.type, dim_named) for info in inputs}
     names = {
         dim.symbols[0]
@@ -68,13 +69,12 @@ def _pin(name: str, type_: Type | None, shape: tuple[int, ...], sizes: dict[str,
         raise InputError(f"input {name!r} is not a tensor, so it has no shape to pin")
     if type_.shape is not None and len(type_.shape) != len(shape):
         raise InputError(f"input {name!r} is {type_}, of rank {len(type_.shape)}, not {len(shape)}")
-    for axis, (dim, size) in enumerate(zip(type_.shape or (), shape, strict=False)):
-        if isinstance(dim, int) and dim != size:
-            raise InputError(f"dimension {axis} of input {name!r} is fixed at {dim}, not {size}")
+    for dim, size in zip(type_.shape or (), shape, strict=False):
         if isinstance(dim, Symbolic) and sizes.setdefault(dim.symbols[0], size) != size:
             other = sizes[dim.symbols[0]]
             raise InputError(f"dimension '{dim}' is pinned to both {other} and {size} (in {name!r})")
-    return TensorType(type_.dtype, shape)
+    pairs = zip(type_.shape or shape, shape, strict=True)
+    return TensorType(type_.dtype, tuple(dim if isinstance(dim, int) else size for dim, size in pairs))
 
 
 def fixed_inputs(types: Mapping[str, Type | None], values: Mapping[str, Any]) -> dict[str, Tensor]:
@@ -100,5 +100,9 @@ def fixed_inputs(types: Mapping[str, Type | None], values: Mapping[str, Any]) ->
                     f"input {name!r} is {type_}, so one number cannot fill it; pin its shape too"
                 )
             converted = np.broadcast_to(converted, static(type_.shape))
+        if contradict(type_, TensorType(type_.dtype, converted.shape)):
+            raise InputError(
+                f"input {name!r} is {type_}, but its value has the shape {list(converted.shape)}"
+            )
         fixed[name] = Tensor.of(converted, type_.dtype)
     return fixed

@@ -6,8 +6,21 @@ The elements of an output that then vary are the ones on which correct models ne
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
-from onnxlower.ir import DOUBLE, FLOAT, SINGLE, DType, Module, Op, Trait, Value, element_dtype
+from onnxlower.ir import (
+    DOUBLE,
+    FLOAT,
+    SINGLE,
+    Attributes,
+    DType,
+    Module,
+    Op,
+    OpKind,
+    Trait,
+    Value,
+    element_dtype,
+)
 
 from .perturbing import Twin, is_float, without_calls
 
@@ -28,6 +41,13 @@ def with_open_results(module: Module, precision: frozenset[str], seed: int) -> M
 class _Doubting(Twin):
     narrows_double = False
 
+    def emit(
+        self, kind: OpKind, inputs: Sequence[Value | None], attrs: Attributes, count: int = 1
+    ) -> list[Value]:
+        if kind.type == "Upsample" and "scales" in attrs:  # the twin's opset has them as an operand
+            return self.multi("Upsample", count, *inputs, **attrs)
+        return super().emit(kind, inputs, attrs, count)
+
     def operand(self, op: Op, slot: int, value: Value) -> Value:
         if op.kind.operand(slot).role in op.kind.parameter_roles or slot in op.kind.shaping_slots:
             return value
@@ -44,6 +64,10 @@ class _Doubting(Twin):
             x, limit = self.widened(value), value.dtype.bounds[1] / _HEADROOM
             small = self.op("Less", x if op.has(Trait.TAKES_MASKS) else self.op("Abs", x), limit)
             return self._unless(small, x, value)
+        if op.code == "TopK":  # a NaN may also come before an infinity that is beside it
+            x = self.widened(value)
+            clean = self.op("Greater", self.op("ReduceSum", self.op("Abs", x), axes=[op.attr("axis")]), -1)
+            return self._unless(self.op("Or", self.op("Less", x, math.inf), clean), x, value)
         if op.has(Trait.OPEN_ON_NAN) and (value.scalar is None or math.isnan(value.scalar)):
             x = self.widened(value)
             return self._unless(self.op("Or", self.op("Less", x, 1), self.op("Greater", x, 0)), x, value)

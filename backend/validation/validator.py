@@ -101,7 +101,7 @@ def validate(
     on_the_cpu = all(
         each is None or (isinstance(each, str) and each in EXECUTORS) for each in (baseline, executor)
     )
-    patience = Patience(timeout or default_seconds(original, not on_the_cpu))
+    patience = Patience(timeout or default_seconds(original, not on_the_cpu) * max(len(given or ()), 1))
 
     def work() -> Validation:
         return validate_within(
@@ -186,7 +186,7 @@ def validate_within(
             pair, Yardstick(original, pair.baseline, stack, tolerance, second, steps, slack_of(executor))
         )
         if feeds:
-            return trial.judge(attempted([feed], pair.run_original) for feed in feeds)
+            return trial.judge((attempted([feed], pair.run_original) for feed in feeds), every=True)
         return trial.judge(explored(original, result, pair.run_original, pair.baseline, seed, styles))
 
 
@@ -196,7 +196,7 @@ class _Trial:
         random = probes.unrepeatable_values(self.original.graph)
         self.random = [value in random for value in self.original.graph.outputs]
 
-    def judge(self, samples: Iterable[Sample | ExecutionError]) -> Validation:
+    def judge(self, samples: Iterable[Sample | ExecutionError], every: bool = False) -> Validation:
         matched: list[list[Difference]] = []
         aside: list[str] = []
         for number, sample in enumerate(samples, 1):
@@ -219,7 +219,7 @@ class _Trial:
                     sample.feed,
                 )
             matched.append(found)
-            if self.pair.patience.is_short:
+            if self.pair.patience.is_short and not every:
                 aside.append(
                     f"any further feed: it gave up after {number}, to keep to {self.pair.patience.seconds:g} s"
                 )

@@ -194,7 +194,7 @@ def _batch_norms(d: Draw) -> Instance:
     shape, training = d.shape(2, least=1), d.has("training_mode") and d.chance(0.2)
     spatial = d.one_of(None, None, 0) if d.has("spatial") else None
     each = shape[1:] if spatial == 0 else shape[1:2]
-    if d.chance(0.8):
+    if d.chance(0.8) or training:  # onnx.reference gives the running statistics the data's type
         d.dtypes |= dict.fromkeys(("T1", "T2", "U"), d.dtype())
     return d.instance(
         d.data(shape),

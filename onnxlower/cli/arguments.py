@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 from argparse import ArgumentParser, ArgumentTypeError
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,15 @@ def _named(text: str, form: str) -> tuple[str, str]:
 
 
 def _shape(text: str) -> tuple[str, tuple[int, ...]]:
-    name, item = _named(text, "NAME=1,3,224,224")
+    """As in x=1,3,8,8, x:1x3x8x8, x:[1,3,8,8] and x[1,3,8,8]. The name may have any of these signs in it."""
+    found = re.fullmatch(r"(.+)=([^=:[]*)|(.+?)[=:]?(\[[^[]*\])\s*|(.+):([^:]*)", text, re.DOTALL)
+    if not found:
+        raise ArgumentTypeError(f"{text!r} is not NAME=1,3,224,224")
+    name, item = (each for each in found.groups() if each is not None)
+    name, item = (
+        name[1:-1] if re.fullmatch("'.+'", name) else name,
+        item.strip(),
+    )  # trtexec quotes a name with a colon
     sizes = [
         each
         for each in re.split(r"\s*[,xX\N{MULTIPLICATION SIGN}]\s*|\s+", item.strip("[]() ,"))
@@ -28,6 +37,14 @@ def _shape(text: str) -> tuple[str, tuple[int, ...]]:
     if not all(each.isdecimal() for each in sizes):
         raise ArgumentTypeError(f"{item!r} is not a list of sizes, such as 1,3,224,224 or 1x3x224x224")
     return name, tuple(map(int, sizes))
+
+
+def _shapes(text: str) -> list[tuple[str, tuple[int, ...]]]:
+    """Other tools list several in one word, as in x:1x3,y:1x4 and x[1,3],y[1,4]."""
+    parts = re.split(r"(?<=[\d\]])[, ] *(?=[^\d\s,xX\])][^,]*[=:[]|[xX][^,]*[=:[])", text)
+    with suppress(ArgumentTypeError):
+        return [_shape(each) for each in parts]
+    return [_shape(text)]
 
 
 def _dim(text: str) -> tuple[str, int]:
@@ -65,7 +82,12 @@ def _model_flags(command: ArgumentParser, *models: str) -> None:
         command.add_argument(name, type=Path, metavar=name.upper(), help="a .onnx or .onnxtxt file")
     repeated: dict[str, Any] = {"action": "append", "default": []}
     command.add_argument(
-        "--shape", type=_shape, metavar="NAME=1,3,224,224", help="pin an input's shape", **repeated
+        "--shape",
+        type=_shapes,
+        action="extend",
+        default=[],
+        metavar="NAME=1,3,224,224",
+        help="pin or change an input's shape",
     )
     command.add_argument("--dim", type=_dim, metavar="NAME=SIZE", help="pin a named dimension", **repeated)
     command.add_argument(
@@ -73,6 +95,13 @@ def _model_flags(command: ArgumentParser, *models: str) -> None:
         type=lambda text: _named(text, "NAME=VALUE"),
         metavar="NAME=VALUE",
         help="make an input a constant: JSON, or FILE.npy",
+        **repeated,
+    )
+    command.add_argument(
+        "--layout",
+        type=lambda text: _named(text, "NAME=NHWC"),
+        metavar="NAME=NHWC",
+        help="make an input or output channels-last",
         **repeated,
     )
     command.add_argument(
@@ -89,10 +118,13 @@ def _target_flag(command: ArgumentParser, required: bool) -> None:
     )
 
 
+def _inputs_flag(command: ArgumentParser, role: str) -> None:
+    forms = "FEED.npz, NAME=FILE.npy or a folder of input_N.pb; may be repeated"
+    command.add_argument("--inputs", action="append", default=[], metavar="FEED", help=f"{role}: {forms}")
+
+
 def _run_flags(command: ArgumentParser) -> None:
-    command.add_argument(
-        "--inputs", type=Path, metavar="FEED.npz", help="run on these inputs, not on drawn ones"
-    )
+    _inputs_flag(command, "run on these inputs, not on drawn ones")
     command.add_argument("--seed", type=_count, default=0, help="for the drawn inputs")
     _executor_flag(command, "what runs the second model")
     command.add_argument(
@@ -229,7 +261,7 @@ def parser() -> ArgumentParser:
     command.add_argument(
         "-o", "--output", type=Path, required=True, metavar="OUT", help="its inputs go beside it"
     )
-    command.add_argument("--inputs", type=Path, metavar="FEED.npz", help="the inputs on which it fails")
+    _inputs_flag(command, "the inputs on which it fails")
 
     command = add("replay", "hunting:replay", "run a saved finding again")
     command.add_argument("finding", type=Path, metavar="DIR", help="a folder that fuzz saved")

@@ -18,7 +18,7 @@ from ..frontend import load
 from ..ir import InputError, printable
 from ..testing.campaign import judged, shrunk
 from ..testing.cases import Case, write_feed
-from .loading import given_feed, open_model
+from .loading import given_feeds, open_model
 
 
 def diff(arguments: Namespace) -> int:
@@ -26,7 +26,7 @@ def diff(arguments: Namespace) -> int:
     found = testing.diff(
         first,
         load(arguments.b),
-        inputs=given_feed(arguments, first),
+        inputs=given_feeds(arguments, first),
         seed=arguments.seed,
         baseline=arguments.baseline,
         executor=arguments.executor,
@@ -89,8 +89,7 @@ def reduce(arguments: Namespace) -> int:
     module = open_model(arguments, arguments.model)
     try:
         drawn = (next(draw_feeds(module, style, 0)) for style in STYLES)
-        given = given_feed(arguments, module)
-        case = Case(module, tuple(drawn) if given is None else (given,))
+        case = Case(module, tuple(given_feeds(arguments, module) or drawn))
     except ExecutionError as error:
         raise InputError(f"{error}; give --inputs") from None
     claim(output)

@@ -8,7 +8,7 @@ from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
-from onnxlower.backend import conformed, read_arrays, read_feed
+from onnxlower.backend import read_arrays, read_inputs
 
 from ..frontend import load
 from ..ir import InputError, Module
@@ -18,12 +18,19 @@ def open_model(arguments: Namespace, path: Path) -> Module:
     output = getattr(arguments, "output", None)
     # Windows cannot replace a file that is mapped.
     mapped = not (os.name == "nt" and output and output.resolve() == path.resolve())
-    for flag in ("shape", "dim", "range", "fix"):
+    for flag in ("shape", "dim", "range", "fix", "layout"):
         given = getattr(arguments, flag)
         if twice := next((name for name, item in given if dict(given)[name] != item), None):
             raise InputError(f"--{flag} is given twice for {twice!r}")
     fixed = {name: _value(name, text) for name, text in arguments.fix}
-    module = load(path, dict(arguments.shape), dict(arguments.dim), mapped=mapped, fix=fixed)
+    module = load(
+        path,
+        dict(arguments.shape),
+        dict(arguments.dim),
+        mapped=mapped,
+        fix=fixed,
+        layouts=dict(arguments.layout),
+    )
     ranges = {name: bounds for name, bounds in arguments.range if name not in fixed}
     facts = [fact.strip() for each in arguments.assume for fact in each.split(",")]
     return module.granting(ranges, facts, getattr(arguments, "exact", False))
@@ -38,11 +45,5 @@ def _value(name: str, text: str) -> Any:
         raise InputError(f"--fix {name}: {text!r} is neither JSON nor FILE.npy: {error}") from None
 
 
-def given_feed(arguments: Namespace, module: Module) -> dict[str, Any] | None:
-    """The inputs in the file, without those that are fixed, so that one file serves before and after."""
-    if not arguments.inputs:
-        return None
-    fixed = dict(arguments.fix)
-    return conformed(
-        module, {name: item for name, item in read_feed(arguments.inputs).items() if name not in fixed}
-    )
+def given_feeds(arguments: Namespace, module: Module) -> list[dict[str, Any]] | None:
+    return read_inputs(module, *arguments.inputs, fixed=dict(arguments.fix)) or None

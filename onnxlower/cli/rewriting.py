@@ -26,7 +26,7 @@ from ..backend import (
 from ..ir import InputError, Module, printable, verify
 from ..passes import OpsetUnreachable, Pipeline, configured, pipeline, rules_from
 from ..reports.text import timings
-from .loading import given_feed, open_model
+from .loading import given_feeds, open_model
 
 
 class _Broken(Exception):
@@ -54,18 +54,18 @@ def _rewrite(
     disabled = [name.strip() for each in arguments.disable for name in each.split(",")]
     passes = configured(passes, arguments.rules, disabled, arguments.opset)
     module = open_model(arguments, arguments.model)
-    feed = given_feed(arguments, module)
+    feeds = given_feeds(arguments, module)
     executor = arguments.executor and get_executor(arguments.executor)
     claim(arguments.output, replaces_model=True)
     claim(arguments.report)
     # The file itself is the original, so that the importer is held to account too.
-    file = arguments.model if arguments.model.suffix.lower() == ".onnx" and not arguments.fix else None
+    file = arguments.model if arguments.model.suffix.lower() == ".onnx" and module.source else None
 
     def compared(result: Module) -> Validation:
         return validate(
             module,
             result,
-            inputs=feed,
+            inputs=feeds,
             seed=arguments.seed,
             executor=executor,
             original_file=file,
@@ -102,7 +102,7 @@ def _rewrite(
                     handler,
                     arguments.executor,
                     lowered,
-                    feed,
+                    feeds,
                     arguments.seed,
                     folder,
                     arguments.timeout,

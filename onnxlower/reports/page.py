@@ -130,6 +130,10 @@ def as_page(report: Report) -> str:
         )
     _list(body, "Edge adapters to apply", list(text.io_lines(report.io)) if report.io else [])
     _list(body, "Shapes stop being static at", report.dynamic)
+    for each in report.denied:
+        details = _folded(body, f"Denied {text.denial_line(each)}")
+        for part in filter(None, (each["lines"], each["model"], each["reproducer"])):
+            _add(details, "pre", part)
     if report.illegal:
         _leftovers(body, report)
     if report.pieces and report.illegal:

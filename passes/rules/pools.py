@@ -7,7 +7,20 @@ import math
 import numpy as np
 
 from onnxlower.backend import Cause
-from onnxlower.ir import INT32, INT64, Array, Op, Trait, Value, Window, ops, product, require, static
+from onnxlower.ir import (
+    INT32,
+    INT64,
+    Array,
+    Op,
+    Trait,
+    Value,
+    Window,
+    is_disputed,
+    ops,
+    product,
+    require,
+    static,
+)
 
 from ..engine import Builder, rule
 from . import bounded
@@ -141,6 +154,7 @@ def padding_counted_otherwise(op: Op, x: Value, included: int, b: Builder) -> Va
     """Count the padding or do not, as the target has it, and scale each mean."""
     if not objects_to(b, "count_include_pad"):
         return None
+    require(not is_disputed(op, b.dialect), "in this opset, onnx infers another shape than the one that runs")
     return _as_mean_of(b, op, b.like(op, x, count_include_pad=1 - included)[0], _counts(op, not included))
 
 

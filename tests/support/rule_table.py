@@ -38,6 +38,7 @@ RULES = {
     "empty_axes_left_out": (X, "y = ReduceSum(x, [])", {"never": "y = ReduceSum<noop_with_empty_axes=1>(x, [])"}),
     "weights_outside_the_group": ("float[2,2] x", "w = DequantizeLinear(k, W(2)) y = MatMul(x, w)", {"target": "qnn", "constants": "int8[2,2] k = {1, -2, 3, 4}", "never": "w = DequantizeLinear(k, #0.5) y = MatMul(x, w)"}),
     "group_as_quantized_product": ("int8[4,2] x", GROUP.format("w", "MatMul(a,b)"), {**QDQ, "never": GROUP.format("w", "MatMul(a,b)").replace("m,step,zp", "m,step,wide")}),
+    "group_as_quantized_operator": ("int8[2,3] x", GROUP.format("w", "Add(a,b)"), QDQ),
     "group_on_integers": ("int8[4,2] x", GROUP.format("w", "Transpose(a)"), {**QDQ, "never": GROUP.format("w", "Transpose(a)").replace("m,step", "m,#2")}),
     "packed_weights_as_bytes": (X, "d=DequantizeLinear(n,s) y=Add(x,d)", {"constants": "int4[2,3] n={33,67,101}, float[3] s={1,2,3}"}),
     "image_scaler_spelled_out": (X4, "y=ImageScaler<scale=0.5,bias=[1.0,2.0]>(x)", {"opset": 8}),

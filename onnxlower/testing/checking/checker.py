@@ -10,6 +10,7 @@ from random import Random
 from ...backend import (
     BackendHandler,
     Cause,
+    Died,
     ExecutionError,
     Feed,
     Outcome,
@@ -19,6 +20,7 @@ from ...backend import (
     get_executor,
     get_target,
     inner_values,
+    isolated,
     misevaluated,
     restyled,
     validate_within,
@@ -136,9 +138,10 @@ def instances(
 
 
 def _runs(case: Case) -> bool:
+    """In another process, since an op that makes no sense may crash the runtime."""
     try:
-        execute(case.module, case.feeds[0])
-    except ExecutionError:
+        isolated(execute, case.module, case.feeds[0])
+    except (ExecutionError, Died):
         return False
     return True
 

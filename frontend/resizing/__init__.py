@@ -1,0 +1,37 @@
+"""Changes dimensions that a model fixes."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import replace
+
+from onnxlower.ir import InputError, Module, Shape
+
+from .batches import rebatched
+from .sizes import Resizer
+
+
+def with_sizes(module: Module, shapes: Mapping[str, Shape]) -> Module:
+    """The module for inputs of other shapes. Raises InputError, naming the node, where that cannot be proved."""
+    graph = module.graph
+    batches: dict[tuple[int, int], dict[str, int]] = {}
+    for value in (value for value in graph.inputs if value.name in shapes):
+        if value in graph.defaults:
+            raise InputError(
+                f"input {value.name!r} has a default of type {value.type}, so its shape cannot change"
+            )
+        for axis, (old, new) in enumerate(zip(value.shape, shapes[value.name], strict=True)):
+            if (
+                isinstance(old, int)
+                and isinstance(new, int)
+                and old != new
+                and (old == 1 or (old and not axis))
+            ):
+                batches.setdefault((old, new), {})[value.name] = axis
+                break
+    for (old, new), axes in batches.items():
+        # A larger first axis need not be a batch. If the model mixes along it, it is a size like any other.
+        with suppress(*[InputError] * (old > 1)):
+            graph = rebatched(graph, module.dialect, axes, old, new)
+    return replace(module, graph=Resizer(module.dialect).with_inputs(graph, shapes), source=None)
