@@ -12,16 +12,18 @@ from .export.writer import save
 from .flat_gather import FLAT_GATHER, flat_gather_function
 from .handler import BackendHandler
 from .limits import Layout, Remembering, Surroundings, form_of, is_parameter, roles
-from .plans.data import Node, Plan, Source
+from .plans.data import Attribute, Node, Operand, Plan, Source, Subgraph, data_file
+from .plans.data import Result as NodeResult
+from .plans.manifest import save_pieces
 from .plans.partitions import Piece, make_pieces, stages
 from .plans.planner import make_plan
 from .plans.shape_constants import shape_constants, shape_operands
 from .refusals import Cause, Refusal
 from .routing import CompileClass, Traits
 from .runtime.children import Child, end_children
-from .runtime.executors import execute, get_executor, misevaluated, serialised
+from .runtime.executors import Chain, execute, get_executor, misevaluated, serialised
 from .runtime.importing import onnxruntime
-from .runtime.interface import Crashed, ExecutionError, Executor, Feed
+from .runtime.interface import Crashed, ExecutionError, Executor, Feed, Runner
 from .runtime.outside import Outside, outside_executor
 from .runtime.sandbox import Died, isolated
 from .targets import Target, get_target, target_names
@@ -42,8 +44,10 @@ __all__ = [
     "CONDITIONS",
     "FLAT_GATHER",
     "STYLES",
+    "Attribute",
     "BackendHandler",
     "Cause",
+    "Chain",
     "Child",
     "Clause",
     "CompileClass",
@@ -58,14 +62,18 @@ __all__ = [
     "Feed",
     "Layout",
     "Node",
+    "NodeResult",
+    "Operand",
     "Outcome",
     "Outside",
     "Piece",
     "Plan",
     "Refusal",
     "Remembering",
+    "Runner",
     "Scene",
     "Source",
+    "Subgraph",
     "Subject",
     "Surroundings",
     "TableHandler",
@@ -82,6 +90,7 @@ __all__ = [
     "claim",
     "compare",
     "conformed",
+    "data_file",
     "draw_feeds",
     "edge_adapters",
     "end_children",
@@ -112,6 +121,7 @@ __all__ = [
     "restyled",
     "roles",
     "save",
+    "save_pieces",
     "serialised",
     "shape_constants",
     "shape_operands",

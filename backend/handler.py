@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from onnxlower.ir import Module
+from onnxlower.ir import Module, Op
 
 from .costs import Costs
-from .limits import Limits
+from .limits import Limits, Surroundings
 from .routing import Routing
 
 
@@ -29,6 +29,10 @@ class BackendHandler(Limits, Costs, Routing):
     def ask_backend(self, module: Module) -> list[str] | None:
         """The objections of the real compiler, or None if there is none to ask."""
         return None
+
+    def pitfalls(self, op: Op, around: Surroundings) -> Iterable[str]:
+        """What may go wrong with an op that the backend takes."""
+        return ()
 
     def describe(self) -> Iterator[str]:
         """Lines that list what the backend accepts."""

@@ -10,6 +10,12 @@ from onnxlower.backend.targets.conditions import CONDITIONS
 from onnxlower.cli import parser
 from onnxlower.passes import ALL_RULES, PASSES
 
+ALIASES = {
+    "Feed": "Arrays by input name.",
+    "Runner": "A function from a Feed to the list of outputs.",
+    "Target": "A BackendHandler, the name of one, or the path of a target file.",
+}
+
 
 def table(header: str, rows: list[tuple[str, ...]]) -> Iterator[str]:
     yield from ("", f"| {header} |", "|---" * (header.count("|") + 1) + "|")
@@ -34,6 +40,7 @@ def api(module: object) -> list[tuple[str, ...]]:
         parameters = inspect.signature(item).parameters if inspect.isfunction(item) else None
         call = "" if parameters is None else f"({', '.join(parameters)})"
         summary = " ".join((item.__doc__ or "").partition("\n\n")[0].split())
+        summary = ALIASES.get(name, summary)
         rows.append((f"`{name}{call}`", summary))
     return rows
 

@@ -25,7 +25,7 @@ from .dtypes import (
 from .errors import Declined, IllTyped, InputError, Misspelt, NeedsOpset, require, require_text, unknown_name
 from .folding import computed, evaluate, is_foldable, may_round, undefined_elements
 from .frozen import FrozenMap
-from .graph import NO_ATTRIBUTES, Attributes, Graph, Op, Origin, Port, Value, Verbatim
+from .graph import NO_ATTRIBUTES, Attributes, Graph, Op, Origin, Port, Use, Value, Verbatim
 from .infer import infer, is_disputed, refined
 from .intervals import Range
 from .module import (
@@ -36,6 +36,7 @@ from .module import (
     NONEMPTY,
     SINGLE,
     UNQUANTIZED,
+    Grants,
     Module,
     giving_up,
 )
@@ -135,6 +136,7 @@ __all__ = [
     "Formal",
     "FrozenMap",
     "Function",
+    "Grants",
     "Graph",
     "GraphBuilder",
     "IllTyped",
@@ -165,6 +167,7 @@ __all__ = [
     "Trait",
     "Transposed",
     "Type",
+    "Use",
     "Value",
     "Verbatim",
     "Window",

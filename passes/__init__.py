@@ -8,6 +8,7 @@ from .pipelines.checking import Illegal, dynamic_sources, illegal_ops
 from .pipelines.choices import configured
 from .pipelines.composition import Pass, PassLike, Pipeline, Step, module_pass, precision_lost
 from .pipelines.parsing import outside_pass_names, pipeline, repeat, when
+from .pipelines.pitfalls import pitfalls
 from .pipelines.stages import OpsetUnreachable, lowering_pipeline
 from .rules.catalogue import ALL_RULES
 from .transforms.opsets import with_opset
@@ -40,6 +41,7 @@ __all__ = [
     "module_pass",
     "outside_pass_names",
     "pipeline",
+    "pitfalls",
     "precision_lost",
     "real_dtype",
     "repeat",

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from onnxlower.ir import Graph, InputError, Op, Value
+from onnxlower.ir import Graph, InputError, Op, Trait, Value
 
 
 class UniqueNames:
@@ -47,12 +47,23 @@ class Names:
                 raise InputError(f"two different inputs or outputs are named {port.name!r}")
             self.of.setdefault(value, port.name)
             self.values.taken.add(port.name)
+        # Of a value and what a bridge made it from, which share a name, the later is the model's own.
         wishes = [(v, v.name) for op in ops for v in op.outputs if v is not None]
+        if len({name for _, name in wishes}) < len(wishes):
+            wishes.sort(key=_bridged(ops).__contains__)
         wishes += [(v, v.name) for op in ops for g in op.attrs.graphs for v in g.inputs]
         wishes += [(value, value.name) for value in constants]
         self.values.assign(wishes, self.of)
         UniqueNames().assign([(op, op.name) for op in ops if op.name], self.of)
         self.of[None] = ""
+
+
+def _bridged(ops: list[Op]) -> set[tuple[Value, str]]:
+    sources: dict[Value, Value] = {}
+    for op in ops:
+        if op.has(Trait.CONVERTS) or op.has(Trait.REARRANGES):
+            sources |= dict.fromkeys(op.results, sources.get(op.input, op.input))
+    return {(source, source.name) for value, source in sources.items() if value.name == source.name}
 
 
 def exported_names(graph: Graph) -> dict[object, str]:

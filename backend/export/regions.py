@@ -7,21 +7,34 @@ from dataclasses import replace
 
 from onnxlower.ir import FrozenMap, Graph, InputError, Module, Op, Port, Value, live, unknown_name
 
+from . import adapters
 from .naming import exported_names
 
 
-def extract(module: Module, inputs: Iterable[str], outputs: Iterable[str]) -> Module:
-    """The region that computes the values named `outputs` from those named `inputs`."""
+def extract(
+    module: Module, inputs: Iterable[str] | None = None, outputs: Iterable[str] | None = None
+) -> Module:
+    """The region that computes the values named `outputs` from those named `inputs`.
+
+    By default these are the model's outputs, and those of its inputs that are needed.
+    """
     graph, names = module.graph, exported_names(module.graph)
-    values = {names[value]: value for value in (*graph.inputs, *(v for op in graph.ops for v in op.results))}
-    values |= {port.name: value for port, value in zip(graph.ports, graph.outputs, strict=True)}
+    values = {
+        names[v]: v for v in (*graph.captures, *graph.inputs, *(v for op in graph.ops for v in op.results))
+    }
+    ports = {port.name: value for port, value in zip(graph.ports, graph.outputs, strict=True)}
+    values |= ports
 
     def find(wanted: Iterable[str]) -> dict[str, Value]:
         for name in (name for name in wanted if name not in values):
             raise unknown_name("value", name, values)
         return {name: values[name] for name in wanted}
 
-    return region(module, graph.ops, find(list(inputs)), find(list(outputs)))
+    made = ports if outputs is None else find([outputs] if isinstance(outputs, str) else list(outputs))
+    if inputs is None:
+        read = {*made.values(), *(value for op in live(graph.ops, made.values()) for value in op.reads)}
+        inputs = [value.name for value in graph.inputs if value in read]
+    return region(module, graph.ops, find([inputs] if isinstance(inputs, str) else list(inputs)), made)
 
 
 def region(
@@ -53,4 +66,11 @@ def region(
     ranges = {
         name: bounds for name, bounds in module.grants.ranges.items() if inputs.get(name) in graph.inputs
     }
-    return replace(module, graph=result, grants=replace(module.grants, ranges=FrozenMap(ranges)), source=None)
+    metadata = FrozenMap({key: text for key, text in module.metadata.items() if key != adapters.METADATA_KEY})
+    return replace(
+        module,
+        graph=result,
+        metadata=metadata,
+        grants=replace(module.grants, ranges=FrozenMap(ranges)),
+        source=None,
+    )

@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
+import hashlib
 import json
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import StrEnum
+from pathlib import Path
 from typing import Any
 
-from onnxlower.ir import DType, Tensor
+from onnxlower.ir import STRING, DType, InputError, Tensor
 
+from ..export.destinations import atomic_file, require_writable
 from ..export.plain import plain
 from ..routing import CompileClass
 
 FORMAT_VERSION = 1
+_DATA_ALIGNMENT = 64
 Dims = tuple[int | str | None, ...]  # a name for a symbolic dimension, None for an unknown one
 
 
@@ -28,7 +33,7 @@ class Source(StrEnum):
 
 @dataclass(frozen=True, slots=True)
 class Operand:
-    """`position` is among the plan's inputs. `dtype` is None for anything but a tensor."""
+    """What a plan's node reads. `position` is among the plan's inputs. `dtype` is None for anything but a tensor."""
 
     name: str
     source: Source
@@ -36,11 +41,12 @@ class Operand:
     shape_const: bool = False
     dtype: DType | None = None
     shape: Dims | None = None
+    offset: int | None = None  # in the arena, if a node makes it
 
 
 @dataclass(frozen=True, slots=True)
 class Result:
-    """`position` is among the outputs of its own graph, and `last_use` an index into its nodes."""
+    """What a plan's node makes. `position` is among the outputs of its own graph, and `last_use` an index into its nodes."""
 
     name: str
     dtype: DType | None = None
@@ -48,11 +54,12 @@ class Result:
     external: bool = False  # an output of the whole plan
     position: int | None = None
     last_use: int | None = None  # None for an output, which outlives the graph
+    offset: int | None = None  # in the arena
 
 
 @dataclass(frozen=True, slots=True)
 class Attribute:
-    """`type` is ONNX's name for it, in lower case: `int`, `floats`, `tensor` and so on."""
+    """A setting of a plan's node. `type` is ONNX's name for it, in lower case: `int`, `floats`, `tensor` and so on."""
 
     type: str
     value: Any
@@ -60,6 +67,8 @@ class Attribute:
 
 @dataclass(frozen=True, slots=True)
 class Node:
+    """One op of a plan."""
+
     op: str
     domain: str
     version: int
@@ -76,6 +85,8 @@ class Node:
 
 @dataclass(frozen=True, slots=True)
 class Subgraph:
+    """The body or branch that a node holds in this `attribute`."""
+
     attribute: str
     inputs: tuple[Operand, ...]
     outputs: tuple[Operand, ...]
@@ -101,7 +112,39 @@ class Plan:
     requires_cpu_stream: bool
     routes: Mapping[str, bool]
     peak_bytes: int | None  # of intermediates and outputs; None unless all shapes are static
+    arena_bytes: int | None = None  # of one block that holds each result at its `offset`
 
     def to_json(self) -> str:
         """The plan without payloads, in the format that `docs/writing-a-backend.md` describes."""
         return json.dumps({"format": FORMAT_VERSION, **plain(self)}, indent=1, allow_nan=False)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the JSON, and beside it a `.bin` file with the value of each constant at its `offset`."""
+        path, data, digest = Path(path), data_file(Path(path)), hashlib.sha256()
+        require_writable(path)
+        with atomic_file(data) as file:
+
+            def stored(item: Tensor | bytes) -> dict[str, Any]:
+                if isinstance(item, Tensor) and item.dtype is STRING:
+                    return {"strings": [_text(each) for each in item.array().ravel().tolist()]}
+                padding = bytes(-file.tell() % _DATA_ALIGNMENT)
+                offset = file.tell() + len(padding)
+                for part in (padding, item.to_bytes() if isinstance(item, Tensor) else item):
+                    file.write(part)
+                    digest.update(part)
+                return {"offset": offset}
+
+            document = {"format": FORMAT_VERSION, **plain(self, stored)}
+            document["data"] = {"file": data.name, "bytes": file.tell(), "sha256": digest.hexdigest()}
+        with atomic_file(path) as file:
+            file.write(json.dumps(document, indent=1, allow_nan=False).encode())
+
+
+def data_file(plan: Path) -> Path:
+    if not plan.name or plan.suffix.lower() == ".bin":
+        raise InputError(f"cannot write {plan}: a plan is FILE.json, and its data FILE.bin")
+    return plan.with_suffix(".bin")
+
+
+def _text(item: str | bytes) -> str:
+    return item.decode(errors="surrogateescape") if isinstance(item, bytes) else item

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from onnxlower.ir import Graph, Module, Op
 
 from ..export.adapters import edge_adapters
+from ..export.facts import stored_facts, with_facts
 from ..export.naming import exported_names
 from ..export.regions import region
 from ..handler import BackendHandler
@@ -63,7 +64,7 @@ def make_pieces(module: Module, handler: BackendHandler, refused: Collection[Op]
     graph, names = module.graph, exported_names(module.graph)
     runs = stages(graph, handler, refused) or [(True, [])]
     public = {port.name: value for port, value in zip(graph.ports, graph.outputs, strict=True)}
-    pieces = []
+    pieces, bounds = [], stored_facts(module).bounds
     for number, (on_target, ops) in enumerate(runs, 1):
         inside, made = set(ops), dict.fromkeys(value for op in ops for value in op.results)
         outputs = {names[v]: v for v in made if any(use.op and use.op not in inside for use in graph.uses(v))}
@@ -77,5 +78,11 @@ def make_pieces(module: Module, handler: BackendHandler, refused: Collection[Op]
             cut_by = tuple(
                 o for op in ops for o in (*(i for g in op.attrs.graphs for i in g.walk()), op) if o in refused
             )
-            pieces.append(Piece(on_target, region(module, ops, inputs, outputs), cut_by))
+            part = region(module, ops, inputs, outputs)
+            # What was proved in the whole holds in the part, whose own ops no longer show it.
+            inner = {v: v for op in part.graph.walk() for v in op.results} | {
+                v: inputs[v.name] for v in part.graph.inputs
+            }
+            part = with_facts(part, {v: bounds[whole] for v, whole in inner.items() if whole in bounds})
+            pieces.append(Piece(on_target, part, cut_by))
     return tuple(pieces)

@@ -10,7 +10,6 @@ import onnx
 
 from onnxlower.ir import (
     DOUBLE,
-    STRING,
     FrozenMap,
     Graph,
     InputError,
@@ -22,15 +21,14 @@ from onnxlower.ir import (
     Value,
     Verbatim,
     element_dtype,
-    is_static,
     ordered,
-    product,
     protos,
 )
 
 from ..export.naming import exported_names
 from ..handler import BackendHandler
 from ..routing import Traits
+from .arena import arena_of, last_uses
 from .data import Attribute, Dims, Node, Operand, Plan, Result, Source, Subgraph
 from .shape_constants import shape_constants, shape_deciding_inputs, shape_operands
 
@@ -68,7 +66,8 @@ def make_plan(module: Module, handler: BackendHandler, refused: Collection[Op]) 
         has_float64=traits.has_float64,
         requires_cpu_stream=handler.requires_cpu_stream(traits),
         routes=FrozenMap(handler.routes(traits)),
-        peak_bytes=_peak_bytes(graph),
+        peak_bytes=planner.arena.peak if planner.arena else None,
+        arena_bytes=planner.arena.size if planner.arena else None,
     )
 
 
@@ -80,42 +79,14 @@ def _tensor_type(value: Value) -> dict[str, Any]:
     return {"dtype": value.dtype, "shape": None if shape is None else dims}
 
 
-def _last_uses(graph: Graph) -> dict[Value, int]:
-    last = {value: index for index, op in enumerate(graph.ops) for value in op.results}
-    for index, op in enumerate(graph.ops):
-        last.update((value, index) for value in op.reads if value in last)
-    outputs = set(graph.outputs)
-    return {value: index for value, index in last.items() if value not in outputs}
-
-
-def _peak_bytes(graph: Graph) -> int | None:
-    sizes = {}
-    for value in (value for op in graph.ops for value in op.results):
-        if value.known_shape is None or not is_static(value.shape) or value.dtype is STRING:
-            return None
-        count = product(value.shape)
-        assert isinstance(count, int)
-        sizes[value] = (count * value.dtype.bits + 7) // 8
-    freed = [0] * len(graph.ops)
-    for value, index in _last_uses(graph).items():
-        freed[index] += sizes[value]
-    live = peak = 0
-    for op, released in zip(graph.ops, freed, strict=True):
-        inside = [_peak_bytes(nested) for nested in op.attrs.graphs]
-        if None in inside:
-            return None
-        live += sum(sizes[value] for value in op.results)
-        peak = max(peak, live + max(filter(None, inside), default=0))
-        live -= released
-    return peak
-
-
 class _Planner:
     def __init__(self, module: Module, handler: BackendHandler, refused: Collection[Op]) -> None:
         self.graph, self.handler, self.refused = module.graph, handler, refused
         self.names = exported_names(module.graph)
         self.positions = {value: position for position, value in enumerate(module.graph.inputs)}
         self.shape_constants = shape_constants(module)
+        self.arena = arena_of(module.graph)
+        self.offsets = self.arena.offsets if self.arena else {}
 
     def operand(self, value: Value | None, visible: Collection[Value]) -> Operand:
         if value is None:
@@ -129,13 +100,20 @@ class _Planner:
         else:
             raise InputError(f"operand {value.name!r} is not an input, an initializer or an earlier result")
         fixed = value in self.shape_constants
-        return Operand(self.names[value], source, self.positions.get(value), fixed, **_tensor_type(value))
+        return Operand(
+            self.names[value],
+            source,
+            self.positions.get(value),
+            fixed,
+            **_tensor_type(value),
+            offset=self.offsets.get(value),
+        )
 
     def nodes(self, graph: Graph, outer: set[Value]) -> tuple[Node, ...]:
-        visible, last_uses = outer | set(graph.inputs), _last_uses(graph)
+        visible, last = outer | set(graph.inputs), last_uses(graph)
         positions = {value: i for i, value in reversed(list(enumerate(graph.outputs)))}
         releases: list[list[str]] = [[] for _ in graph.ops]
-        for value, index in last_uses.items():
+        for value, index in last.items():
             releases[index].append(self.names[value])
 
         def result(value: Value | None) -> Result:
@@ -148,7 +126,8 @@ class _Planner:
                 **_tensor_type(value),
                 external=leaves,
                 position=position,
-                last_use=last_uses.get(value),
+                last_use=last.get(value),
+                offset=self.offsets.get(value),
             )
 
         nodes = []

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import tempfile
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -181,8 +181,37 @@ def serialised(module: Module) -> Iterator[Path | bytes]:
         yield Path(folder, "model.onnx")
 
 
+@dataclass(frozen=True)
+class Chain(OnnxRuntime):
+    """Runs a module as its parts, one after the other, each in onnxruntime or on a backend."""
+
+    parts: Sequence[tuple[Module, Executor | None]] = ()
+    half_precision: bool = False
+    approximates: bool = False
+
+    @staticmethod
+    def of(parts: Sequence[tuple[Module, Executor | None]]) -> Chain:
+        backend = next((each for _, each in parts if each), EXECUTORS["onnxruntime"])
+        half, rough = (getattr(backend, name, False) for name in ("half_precision", "approximates"))
+        return Chain(backend.name, parts=parts, half_precision=half, approximates=rough)
+
+    def opened(self, whole: Module, stack: ExitStack) -> Runner:
+        runners = [opened(part, each or EXECUTORS["onnxruntime"], stack) for part, each in self.parts]
+
+        def run(feed: Feed) -> list[Any]:
+            values = dict(feed)
+            for (part, _), runner in zip(self.parts, runners, strict=True):
+                results = runner({v.name: values[v.name] for v in part.graph.inputs if v.name in values})
+                values |= zip((port.name for port in part.graph.ports), results, strict=True)
+            return [values[port.name] for port in whole.graph.ports]
+
+        return run
+
+
 def opened(module: Module, executor: Executor, stack: ExitStack) -> Runner:
     """A function that runs the module, for as long as the stack is open."""
+    if isinstance(executor, Chain):
+        return executor.opened(module, stack)
 
     def load(part: Module, chosen: Executor = executor) -> Runner:
         return chosen.open(stack.enter_context(serialised(part)))

@@ -29,6 +29,8 @@ class Crashed(ExecutionError):
 
 
 class Executor(Protocol):
+    """Something that runs models. Wherever one is taken, so is its name."""
+
     @property
     def name(self) -> str: ...
 

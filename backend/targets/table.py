@@ -58,6 +58,7 @@ class TableHandler(BackendHandler):
     cpu_stream_for_float64: bool = False
     quantized_inputs: bool = True  # whether a DequantizeLinear may read an input of the model
     denials: Mapping[str, tuple[Denial, ...]] = field(default_factory=dict)  # whatever form fits
+    warnings: Mapping[str, tuple[Denial, ...]] = field(default_factory=dict)
     constant_outputs: bool = True
     bare_outputs: bool = True
     max_ir_version: int | None = None
@@ -118,6 +119,14 @@ class TableHandler(BackendHandler):
             *(each for form in self.forms.get(code, ()) for each in form.unless),
         ]
         return [clause for each in denials for clause in each.contextual]
+
+    def pitfalls(self, op: Op, around: Surroundings) -> Iterable[str]:
+        scene = Scene(around, lambda value: self.is_constant(value, around))
+        return (
+            each.why or f"beware when {each}"
+            for each in self.warnings.get(op.code, ())
+            if each.holds(op, scene)
+        )
 
     def _enters(self, value: Value, around: Surroundings) -> bool:
         while (op := around.producer(value)) and op.has(Trait.RESHAPES):

@@ -272,6 +272,7 @@ class _Document:
             "groups": _groups,
             "max_ir_version": _count,
             "deny": _denials,
+            "warn": _denials,
             "ops": self.forms,
             "rules": lambda item: (*base.rules, *self.files(item)),
             **dict.fromkeys(("format", "extends", "dtype_sets"), str),  # listed for suggestions
@@ -281,6 +282,9 @@ class _Document:
         found["denials"] = {code: each for code, each in base.denials.items() if code not in removed}
         for code, denials in found.pop("deny", {}).items():
             found["denials"][code] = (*found["denials"].get(code, ()), *denials)
+        found["warnings"] = {code: each for code, each in base.warnings.items() if code not in removed}
+        for code, warnings in found.pop("warn", {}).items():
+            found["warnings"][code] = (*found["warnings"].get(code, ()), *warnings)
         forms = {code: each for code, each in base.forms.items() if code not in removed}
         found |= {"forms": forms | found.pop("ops", {}), "route_table": found.pop("routes", base.route_table)}
         handler = replace(base, **found)

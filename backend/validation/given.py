@@ -49,7 +49,7 @@ def read_inputs(
     names = [value.name for value in module.graph.inputs]
     feeds: list[dict[str, Any]] = []
     loose: list[dict[str, Any]] = []
-    for source in map(os.fspath, sources):
+    for source in map(str, sources):
         splits = [(source[:at], source[at + 1 :]) for at, letter in enumerate(source) if letter == "="]
         if os.path.isdir(source):
             feeds += _test_data(Path(source), module, bool(fixed))

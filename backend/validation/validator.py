@@ -17,7 +17,7 @@ import numpy as np
 from onnxlower.ir import HALF, NO_SIGNED_ZEROS, Declined, Module, giving_up, live
 
 from ..runtime.deadline import OutOfTime, stopped_after
-from ..runtime.executors import EXECUTORS, get_executor
+from ..runtime.executors import EXECUTORS, Chain, get_executor
 from ..runtime.importing import onnxruntime
 from ..runtime.interface import ExecutionError, Executor, Feed
 from ..runtime.sandbox import Died, can_fork, forked
@@ -99,7 +99,7 @@ def validate(
     """
     given = [inputs] if inputs is not None and not isinstance(inputs, Sequence) else inputs
     on_the_cpu = all(
-        each is None or (isinstance(each, str) and each in EXECUTORS) for each in (baseline, executor)
+        _is_usual(each) or (isinstance(each, str) and each in EXECUTORS) for each in (baseline, executor)
     )
     patience = Patience(timeout or default_seconds(original, not on_the_cpu) * max(len(given or ()), 1))
 
@@ -125,6 +125,10 @@ def validate(
             return work()
     except (Died, OutOfTime, MemoryError) as ending:
         return _cut_short(ending, patience)
+
+
+def _is_usual(executor: str | Executor | None) -> bool:
+    return executor is None or (isinstance(executor, Chain) and not any(each for _, each in executor.parts))
 
 
 def _in_a_copy(work: Callable[[], Validation], seconds: float) -> Validation:
@@ -181,7 +185,7 @@ def validate_within(
             return Validation(Outcome.MISMATCH, cause=str(fault))
         except ExecutionError as error:
             return Validation(Outcome.COULD_NOT_RUN, cause=str(error))
-        second = None if baseline or executor else EXECUTORS["reference"]
+        second = EXECUTORS["reference"] if baseline is None and _is_usual(executor) else None
         trial = _Trial(
             pair, Yardstick(original, pair.baseline, stack, tolerance, second, steps, slack_of(executor))
         )

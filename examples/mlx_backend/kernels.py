@@ -6,11 +6,9 @@ from typing import Any
 
 import mlx.core as mx
 
-from onnxlower import DType
-
 Attributes = dict[str, Any]
 Kernel = Callable[..., mx.array]
-DTYPES = {DType.FLOAT: mx.float32, DType.INT32: mx.int32, DType.INT64: mx.int64}
+DTYPES = {1: mx.float32, 6: mx.int32, 7: mx.int64}  # by ONNX's numbers
 
 
 def plain(function: Kernel) -> Kernel:

@@ -32,7 +32,7 @@ class Resizer(Retyper):
         literal = None
         with suppress(Declined):
             literal = self.typed(op)
-        said = literal and literal.output.known_shape
+        said = literal.output.known_shape if literal else None
         shape: list[Dim] = [1] * old.output.rank
         for sources, axes in _groups(old.input.shape, old.output.shape):
             before, after = (tuple(each.input.shape[axis] for axis in sources) for each in (old, op))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import shlex
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
@@ -35,6 +36,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _run(argv: Sequence[str] | None) -> int:
     arguments = parser().parse_args(argv)
+    arguments.line = shlex.join(["onnxlower", *(sys.argv[1:] if argv is None else argv)])
     if argv is None:  # so the process is ours
         end_on_signals()
     from ..ir import InputError, one_command, printable

@@ -140,11 +140,23 @@ def _executor_flag(command: ArgumentParser, role: str, required: bool = False) -
     command.add_argument("--executor", required=required, metavar="EXECUTOR", help=f"{role}: {forms}")
 
 
-def _rewrite_flags(command: ArgumentParser) -> None:
-    _model_flags(command, "model")
+def _output_flags(command: ArgumentParser, name: str) -> None:
     command.add_argument(
-        "-o", "--output", type=Path, required=True, metavar="OUT", help="written only on success"
+        "-o", "--output", type=Path, required=True, metavar=name, help="written only on success"
     )
+    command.add_argument("--external-data", action="store_true", help="write the weights to OUT.data")
+
+
+def _report_flags(command: ArgumentParser) -> None:
+    command.add_argument("--report", type=Path, metavar="FILE", help="write FILE.json or FILE.html")
+    command.add_argument(
+        "-v", "--verbose", action="store_true", help="print every cause, and every rule that declined"
+    )
+
+
+def _rewrite_flags(command: ArgumentParser, output: str = "OUT") -> None:
+    _model_flags(command, "model")
+    _output_flags(command, output)
     command.add_argument("--exact", action="store_true", help="refuse rewrites that may change rounding")
     command.add_argument("--opset", type=_positive, metavar="N", help="give the result exactly this opset")
     repeated: dict[str, Any] = {"action": "append", "default": []}
@@ -156,8 +168,10 @@ def _rewrite_flags(command: ArgumentParser) -> None:
     command.add_argument(
         "--no-validate", action="store_true", help="do not run the result against the original"
     )
-    command.add_argument("--report", type=Path, metavar="FILE", help="write FILE.json or FILE.html")
-    command.add_argument("--external-data", action="store_true", help="write the weights to OUT.data")
+    _report_flags(command)
+
+
+def _watching_flags(command: ArgumentParser) -> None:
     command.add_argument(
         "--timings", action="store_true", help="print time, op counts and rules for each pass"
     )
@@ -195,6 +209,7 @@ def parser() -> ArgumentParser:
     command = add("compile", "rewriting:compile_model", "lower a model for a target, and validate the result")
     _target_flag(command, required=True)
     _rewrite_flags(command)
+    _watching_flags(command)
     command.add_argument("--fp16", action="store_true", help="compute in float16")
     command.add_argument(
         "--repair", action="store_true", help="avoid each form that the executor refuses or gets wrong"
@@ -212,6 +227,21 @@ def parser() -> ArgumentParser:
     )
     _target_flag(command, required=False)
     _rewrite_flags(command)
+    _watching_flags(command)
+
+    command = add(
+        "split", "cutting:split", "write the legal and the host parts of a model, and validate the chain"
+    )
+    _target_flag(command, required=True)
+    _rewrite_flags(command, "DIR")
+    command.add_argument("--fp16", action="store_true", help="compute in float16")
+
+    command = add("extract", "cutting:extract", "cut out the part between named tensors")
+    _model_flags(command, "model")
+    _output_flags(command, "OUT")
+    tensors: dict[str, Any] = {"action": "append", "default": [], "metavar": "T1,T2"}
+    command.add_argument("--from", dest="sources", help="its inputs; by default the model's", **tensors)
+    command.add_argument("--to", help="its outputs; by default the model's", **tensors)
 
     for name, summary in (
         ("check", "list the nodes that a target refuses"),
@@ -222,9 +252,17 @@ def parser() -> ArgumentParser:
         _model_flags(command, "model")
         command.add_argument("--json", action="store_true", help="print JSON")
         if name == "check":
-            command.add_argument("--report", type=Path, metavar="FILE", help="write FILE.json or FILE.html")
+            _report_flags(command)
             command.add_argument(
                 "--ask-backend", action="store_true", help="also ask the target's real compiler"
+            )
+        else:
+            command.add_argument(
+                "-o",
+                "--output",
+                type=Path,
+                metavar="PLAN.json",
+                help="write it, with its constants in PLAN.bin",
             )
 
     command = add("show", "inspecting:show", "print a model as typed IR")

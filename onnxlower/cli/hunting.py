@@ -10,10 +10,8 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from onnxlower.backend import claim
-
 from .. import testing
-from ..backend import STYLES, ExecutionError, Outcome, draw_feeds, save
+from ..backend import STYLES, ExecutionError, Outcome, claim, draw_feeds, save
 from ..frontend import load
 from ..ir import InputError, printable
 from ..testing.campaign import judged, shrunk

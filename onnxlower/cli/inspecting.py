@@ -6,10 +6,8 @@ from argparse import Namespace
 from collections.abc import Iterator, Sequence
 from dataclasses import fields, replace
 
-from onnxlower.backend import claim
-
 from .. import api
-from ..backend import Layout, Node, get_target, target_names
+from ..backend import Layout, Node, claim, data_file, get_target, target_names
 from ..ir import InputError, format_graph, printable
 from ..passes import ALL_RULES, PASSES, Ranges, lowering_pipeline, outside_pass_names
 from ..reports.text import table
@@ -31,21 +29,34 @@ def check(arguments: Namespace) -> int:
             report, notes=[*report.notes, *({"topic": "The backend itself says", "text": t} for t in answers)]
         )
         accepted = not objections
+    report = replace(report, command=arguments.line)
     if arguments.report:
         report.save(arguments.report)
-    print(report.to_json() if arguments.json else report)
+    print(report.to_json() if arguments.json else report.to_text(arguments.verbose))
     return 0 if accepted else 1
 
 
 def plan(arguments: Namespace) -> int:
-    made = api.plan(open_model(arguments, arguments.model), arguments.target)
+    handler, module = get_target(arguments.target), open_model(arguments, arguments.model)
+    claim(arguments.output)
+    claim(arguments.output and data_file(arguments.output))
+    made = api.plan(module, handler)
+    if arguments.output:
+        made.save(arguments.output)
     if arguments.json:
         print(made.to_json())
         return 0
-    lines = [
-        *_plan_lines(made.nodes, ""),
-        f"peak memory: {'unknown' if made.peak_bytes is None else f'{made.peak_bytes} bytes'}",
-    ]
+    memory = (
+        "unknown"
+        if made.peak_bytes is None
+        else f"{made.peak_bytes} bytes, in an arena of {made.arena_bytes}"
+    )
+    lines = (
+        [f"wrote {arguments.output} and {data_file(arguments.output)}"]
+        if arguments.output
+        else list(_plan_lines(made.nodes, ""))
+    )
+    lines.append(f"peak memory: {memory}")
     lines += [f"route {name}: {'open' if is_open else 'closed'}" for name, is_open in made.routes.items()]
     print(printable("\n".join(lines + ["needs the CPU stream"] * made.requires_cpu_stream)))
     return 0

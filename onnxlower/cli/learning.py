@@ -36,6 +36,7 @@ def learn(arguments: Namespace) -> int:
             journal=arguments.journal,
             progress=progress,
         )
+    assert isinstance(target, TableHandler)
     denied = sum(len(form.unless) for forms in target.forms.values() for form in forms) + sum(
         map(len, target.denials.values())
     )

@@ -32,8 +32,11 @@ def open_model(arguments: Namespace, path: Path) -> Module:
         layouts=dict(arguments.layout),
     )
     ranges = {name: bounds for name, bounds in arguments.range if name not in fixed}
-    facts = [fact.strip() for each in arguments.assume for fact in each.split(",")]
-    return module.granting(ranges, facts, getattr(arguments, "exact", False))
+    return module.granting(ranges, listed(arguments.assume), getattr(arguments, "exact", False))
+
+
+def listed(words: list[str]) -> list[str]:
+    return [name.strip() for each in words for name in each.split(",")]
 
 
 def _value(name: str, text: str) -> Any:

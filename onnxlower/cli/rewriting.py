@@ -5,11 +5,10 @@ from __future__ import annotations
 import difflib
 import sys
 from argparse import Namespace
+from dataclasses import replace
 from pathlib import Path
 
 from tqdm import tqdm
-
-from onnxlower.backend import claim
 
 from ..api import Result, passes_for, run
 from ..backend import (
@@ -18,6 +17,7 @@ from ..backend import (
     Outcome,
     Validation,
     checker_fault,
+    claim,
     get_executor,
     get_target,
     save,
@@ -26,7 +26,7 @@ from ..backend import (
 from ..ir import InputError, Module, printable, verify
 from ..passes import OpsetUnreachable, Pipeline, configured, pipeline, rules_from
 from ..reports.text import timings
-from .loading import given_feeds, open_model
+from .loading import given_feeds, listed, open_model
 
 
 class _Broken(Exception):
@@ -51,8 +51,7 @@ def _rewrite(
 ) -> int:
     # Before the model is read, so that the operators which these files define are typed.
     rules_from([*arguments.rules, *(handler.rules if handler else ())])
-    disabled = [name.strip() for each in arguments.disable for name in each.split(",")]
-    passes = configured(passes, arguments.rules, disabled, arguments.opset)
+    passes = configured(passes, arguments.rules, listed(arguments.disable), arguments.opset)
     module = open_model(arguments, arguments.model)
     feeds = given_feeds(arguments, module)
     executor = arguments.executor and get_executor(arguments.executor)
@@ -112,7 +111,7 @@ def _rewrite(
         except (_Broken, OpsetUnreachable) as broken:
             print(printable(str(broken)), file=sys.stderr)
             return 1
-        report = result.report
+        report = replace(result.report, command=arguments.line)
         if (report.legal or allow_illegal) and (fault := checker_fault(file or module, result.module)):
             print(printable(f"the result fails the ONNX checker: {fault}"), file=sys.stderr)
             print(f"{arguments.output} was not written")
@@ -130,7 +129,7 @@ def _rewrite(
         report.save(arguments.report)
     if succeeded:
         save(result.module, arguments.output, external_data=arguments.external_data)
-    print(f"{timings(report)}\n{report}" if arguments.timings else report)
+    print(*[timings(report)] * arguments.timings, report.to_text(arguments.verbose), sep="\n")
     if validation is not None and validation.outcome is Outcome.COULD_NOT_RUN:
         print(
             printable(f"onnxlower: warning: the result is not validated: {validation.cause}"), file=sys.stderr

@@ -14,6 +14,7 @@ from onnxlower.backend import require_writable
 
 from .. import api
 from ..backend import (
+    BackendHandler,
     Denial,
     Executor,
     Layout,
@@ -56,7 +57,7 @@ def learn(
     timeout: float = 30,
     journal: str | os.PathLike[str] | None = None,
     progress: Progress | None = None,
-) -> TableHandler:
+) -> BackendHandler:
     """Probe a backend by running it, write its target file, and return that target.
 
     With `model`, only what its lowering can need is probed. Verdicts go to `journal` as they come, so a run

@@ -1,6 +1,6 @@
 """What was done to a model, and what is left: as data, as text and as a page."""
 
 from .building import make_report
-from .data import Report
+from .data import Leftover, Report, Summary
 
-__all__ = ["Report", "make_report"]
+__all__ = ["Leftover", "Report", "Summary", "make_report"]

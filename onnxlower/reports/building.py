@@ -2,12 +2,20 @@
 
 from __future__ import annotations
 
+import platform
 from collections import Counter
+from contextlib import suppress
+from functools import cache
+from importlib import metadata
 from typing import Any
 
+import numpy as np
+import onnx
+
+from .. import __version__
 from ..backend import Cause, exported_names, io_recipe, shape_operands, stages
-from ..ir import Graph, Module, Op, Value, element_dtype
-from ..passes import Illegal, Run, dynamic_sources, illegal_ops
+from ..ir import MODEL, Graph, Module, Op, Value, element_dtype
+from ..passes import Illegal, Run, dynamic_sources, illegal_ops, pitfalls
 from .data import Leftover, Report, Summary
 
 _NEIGHBOURS = 4
@@ -61,7 +69,8 @@ def make_report(original: Module, module: Module, run: Run, passes: str) -> Repo
         dynamic=dynamic,
         assumptions={ground: sorted(rules) for ground, rules in sorted(journal.assumptions.items())},
         rounding=sorted(journal.rounding),
-        notes=[note._asdict() for note in journal.notes],
+        notes=[note._asdict() for note in journal.notes]
+        + [{"topic": "pitfall", "text": text} for text in (pitfalls(module, run) if handler else ())],
         passes=[record._asdict() for record in journal.passes],
         provenance=[
             {
@@ -74,7 +83,19 @@ def make_report(original: Module, module: Module, run: Run, passes: str) -> Repo
             if op.origin
         ],
         io=io_recipe(module),
+        model=next((each.path.name for each in original.files if each.what == MODEL), original.graph.name),
+        versions=dict(_versions()),
     )
+
+
+@cache
+def _versions() -> dict[str, str]:
+    """onnxruntime is asked by its metadata, since importing it is slow. Its GPU builds have other names."""
+    found = {"onnxlower": __version__, "onnx": onnx.__version__, "numpy": np.__version__}
+    for name in ("onnxruntime", "onnxruntime-gpu"):
+        with suppress(metadata.PackageNotFoundError):
+            found[name] = metadata.version(name)
+    return found | {"python": platform.python_version()}
 
 
 def _misfit(op: Op) -> str:

@@ -63,6 +63,9 @@ class Report:
     io: dict[str, Any] | None = None
     validation: dict[str, Any] | None = None
     denied: list[dict[str, str]] = field(default_factory=list)  # the forms that a repair had to avoid
+    model: str = ""  # its file, or else its graph's name
+    command: str = ""
+    versions: dict[str, str] = field(default_factory=dict)
 
     @property
     def legal(self) -> bool:
@@ -79,8 +82,12 @@ class Report:
     def to_html(self) -> str:
         return as_page(self)
 
+    def to_text(self, verbose: bool = False) -> str:
+        """For the terminal. Unless `verbose`, a refusal has only the declines that the user can act on."""
+        return as_text(self, verbose)
+
     def __str__(self) -> str:
-        return as_text(self)
+        return self.to_text()
 
     def __repr__(self) -> str:
         return f"<report: {sum(self.after.ops.values())} ops, {len(self.illegal)} illegal>"

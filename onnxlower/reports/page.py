@@ -97,9 +97,18 @@ def as_page(report: Report) -> str:
         content="default-src 'none'; style-src 'unsafe-inline'",
     )
     _add(head, "meta", name="viewport", content="width=device-width")
-    _add(head, "title", "onnxlower report")
+    title = "onnxlower report" + f": {report.model}" * bool(report.model)
+    _add(head, "title", title)
     _add(head, "style", Path(__file__).with_name("page.css").read_text(encoding="utf-8"))
-    _add(body, "h1", "onnxlower report")
+    _add(body, "h1", title)
+    if report.command:
+        _add(body, "pre", report.command, class_="command")
+    _add(
+        body,
+        "p",
+        ", ".join(f"{name} {version}" for name, version in report.versions.items()),
+        class_="versions",
+    )
     if report.target:
         _add(body, "p", text.verdict(report), class_="good" if report.legal else "bad")
     if validation := report.validation:

@@ -21,6 +21,7 @@ NOTE_TITLES = {
     "relied": "Its lowering relied on",
     "upgraded": "Upgraded",
     "tripped": "Rules that met an op which makes no sense",
+    "pitfall": "Known pitfalls",
     "stayed": "Left as it was",
 }
 
@@ -86,7 +87,8 @@ def verdict(report: Report) -> str:
     state = (
         "every node is legal" if report.legal else f"{count} node{'s are' if count > 1 else ' is'} not legal"
     )
-    return f"{report.target} ({basis}): {state}"
+    pitfalls = report.legal and any(note["topic"] == "pitfall" for note in report.notes)
+    return f"{report.target} ({basis}): {state}" + ", but see the known pitfalls" * pitfalls
 
 
 def pieces_line(report: Report) -> str:
@@ -115,7 +117,23 @@ def _some(title: str, lines: Sequence[str]) -> Iterator[str]:
         yield f"  and {len(lines) - _SHOWN} more (see --report)"
 
 
-def _lines(report: Report) -> Iterator[str]:
+def _declines(left: Leftover, verbose: bool) -> Iterator[str]:
+    """Those with a hint are the ones that a flag can mend. Without any, the first says what is missing."""
+    by_hint = {each["hint"]: each for each in reversed(left.declines) if each["hint"]}
+    shown = (
+        left.declines
+        if verbose
+        else [each for each in left.declines if each in by_hint.values()][:2] or left.declines[:1]
+    )
+    for each in shown:
+        yield f"  {each['rule']} declined: {each['reason']}" + f"; {each['hint']}" * (
+            each["hint"] not in ("", left.next_step)
+        )
+    if hidden := len(left.declines) - len(shown):
+        yield f"  {hidden} more declined (--verbose)"
+
+
+def _lines(report: Report, verbose: bool) -> Iterator[str]:
     yield from table(summary_rows(report))
     if report.assumptions:
         yield f"relies on: {', '.join(report.assumptions)}"
@@ -135,16 +153,17 @@ def _lines(report: Report) -> Iterator[str]:
             each["lines"] for each in report.denied
         )
     groups = by_cause(report.illegal)
-    for group in groups[:_GROUPS_SHOWN]:
+    shown = len(groups) if verbose else _GROUPS_SHOWN
+    for group in groups[:shown]:
         yield ""
         yield headline(group, report.target)
-        yield from (f"  {each['rule']} declined: {each['reason']}" for each in group[0].declines[:3])
+        yield from _declines(group[0], verbose)
         if len(group) > 1:
             yield "  also: " + ", ".join(repr(each.node) for each in group[1:4]) + ", ..." * (len(group) > 4)
         yield f"  {group[0].next_step}"
-    if len(groups) > _GROUPS_SHOWN:
-        yield f"\nand {len(groups) - _GROUPS_SHOWN} more causes"
-    if len(groups) > _GROUPS_SHOWN or any(len(group) > 4 for group in groups):
+    if len(groups) > shown:
+        yield f"\nand {len(groups) - shown} more causes (--verbose)"
+    if len(groups) > shown or any(len(group) > 4 for group in groups):
         yield "\n--report FILE.html or FILE.json lists every node"
     yield from _some("Shapes stop being static at", report.dynamic)
     if report.pieces and not report.legal:
@@ -163,8 +182,8 @@ def _lines(report: Report) -> Iterator[str]:
         yield verdict(report)
 
 
-def as_text(report: Report) -> str:
-    return printable("\n".join(_lines(report)))
+def as_text(report: Report, verbose: bool) -> str:
+    return printable("\n".join(_lines(report, verbose)))
 
 
 def timings(report: Report) -> str:

@@ -2,7 +2,7 @@
 
 from .assertions import assert_preserves
 from .bisection import Culprit, bisect
-from .campaign import Campaign, fuzz
+from .campaign import Campaign, Finding, fuzz
 from .cases import Case
 from .checking.checker import RuleCheck, check_rule
 from .diffing import Diff, diff
@@ -16,6 +16,7 @@ __all__ = [
     "Culprit",
     "Diff",
     "Fault",
+    "Finding",
     "RuleCheck",
     "Subject",
     "assert_preserves",

@@ -28,6 +28,8 @@ _SHRINKING_SECONDS = 120
 
 @dataclass
 class Finding:
+    """One kind of fault that a campaign found, with a small case and the seeds that gave it."""
+
     fault: Fault
     case: Case
     seeds: list[str]

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
-from onnxlower.ir import Declined, Function, InputError, Op, Value, contradict, live, refined
+from onnxlower.ir import Declined, Function, InputError, Op, Trait, Value, contradict, live, refined
 
 from .builder import Builder
 from .journal import Note
@@ -96,12 +96,34 @@ def splice(rewrite: Rewrite, op: Op) -> Splice:
             renamed[new] = refined(old, (new.type, new.content), ())
         if (final := renamed.get(new, new)) is not old:
             aliases[old] = final
-    ops = []
+    heirs = {_heir(op, new, rewrite.ops, old.name) for new, old in renamed.items()}
+    ops: list[Op] = []
     for each in rewrite.ops:
-        if len(renamed) > 1 or each is not rewrite.ops[-1]:
-            each = each.substituted(renamed)
-        if not renamed.keys().isdisjoint(each.outputs):
+        name, notes = (op.name, op.notes) if each in heirs else (each.name, each.notes)
+        if each in heirs or not renamed.keys().isdisjoint(each.outputs):
             outputs = tuple(value and renamed.get(value, value) for value in each.outputs)
-            each = Op(each.kind, each.inputs, outputs, each.attrs, op.name, each.origin, op.notes)
-        ops.append(each)
+            each = Op(each.kind, each.inputs, outputs, each.attrs, name, each.origin, notes)
+        ops.append(each.substituted(renamed) if len(renamed) > 1 or len(ops) < len(rewrite.ops) - 1 else each)
     return Splice(ops, aliases)
+
+
+def _heir(old: Op, result: Value, ops: list[Op], name: str) -> Op:
+    """The new op that does the old one's work: it makes the result, but for the bridges that follow it.
+
+    Bridges often cancel, so its own result is given the name too. The exporter tells the two apart if both stay.
+    """
+    last = heir = next(each for each in reversed(ops) if result in each.outputs)
+    value, converted = result, False
+    for each in reversed(ops):
+        if value in each.outputs:
+            heir = each
+            if each.code == old.code or not (
+                each.has(Trait.CONVERTS) or each.has(Trait.RESHAPES) or each.code == "Transpose"
+            ):
+                break
+            value, converted = each.input, converted or each.has(Trait.CONVERTS)
+    if heir is last or value not in heir.outputs or (converted and heir.code != old.code):
+        return last
+    # Only this rewrite has seen the value. A copy would lose what is known of its range.
+    object.__setattr__(value, "name", name)
+    return heir

@@ -30,15 +30,17 @@ def _is_bridge(op: Op) -> bool:
 class Legality:
     """A target's objections of some kinds. Staging them keeps layout out of the way until last.
 
-    Without a handler only the opset is judged, and calls are refused too, since their bodies would stay behind.
+    Without a handler only the opset is judged, and other `calls` are refused too, since their bodies would stay behind.
     """
 
     handler: BackendHandler | None
     causes: frozenset[Cause] = frozenset(Cause)
+    calls: frozenset[tuple[str, str, str]] = frozenset()
 
     def all_refusals(self, op: Op, around: Surroundings) -> list[Refusal]:
         opset = around.dialect.opset
-        if is_stale(op, around.dialect) or (self.handler is None and op.kind.function):
+        left_behind = self.handler is None and op.kind.function and op.kind.function.key not in self.calls
+        if left_behind or is_stale(op, around.dialect):
             return [Refusal(Cause.OPSET, f"opset {opset} has no such {op.kind.type}", limit=(opset, opset))]
         return list(self.handler.refusals(op, around)) if self.handler else []
 

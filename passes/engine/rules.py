@@ -25,6 +25,8 @@ _BUILT_IN = __name__.removesuffix("engine.rules")
 
 @dataclass(frozen=True, eq=False)
 class Rule:
+    """What `@rule` makes of a function."""
+
     name: str
     function: Callable[..., Replacement]
     trees: tuple[Tree, ...]  # none: any op

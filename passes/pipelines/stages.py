@@ -38,7 +38,7 @@ from ..rules.contrib.packed import reads_packed
 from ..rules.layout.placement import layout_of, placements
 from ..rules.simplify import BRIDGES, FUSE, composites, identities
 from ..transforms import promotion
-from ..transforms.opsets import with_opset, without_unused_functions
+from ..transforms.opsets import keeps_calls, with_opset, without_unused_functions
 from .built_in import BEFORE_LAYOUT, PASSES, built_in
 from .checking import with_its_facts
 from .composition import Pipeline
@@ -116,7 +116,8 @@ def _best_opset(module: Module, run: Run, handler: BackendHandler) -> int:
 
 
 def _may_move_up(module: Module, run: Run, opset: int) -> bool:
-    return run.fixed_opset is None and module.opset < opset <= _target(run).opsets[1]
+    allowed = run.fixed_opset is None and module.opset < opset <= _target(run).opsets[1]
+    return allowed and keeps_calls(module, run, opset)
 
 
 @built_in("fuse")

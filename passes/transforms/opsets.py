@@ -9,6 +9,7 @@ from onnxlower.ir import OLDEST_REWRITTEN_OPSET, Declined, Dialect, FrozenMap, M
 
 from ..engine import Legality, RuleSet, Run, legalise, rewrite
 from ..rules.catalogue import DECOMPOSITIONS, RESTATING
+from .calls import moved_functions
 
 
 def with_opset(module: Module, run: Run, opset: int) -> Module:
@@ -19,8 +20,11 @@ def with_opset(module: Module, run: Run, opset: int) -> Module:
         raise Declined(
             f"the model cannot move from opset {module.opset}, which is older than {OLDEST_REWRITTEN_OPSET}"
         )
-    legality, fuel = Legality(None), run.fuel
+    kept = [each for each in moved_functions(module, run, opset, with_opset).values() if each]
+    legality, fuel = Legality(None, calls=frozenset(each.key for each in kept)), run.fuel
     run.dialect, run.fuel = run.dialect.with_opsets({"": opset}), math.inf  # a half-moved model is invalid
+    for function in kept:
+        run.dialect = run.dialect.with_function(function)
     try:
         start = _relabelled(replace(module, dialect=run.dialect), run)
         moved = legalise(
@@ -39,14 +43,18 @@ def with_opset(module: Module, run: Run, opset: int) -> Module:
     return replace(without_unused_functions(moved, run), ir_version=ir_version)
 
 
+def keeps_calls(module: Module, run: Run, opset: int) -> bool:
+    """Whether every call that the target takes would still be one in that opset."""
+    return all(moved_functions(module, run, opset, with_opset).values())
+
+
 def _relabelled(module: Module, run: Run) -> Module:
     """Most new versions only take more dtypes, which needs no rule."""
     run.focus(module)
     for node in run.workspace.nodes():
         op = node.op
-        if op.kind.standard and only_gains_dtypes(
-            op.kind, kind := run.dialect.kind(op.kind.type, op.kind.domain)
-        ):
+        kind = run.dialect.kind(op.kind.type, op.kind.domain, op.kind.overload)
+        if op.kind.function is not kind.function or (op.kind.standard and only_gains_dtypes(op.kind, kind)):
             run.workspace.relabel(
                 node, Op(kind, op.inputs, op.outputs, op.attrs, op.name, op.origin, op.notes)
             )

@@ -1,0 +1,64 @@
+"""What may go wrong with a model, though the target takes it."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from onnxlower.ir import FLOAT16, Module, Op, Trait, Value, data_operands, element_dtype
+
+from ..engine import Run
+
+_LARGEST, _SMALLEST = FLOAT16.bounds[1], 2.0**-24
+_LOOKED_AT = 1 << 16  # elements of a constant. A larger one is a weight, which would have to be read.
+_LARGE_DEFAULT = 64
+
+
+def pitfalls(module: Module, run: Run) -> list[str]:
+    """One line for each, with the first op that has it."""
+    assert run.handler is not None
+    run.focus(module)
+    found: dict[str, list[Op]] = {}
+    for op in module.graph.walk():
+        for text in (
+            *run.handler.pitfalls(op, run),
+            *(_in_half(op, run) if run.handler.half_precision else ()),
+        ):
+            found.setdefault(text, []).append(op)
+    lines = [
+        f"{ops[0].code} {ops[0].label!r}{f' and {len(ops) - 1} more' * (len(ops) > 1)}: {text}"
+        for text, ops in found.items()
+    ]
+    if weights := [
+        value.name for value, tensor in module.graph.defaults.items() if tensor.size > _LARGE_DEFAULT
+    ]:
+        more = f" and {len(weights) - 1} more" * (len(weights) > 1)
+        lines.append(
+            f"{weights[0]!r}{more}: a weight that is also an input can be fed, so it is no constant to the backend"
+        )
+    return lines
+
+
+def _in_half(op: Op, run: Run) -> list[str]:
+    if op.has(Trait.QUANTIZES) or op.has(Trait.UNPACKS):
+        return []
+    constants = [np.abs(v.tensor.array()) for v in data_operands(op) if v.tensor and _is_small_float(v)]
+    texts = {
+        f"a constant is beyond {_LARGEST:g}": any(
+            (np.isfinite(each) & (each > _LARGEST)).any() for each in constants
+        ),
+        "its epsilon is too small to be held": 0 < op.attr("epsilon", 1) < _SMALLEST
+        or any(each.size == 1 and 0 < each.item() < _SMALLEST for each in constants),
+        "a square may overflow": op.code in ("Pow", "Mul")
+        and _squares(op)
+        and run.ranges[op.output].magnitude > _LARGEST,
+    }
+    return [f"the backend computes in float16, and {text}" for text, holds in texts.items() if holds]
+
+
+def _is_small_float(value: Value) -> bool:
+    return value.dtype.is_float and value.tensor is not None and value.tensor.size <= _LOOKED_AT
+
+
+def _squares(op: Op) -> bool:
+    dtype, (first, second) = element_dtype(op.output.type), op.operands
+    return bool(dtype and dtype.is_float) and (second.scalar == 2 if op.code == "Pow" else first is second)
