@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +24,7 @@ from .backend import (
     save_pieces,
     validate,
 )
-from .ir import Module
+from .ir import Module, Trait
 from .passes import illegal_ops
 
 
@@ -45,9 +46,9 @@ class Split:
     ) -> Validation:
         """Run the parts one after the other, against the original. `executor` runs the legal ones."""
         backend = get_executor(executor) if executor else None
-        chain = Chain.of([(each.module, backend if each.on_target else None) for each in self.parts])
+        chained = Chain.of([(each.module, backend if each.on_target else None) for each in self.parts])
         return validate(
-            self.original, self.lowered.module, inputs=inputs, seed=seed, executor=chain, timeout=timeout
+            self.original, self.lowered.module, inputs=inputs, seed=seed, executor=chained, timeout=timeout
         )
 
     def save(self, folder: str | os.PathLike[str], *, external_data: bool = False) -> None:
@@ -59,19 +60,36 @@ def split(module: Module, target: Target, **options: Any) -> Split:
     """Lower a module, with the `options` of `lower`, and cut it into as few parts as its dependencies allow."""
     handler = get_target(target)
     lowered = api.lower(module, handler, **options)
-    return Split(_legal_alone(lowered.module, handler), module, lowered)
+    return Split(_parts(lowered.module, handler), module, lowered)
 
 
-def _legal_alone(module: Module, handler: BackendHandler) -> tuple[Piece, ...]:
-    """An op may be legal only beside a neighbour. If a cut parts the two, it goes to the host as well."""
+def _parts(module: Module, handler: BackendHandler) -> tuple[Piece, ...]:
+    """More goes to the host than is refused: an op that was legal only beside a neighbour from which a cut parts it,
+    and a part between two of the host's that has no product to compute, which is not worth two transfers.
+    """
     refused = {each.op for each in illegal_ops(module, handler)}
-    makers = {value: op for op in module.graph.walk() for value in op.results}
+    makers, on_host = {value: op for op in module.graph.walk() for value in op.results}, set(refused)
     while True:
-        pieces = make_pieces(module, handler, refused)
-        left = (each.op for piece in pieces if piece.on_target for each in illegal_ops(piece.module, handler))
-        if not (more := {makers[value] for op in left for value in op.results if value in makers} - refused):
+        pieces = make_pieces(module, handler, on_host)
+        left = {
+            piece: [each.op for each in illegal_ops(piece.module, handler)]
+            for piece in pieces
+            if piece.on_target
+        }
+        light = (
+            op
+            for piece in pieces[1:-1]
+            if piece.on_target and _is_light(piece)
+            for op in piece.module.graph.ops
+        )
+        more = {makers[v] for op in chain(*left.values(), light) for v in op.results if v in makers} - on_host
+        if not more:
             return tuple(
-                replace(each, on_target=each.on_target and not illegal_ops(each.module, handler))
+                Piece(left.get(each) == [], each.module, tuple(op for op in each.cut_by if op in refused))
                 for each in pieces
             )
-        refused |= more
+        on_host |= more
+
+
+def _is_light(piece: Piece) -> bool:
+    return not any(op.has(Trait.CONTRACTS) or op.has(Trait.RECURRENT) for op in piece.module.graph.walk())

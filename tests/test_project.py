@@ -46,7 +46,7 @@ def test_samples_run_and_links_lead_somewhere(page, checkout, cli):
         ):
             status, printed = cli(*shlex.split(line.removesuffix("|| true")))
             assert status == line.endswith("|| true"), printed
-    for link in re.findall(r"\]\(([^)#]+)", text):
+    for link in re.findall(r"\]\(([^)#\"]+)", text):
         assert (page.parent / link).exists()
 
 

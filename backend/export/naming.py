@@ -52,7 +52,7 @@ class Names:
         if len({name for _, name in wishes}) < len(wishes):
             wishes.sort(key=_bridged(ops).__contains__)
         wishes += [(v, v.name) for op in ops for g in op.attrs.graphs for v in g.inputs]
-        wishes += [(value, value.name) for value in constants]
+        wishes += [(value, value.name) for value in sorted(constants, key=lambda value: value.derived)]
         self.values.assign(wishes, self.of)
         UniqueNames().assign([(op, op.name) for op in ops if op.name], self.of)
         self.of[None] = ""

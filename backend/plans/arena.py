@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from itertools import accumulate
+from random import Random
 from typing import NamedTuple
 
 import numpy as np
@@ -11,7 +12,8 @@ import numpy as np
 from onnxlower.ir import STRING, Graph, Op, Value, is_static, product
 
 ALIGNMENT = 16
-_TRIES, _NEAR_ENOUGH = 12, 1.01
+_TRIES, _NEAR_ENOUGH = 3, 1.02
+_SHUFFLES, _SHUFFLED_BLOCKS = 16, 100_000
 
 
 class Arena(NamedTuple):
@@ -25,6 +27,15 @@ class _Block(NamedTuple):
     size: int
     first: int
     last: int  # an operand lives through its last reader, so no op has to work in place
+
+
+_ORDERS: list[Callable[[_Block], int]] = [
+    lambda each: -each.size,
+    lambda each: each.first - each.last,
+    lambda each: (each.first - each.last - 1) * each.size,
+    lambda each: -each.last,
+    lambda each: each.first,
+]
 
 
 def last_uses(graph: Graph) -> dict[Value, int]:
@@ -69,14 +80,21 @@ def arena_of(graph: Graph) -> Arena | None:
 
 def _packed(blocks: list[_Block], peak: int) -> tuple[int, dict[Hashable, int]]:
     """The best of a few orders. Each further try starts with the blocks that ended above the peak."""
-    order = sorted(blocks, key=lambda each: -each.size)
-    best = size, starts = _placed(order)
-    for _ in range(_TRIES):
-        if best[0] <= peak * _NEAR_ENOUGH + ALIGNMENT:
-            break
-        order.sort(key=lambda each: starts[each.owner] + each.size <= max(peak, (size + peak) // 2))
-        size, starts = _placed(order)
-        best = min(best, (size, starts), key=lambda each: each[0])
+    best: tuple[int, dict[Hashable, int]] | None = None
+    rng = Random(0)
+    shuffles = [lambda each: -each.size * 4 ** rng.random()] * min(
+        _SHUFFLES, _SHUFFLED_BLOCKS // (len(blocks) + 1)
+    )
+    for key in (*_ORDERS, *shuffles):
+        order = sorted(blocks, key=key)
+        for _ in range(_TRIES):
+            size, starts = found = _placed(order)
+            if best is None or size < best[0]:
+                best = found
+            if size <= peak * _NEAR_ENOUGH + ALIGNMENT:
+                return best
+            order.sort(key=lambda each: starts[each.owner] + each.size <= (size + peak) // 2)
+    assert best is not None
     return best
 
 

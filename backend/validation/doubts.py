@@ -6,23 +6,23 @@ The elements of an output that then vary are the ones on which correct models ne
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator
+from dataclasses import replace
 
 from onnxlower.ir import (
     DOUBLE,
     FLOAT,
     SINGLE,
-    Attributes,
     DType,
+    GraphBuilder,
     Module,
     Op,
-    OpKind,
     Trait,
     Value,
     element_dtype,
 )
 
-from .perturbing import Twin, is_float, without_calls
+from .perturbing import Twin, is_float, with_each_op, without_calls
 
 # Whether a sum of values this near to the end of their type overflows depends on its order.
 _HEADROOM = 16
@@ -30,23 +30,28 @@ _HEADROOM = 16
 
 def with_open_results(module: Module, precision: frozenset[str], seed: int) -> Module | None:
     """None if the module has no op that leaves anything open."""
-    twin = _Doubting(without_calls(module), seed)
+    module = without_calls(module)
+    twin = _Doubting(_in_opset_9(module) if module.opset < 9 else module, seed)
     twin.narrows_double = SINGLE in precision
-    if twin.opset < 9:  # for Where. Few ops changed then, and with those the twin fails to load.
-        twin.dialect = twin.dialect.with_opsets({"": 9})
     made = twin.made()
     return made if twin.changes else None
 
 
+def _in_opset_9(module: Module) -> Module:
+    """For Where. Few other ops changed then, and with those the twin fails to load."""
+    b = GraphBuilder(module.dialect.with_opsets({"": 9}))
+
+    def moved(op: Op) -> Iterator[Op]:
+        if op.code == "Upsample" and "scales" in op.attrs:
+            b.op("Upsample", op.input, **op.attrs)
+            op = b.ops[-1].rewired(b.ops[-1].inputs, op.outputs)
+        yield op
+
+    return replace(with_each_op(module, moved), dialect=b.dialect)
+
+
 class _Doubting(Twin):
     narrows_double = False
-
-    def emit(
-        self, kind: OpKind, inputs: Sequence[Value | None], attrs: Attributes, count: int = 1
-    ) -> list[Value]:
-        if kind.type == "Upsample" and "scales" in attrs:  # the twin's opset has them as an operand
-            return self.multi("Upsample", count, *inputs, **attrs)
-        return super().emit(kind, inputs, attrs, count)
 
     def operand(self, op: Op, slot: int, value: Value) -> Value:
         if op.kind.operand(slot).role in op.kind.parameter_roles or slot in op.kind.shaping_slots:

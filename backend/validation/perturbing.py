@@ -38,7 +38,7 @@ def half_results(module: Module) -> int:
     return sum(element_dtype(value.type) is FLOAT16 for op in module.graph.walk() for value in op.results)
 
 
-def _with_each_op(module: Module, change: Callable[[Op], Iterator[Op]]) -> Module:
+def with_each_op(module: Module, change: Callable[[Op], Iterator[Op]]) -> Module:
     def convert(graph: Graph) -> Graph:
         inner = (
             op.rewired(op.inputs, None, op.attrs.with_graphs(convert)) if op.attrs.graphs else op
@@ -70,7 +70,7 @@ def without_calls(module: Module) -> Module:
         yield from (each for inner in ops for each in inlined(inner))
         yield from copies
 
-    return _with_each_op(module, inlined) if module.dialect.functions else module
+    return with_each_op(module, inlined) if module.dialect.functions else module
 
 
 class Twin(GraphBuilder):
@@ -92,7 +92,7 @@ class Twin(GraphBuilder):
         return value
 
     def made(self) -> Module:
-        module = _with_each_op(self.original, self._extended)
+        module = with_each_op(self.original, self._extended)
         inputs = (*module.graph.inputs, *[self._noise] * bool(self._tables))
         graph = replace(module.graph, inputs=inputs, ops=(*self._prelude, *module.graph.ops))
         return replace(module, graph=graph, dialect=self.dialect)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import replace
 
 from onnxlower.ir import InputError, Module, Shape
@@ -30,8 +29,16 @@ def with_sizes(module: Module, shapes: Mapping[str, Shape]) -> Module:
             ):
                 batches.setdefault((old, new), {})[value.name] = axis
                 break
+    as_a_batch = None
     for (old, new), axes in batches.items():
         # A larger first axis need not be a batch. If the model mixes along it, it is a size like any other.
-        with suppress(*[InputError] * (old > 1)):
+        try:
             graph = rebatched(graph, module.dialect, axes, old, new)
-    return replace(module, graph=Resizer(module.dialect).with_inputs(graph, shapes), source=None)
+        except InputError as error:
+            if old == 1:
+                raise
+            as_a_batch = error
+    try:
+        return replace(module, graph=Resizer(module.dialect).with_inputs(graph, shapes), source=None)
+    except InputError as error:
+        raise as_a_batch or error from None

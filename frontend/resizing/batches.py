@@ -26,7 +26,6 @@ from onnxlower.ir import (
     Trait,
     Value,
     map_dims,
-    parameter,
     parameter_operand,
     picked,
     product,
@@ -42,7 +41,9 @@ from .retyping import Retyper
 _BATCH = symbol("the batch")
 _MAX_RETRIES, _TO_THE_END = 4, 2**63 - 1  # retries for each op
 # Of the ops without `coupled_axes`: those in which a size that reaches the result was not summed over,
-_PRODUCTS = frozenset("Gemm Einsum Dropout OneHot FusedMatMul FusedGemm QGemm QLinearAdd QLinearMul".split())
+_PRODUCTS = frozenset(
+    "Gemm Einsum Dropout OneHot FusedMatMul FusedGemm QGemm QLinearAdd QLinearMul GatherBlockQuantized".split()
+)
 # and those that take the first axis as a batch.
 _BATCHED = frozenset(
     """Attention RotaryEmbedding MaxUnpool Resize Upsample AffineGrid MultiHeadAttention GroupQueryAttention
@@ -156,11 +157,11 @@ class _Prover(Retyper):
 
     def changed(self, old: Op, op: Op) -> list[Op]:
         made = self._proved(old, op)
-        for value in self.outputs.intersection(old.results).intersection(self.places):
-            size = made[-1].outputs[old.outputs.index(value)].shape[self.places[value].axis]  # type: ignore[union-attr]
-            require(
-                size == _BATCH * self.places[value].stride, "the samples would be interleaved in an output"
-            )
+        for before, after in zip(old.results, made[-1].results, strict=True):
+            if before in self.outputs and before in self.places:
+                axis, stride, _ = self.places[before]
+                stacked = after.shape[axis] == _BATCH * stride and (stride == 1 or not axis)
+                require(stacked, "the samples would be interleaved in an output")
         return made
 
     def _proved(self, old: Op, op: Op) -> list[Op]:
@@ -214,15 +215,24 @@ class _Prover(Retyper):
         axis = self.places[first].axis
         size = self.new[first].shape[axis]
         was = _at(size, self.old)
-        states = (5, 6) if op.has(Trait.RECURRENT) else range(len(inputs)) if op.code == "Concat" else ()
-        for slot in (slot for slot in states if op.optional(slot) and old.inputs[slot] not in self.places):
+        shared = range(len(inputs)) if op.code == "Concat" or (op.has(Trait.BROADCASTS) and was != 1) else ()
+        for slot in (5, 6) if op.has(Trait.RECURRENT) else shared:
+            value, at = op.optional(slot), axis - first.rank
             if (
-                was == 1
-                and (value := op.optional(slot))
-                and parameter(op, "axis") not in (axis, axis - value.rank)
+                value is None
+                or old.inputs[slot] in self.places
+                or value.shape[at:][:1] != (was,)
+                or value.rank < -at
             ):
-                grown = self.sizes(resized([1] * value.rank, axis, size), f"{op.label}/batch")
-                inputs[slot] = b.op("Expand", value, grown)
+                continue
+            # Each sample gets the same of an operand that has none, such as a class token.
+            if (
+                self.old == 1
+                and size == _BATCH * self.places[first].stride
+                and op.attr("axis") not in (axis, at)
+            ):
+                counts = self.sizes(resized([1] * value.rank, at, _BATCH), f"{op.label}/batch")
+                inputs[slot] = b.op("Expand" if was == 1 else "Tile", value, counts)
         name = {"Expand": "shape", "Resize": "sizes"}.get(op.code, "")
         if first is old.inputs[0] and name and (given := parameter_operand(op, name)) and not op.attr("axes"):
             at, entries = axis - first.rank, [dim for dim in given.content or () if dim is not None]
@@ -257,22 +267,18 @@ class _Prover(Retyper):
         with suppress(Declined):
             literal = self.typed(op)
         said = literal and literal.output.known_shape
-        knows = op.code != "Reshape" or any(map(_has_batch, op.operands[1].content or ()))
+        computed = op.code == "Reshape" and any(map(_has_batch, op.operands[1].content or ()))
 
         def preference(option: tuple[Shape, _Place]) -> tuple[bool, ...]:
             shape, (axis, stride, _) = option
-            return (
-                knows and shape == said,
-                shape[axis] == _BATCH,
-                shape[axis] == _BATCH * stride,
-                axis == place.axis,
-            )
+            lone, major, own = shape[axis] == _BATCH, shape[axis] == _BATCH * stride, shape == said
+            return own and computed, lone, own and op.code != "Reshape", major, axis == place.axis
 
         options.sort(key=preference, reverse=True)
         self._options[old] = len(options)
         shape, found = options[self._taken.get(old, 0)]
         self.places[old.output] = (
-            found if len(options) > 1 or shape != said else found._replace(chosen_by=place.chosen_by)
+            found if len(options) > 1 or shape != said else found._replace(chosen_by=place.chosen_by or old)
         )
         return literal if literal and shape == said else self.reshaped(op, shape)
 

@@ -7,9 +7,8 @@ from argparse import Namespace
 
 from tqdm import tqdm
 
-from onnxlower.backend import claim, get_executor, onnxruntime
-
 from .. import learning
+from ..backend import TableHandler, claim, get_executor, onnxruntime
 from .loading import open_model
 
 

@@ -43,7 +43,12 @@ def compile_model(arguments: Namespace) -> int:
 
 def optimise(arguments: Namespace) -> int:
     handler = get_target(arguments.target) if arguments.target else None
-    return _rewrite(arguments, pipeline(arguments.passes), handler, allow_illegal=True)
+    passes = pipeline(arguments.passes)
+    if arguments.layout and "simplify" in map(
+        str, passes
+    ):  # so that its Transposes meet those that they cancel
+        passes >>= pipeline("choose-layouts,simplify")
+    return _rewrite(arguments, passes, handler, allow_illegal=True)
 
 
 def _rewrite(

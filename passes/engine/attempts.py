@@ -10,6 +10,7 @@ from onnxlower.ir import Declined, Function, InputError, Op, Trait, Value, contr
 from .builder import Builder
 from .journal import Note
 from .rules import Rule
+from .scratch import is_bridge
 
 TRIPPED = "tripped"
 
@@ -99,12 +100,18 @@ def splice(rewrite: Rewrite, op: Op) -> Splice:
     heirs = {_heir(op, new, rewrite.ops, old.name) for new, old in renamed.items()}
     ops: list[Op] = []
     for each in rewrite.ops:
-        name, notes = (op.name, op.notes) if each in heirs else (each.name, each.notes)
+        name, notes = (
+            (op.name, op.notes) if each in heirs and not _has_own_name(each) else (each.name, each.notes)
+        )
         if each in heirs or not renamed.keys().isdisjoint(each.outputs):
             outputs = tuple(value and renamed.get(value, value) for value in each.outputs)
             each = Op(each.kind, each.inputs, outputs, each.attrs, name, each.origin, notes)
         ops.append(each.substituted(renamed) if len(renamed) > 1 or len(ops) < len(rewrite.ops) - 1 else each)
     return Splice(ops, aliases)
+
+
+def _has_own_name(op: Op) -> bool:
+    return op.origin is not None and not op.name.startswith(f"{op.origin.node}/")
 
 
 def _heir(old: Op, result: Value, ops: list[Op], name: str) -> Op:
@@ -117,9 +124,7 @@ def _heir(old: Op, result: Value, ops: list[Op], name: str) -> Op:
     for each in reversed(ops):
         if value in each.outputs:
             heir = each
-            if each.code == old.code or not (
-                each.has(Trait.CONVERTS) or each.has(Trait.RESHAPES) or each.code == "Transpose"
-            ):
+            if each.code == old.code or not is_bridge(each):
                 break
             value, converted = each.input, converted or each.has(Trait.CONVERTS)
     if heir is last or value not in heir.outputs or (converted and heir.code != old.code):

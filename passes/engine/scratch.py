@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import islice
 from typing import Any
 
@@ -52,6 +53,11 @@ _NODE_BYTES = 48
 _FREE_BYTES = 1 << 20
 _MAX_VALUES_SEARCHED = 512
 MAX_OPS_PER_OP = 200_000
+
+
+def is_bridge(op: Op) -> bool:
+    """Whether its result is its operand in another type, shape or order."""
+    return op.has(Trait.CONVERTS) or op.has(Trait.RESHAPES) or op.code == "Transpose"
 
 
 class Scratch(GraphBuilder):
@@ -227,6 +233,8 @@ class Scratch(GraphBuilder):
                 raise
             return self._make(newest, count, operands, parameters)
 
+    _namesake: Op | None = None
+
     def emit(
         self, kind: OpKind, inputs: Sequence[Value | None], attrs: Attributes, count: int = 1
     ) -> list[Value]:
@@ -237,8 +245,18 @@ class Scratch(GraphBuilder):
         op = self._typed(kind, tuple(inputs), attrs, count)
         if (constants := self.fold(op)) is not None:
             return constants
-        self.include(op)
+        self.include(replace(op, name=self._namesake.name) if self._namesake else op)
         return op.results
+
+    def like(self, op: Op, *inputs: Value | None, **changes: Any) -> list[Value]:
+        """A neighbour that is made again, as a Conv is that takes in what follows it, keeps its name."""
+        self._namesake = (
+            op if self.root and op is not self.root and op.name and op.code != self.root.code else None
+        )
+        try:
+            return super().like(op, *inputs, **changes)
+        finally:
+            self._namesake = None
 
     def _is_derived(self) -> bool:
         root = self.root
@@ -280,7 +298,10 @@ class Scratch(GraphBuilder):
             return None
         self.growth += growth
         pairs = zip(tensors, op.results, strict=True)
-        constants.folded[key] = [constants.canonical(Value.constant(t, v.name, v.notes)) for t, v in pairs]
+        made = [Value.constant(t, v.name, v.notes) for t, v in pairs]
+        if op.origin and is_bridge(op) and (source := op.input).tensor and source.tensor.size > 1:
+            made = [replace(made[0], name=source.name, derived=True)]  # it is still that weight
+        constants.folded[key] = list(map(constants.canonical, made))
         return constants.folded[key]
 
     def _growth(self, op: Op) -> int | None:

@@ -68,7 +68,7 @@ def test_repair_names_each_form_and_its_lines_mend_the_target(tmp_path, cli):
     }
     assert all(each["lines"] in printed for each in denied)
     onnxlower.Report.load(tmp_path / "r.json").save(tmp_path / "r.html")
-    assert "Denied LeakyRelu when alpha != 0.01" in (tmp_path / "r.html").read_text()
+    assert "Denied LeakyRelu when alpha != 0.01" in (tmp_path / "r.html").read_text(encoding="utf-8")
     assert cli("replay", denied[0]["reproducer"], "--executor", f"{RUNTIMES}:toy")[0] == 1
     path.write_text(path.read_text() + "\n".join(each["lines"] for each in denied))
     assert cli(*flags)[0] == 0
