@@ -27,7 +27,7 @@ from .runtime.interface import Crashed, ExecutionError, Executor, Feed, Runner
 from .runtime.outside import Outside, outside_executor
 from .runtime.sandbox import Died, isolated
 from .targets import Target, get_target, target_names
-from .targets.conditions import CONDITIONS
+from .targets.conditions import CONDITIONS, PLANE_ALIGNMENT
 from .targets.denials import Clause, Denial, Scene, Subject
 from .targets.denying import Denying
 from .targets.table import TableHandler, formals_by_role
@@ -43,6 +43,7 @@ from .validation.yardstick import Yardstick
 __all__ = [
     "CONDITIONS",
     "FLAT_GATHER",
+    "PLANE_ALIGNMENT",
     "STYLES",
     "Attribute",
     "BackendHandler",

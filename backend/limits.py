@@ -80,6 +80,7 @@ class Limits:
     opsets = (1, NEWEST_OPSET)
     static_shapes = False
     mixed_precision = True  # whether a float16 model may keep some ops in float32
+    empty_tensors = False  # whether a static shape may have a 0 in it
     constant_outputs = True  # whether an output may be an initializer, rather than made by a node
     bare_outputs = True  # whether an output may be an input, at most reshaped
     max_ir_version: int | None = None
@@ -124,7 +125,7 @@ class Limits:
                 )
         elif self.static_shapes and (shape is None or not is_static(shape)):
             yield Refusal(Cause.DYNAMIC, f"the shape of {role} is not static", role=role)
-        elif self.static_shapes and shape and 0 in shape:
+        elif self.static_shapes and not self.empty_tensors and shape and 0 in shape:
             yield Refusal(Cause.FORM, f"{role} is empty", role=role)
         elif shape is not None and (found := self.layout.refusal(role, shape, value.dtype)):
             yield found

@@ -21,6 +21,7 @@ from onnxlower.ir import (
 
 from ..refusals import Cause
 
+PLANE_ALIGNMENT = 8
 IsConstant = Callable[[Value], bool]
 Test = Callable[[Op, IsConstant], bool]
 
@@ -199,3 +200,16 @@ def whole_factors(op: Op, _: IsConstant) -> bool:
 @condition("it has to change the shape")
 def changes_shape(op: Op, _: IsConstant) -> bool:
     return op.input.shape != op.output.shape
+
+
+@condition(
+    f"unless the width stays, height times width has to be 1 or a multiple of {PLANE_ALIGNMENT}, before and after"
+)
+def aligned_planes(op: Op, _: IsConstant) -> bool:
+    shapes = op.input.shape, op.output.shape
+    if any(len(shape) != 4 for shape in shapes) or shapes[0][3] == shapes[1][3]:
+        return True
+    planes = static(product(shape[2:]) for shape in shapes)
+    return all(size % PLANE_ALIGNMENT == 0 for size in planes) or (
+        1 in planes and max(planes) % PLANE_ALIGNMENT == 0
+    )

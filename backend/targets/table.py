@@ -59,6 +59,7 @@ class TableHandler(BackendHandler):
     quantized_inputs: bool = True  # whether a DequantizeLinear may read an input of the model
     denials: Mapping[str, tuple[Denial, ...]] = field(default_factory=dict)  # whatever form fits
     warnings: Mapping[str, tuple[Denial, ...]] = field(default_factory=dict)
+    empty_tensors: bool = False
     constant_outputs: bool = True
     bare_outputs: bool = True
     max_ir_version: int | None = None

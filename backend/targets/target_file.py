@@ -14,6 +14,8 @@ from typing import Any, TypeVar
 import onnx
 
 from onnxlower.ir import (
+    DEFINITIONS,
+    KNOWN_OPSET,
     NEWEST_OPSET,
     DType,
     InputError,
@@ -142,9 +144,15 @@ def _one_of(what: str, known: Collection[str]) -> Callable[[Any], str]:
 def _codes(item: Any) -> list[str]:
     """Op names. One with a dot is in another domain, which cannot be checked."""
     for name in _names(item):
-        if "." not in name and not onnx.defs.has(name):
+        if "." not in name and not onnx.defs.has(name) and name not in DEFINITIONS:
             raise unknown_name("op", name, standard_op_types())
     return _names(item)
+
+
+def _are_checked(codes: list[str], folder: Path) -> bool:
+    """Whether the installed onnx can tell their roles and attributes. A shipped file may speak of later versions."""
+    later = NEWEST_OPSET < KNOWN_OPSET and folder.is_relative_to(BUILT_IN_FOLDER.resolve())
+    return bool(codes) and not later and all(map(onnx.defs.has, codes))
 
 
 def _count(item: Any) -> int:
@@ -218,14 +226,14 @@ def _texts(item: Any) -> list[str]:
     return [_typed(each, str) for each in ([item] if isinstance(item, str) else _typed(item, list))]
 
 
-def _denial(codes: list[str], text: str, why: str = "") -> Denial:
-    if any("." in code for code in codes):
+def _denial(codes: list[str], folder: Path, text: str, why: str = "") -> Denial:
+    if not _are_checked(codes, folder):
         return parse_denial(text, None, None, why)
     known = {role for code in codes for role in formals_by_role(code)}
     return parse_denial(text, known, set().union(*map(attribute_names, codes)), why)
 
 
-def _denials(item: Any) -> dict[str, tuple[Denial, ...]]:
+def _denials(folder: Path, item: Any) -> dict[str, tuple[Denial, ...]]:
     found: dict[str, tuple[Denial, ...]] = {}
     for number, row in enumerate(_typed(item, list), 1):
         with _at(f"entry {number}"):
@@ -234,7 +242,8 @@ def _denials(item: Any) -> dict[str, tuple[Denial, ...]]:
                 raise InputError("the key 'names' is missing or empty")
             with _at("when"):
                 denials = [
-                    _denial(given["names"], each, given.get("why", "")) for each in given.get("when", [""])
+                    _denial(given["names"], folder, each, given.get("why", ""))
+                    for each in given.get("when", [""])
                 ]
         found |= {code: (*found.get(code, ()), *denials) for code in given["names"]}
     return found
@@ -242,7 +251,7 @@ def _denials(item: Any) -> dict[str, tuple[Denial, ...]]:
 
 class _Document:
     def __init__(self, document: dict[str, Any], folder: Path) -> None:
-        self.document, self.folder = document, folder
+        self.document, self.folder = document, folder.resolve()
         self.sets: dict[str, frozenset[DType]] = {}
         with _at("dtype_sets"):
             for name, members in _typed(document.pop("dtype_sets", {}), dict).items():
@@ -271,8 +280,8 @@ class _Document:
             "routes": lambda item: {**base.route_table, **_each(item, _route)},
             "groups": _groups,
             "max_ir_version": _count,
-            "deny": _denials,
-            "warn": _denials,
+            "deny": partial(_denials, self.folder),
+            "warn": partial(_denials, self.folder),
             "ops": self.forms,
             "rules": lambda item: (*base.rules, *self.files(item)),
             **dict.fromkeys(("format", "extends", "dtype_sets"), str),  # listed for suggestions
@@ -322,7 +331,7 @@ class _Document:
     def form(self, row: dict[str, Any]) -> tuple[list[str], Form]:
         with _at("names"):
             codes = _codes(row.get("names", []))
-        foreign = not codes or any("." in code for code in codes)
+        foreign = not _are_checked(codes, self.folder)
 
         def roles() -> set[str]:
             return {role for code in codes for role in formals_by_role(code)}
@@ -356,7 +365,7 @@ class _Document:
             "conditions": lambda item: tuple(sorted(_among("condition", CONDITIONS)(item))),
             "compile_class": lambda item: CompileClass(_one_of("compile class", list(CompileClass))(item)),
             "cost": _number,
-            "unless": lambda item: tuple(_denial(codes, each) for each in _texts(item)),
+            "unless": lambda item: tuple(_denial(codes, self.folder, each) for each in _texts(item)),
         }
         found = _table(row, readers)
         if not found.pop("names", None):

@@ -30,10 +30,11 @@ from onnxlower.ir import (
     live,
     ordered,
     product,
+    static,
 )
 
 from ..engine import Builder, Legality, Rule, RuleSet, Run, attempt, legalise, rewrite
-from ..rules import catalogue
+from ..rules import bounded, catalogue
 from ..rules.contrib.packed import reads_packed
 from ..rules.layout.placement import layout_of, placements
 from ..rules.simplify import BRIDGES, FUSE, composites, identities
@@ -189,13 +190,17 @@ def legalise_ops(module: Module, run: Run) -> Module:
 
 @built_in("legalise-layout")
 def legalise_layout(module: Module, run: Run) -> Module:
-    """Mend ranks, batches and dimensions, and then the Casts that are left between regions."""
+    """Mend ranks, batches and dimensions, and then the Casts and Reshapes that are left between regions."""
     mended = partial(_legalised, run=run, legality=Legality(_target(run)), cleanup=BRIDGES, borrow=True)
     module = mended(
         module, rules=catalogue.MENDING, bridges={"Cast", "Reshape"}, wanted=lambda op: op.code != "Reshape"
     )
     rules = catalogue.LEFTOVER_CASTS + catalogue.MENDING
-    return mended(module, rules=rules, bridges={"Reshape"}, wanted=lambda op: op.code == "Cast")
+    module = mended(module, rules=rules, bridges={"Reshape"}, wanted=lambda op: op.code == "Cast")
+    forms = Legality(run.handler, frozenset({Cause.FORM}))
+    if not any(op.code == "Reshape" for op in forms.refused(module, run)):
+        return module
+    return mended(module, rules=catalogue.MENDING, cleanup=RuleSet(), wanted=lambda op: op.code == "Reshape")
 
 
 @built_in("finish")
@@ -254,10 +259,20 @@ def _computed(b: Builder, source: Value, view: Value) -> Value:
 
 
 def _made_by_a_node(b: Builder, handler: BackendHandler, constant: Value) -> Value:
-    """An Identity, or else a Reshape that does change the shape. Neither is folded."""
+    """An Identity, or else a Reshape that does change the shape. None is folded."""
     plain = GraphBuilder(b.dialect)
+    if empty := [axis for axis, size in enumerate(constant.shape) if size == 0]:
+        # Some runtimes take an empty initializer for an absent operand.
+        with suppress(Declined):
+            some = plain.constant(
+                bounded.zeros([size or 1 for size in static(constant.shape)]), constant.dtype
+            )
+            plain.op("Slice", some, starts=[0] * len(empty), ends=[0] * len(empty), axes=empty)
+            if handler.is_dtype_supported("Slice", "data", constant.dtype):
+                b.ops.append(plain.ops[-1])
+                return plain.ops[-1].output
     plain.op("Identity", constant)
-    if any(handler.refusals(plain.ops[0], b.space)) and 0 not in constant.shape:
+    if any(handler.refusals(plain.ops[-1], b.space)) and 0 not in constant.shape:
         source = b.reshape(constant, (product(constant.shape), *[1] * (constant.rank == 1)))
         plain.op("Reshape", source, plain.constant(list(constant.shape), INT64))
     b.ops.append(plain.ops[-1])

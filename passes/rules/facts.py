@@ -70,3 +70,8 @@ def delicate(each: Rule) -> Rule:
 def not_negative(b: Builder, value: Value) -> Value:
     """The rule vouches that no element is below 0."""
     return proved(b, value, Range(0, math.inf))
+
+
+def objects_to_role(b: Builder, role: str) -> bool:
+    """Whether the target refused the op for what this operand is or comes from."""
+    return any(each.cause is Cause.FORM and each.role == role for each in b.refusals)

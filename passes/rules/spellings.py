@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from onnxlower.backend import Cause
+from onnxlower.backend import CONDITIONS, PLANE_ALIGNMENT, Cause
 from onnxlower.ir import Op, Trait, Value, padded, parameter, parameter_operand, reduced_axes, static
 
 from ..engine import Builder, rule
 from . import bounded
-from .facts import objects_to
-from .tables import require_table
+from .facts import objects_to, objects_to_role
+from .tables import gathered, require_table
 
 _MAX_SEARCHED_RANK = 4
 
@@ -146,3 +146,46 @@ def constant_in_full(op: Op, b: Builder) -> list[Value] | None:
         if each.tensor
     }
     return b.like(op, *(full.get(each, each) for each in op.operands))
+
+
+@rule("Div(const(x), y)", mends=Cause.FORM)
+def numerator_as_variable(op: Op, x: Value, y: Value, b: Builder) -> Value | None:
+    """A constant is multiplied by ones, which come from the divisor."""
+    if not objects_to_role(b, "A") or not y.dtype.is_float:
+        return None
+    ones = b.op("Clip", y, min=1, max=1)
+    return b.div(ones if x.scalar == 1 and y.shape == op.output.shape else b.mul(ones, x), y)
+
+
+@rule("Equal(top := ReduceMax(x, ...), const(bound))", mends=Cause.FORM)
+def nothing_but_minus_infinity(top: Op, x: Value, bound: Value, b: Builder) -> Value | None:
+    """Some kernels start a maximum from the least finite number. No other is below 3/4 of that once it is halved."""
+    if bound.scalar != -math.inf or not objects_to_role(b, "A"):
+        return None
+    (halved,) = b.like(top, b.mul(x, 0.5), *top.inputs[1:])
+    return b.op("Less", halved, np.full(static(bound.shape), 0.75 * x.dtype.bounds[0]))
+
+
+@rule("Reshape(x, ...)", mends=Cause.FORM, ignores="allowzero")
+def reshape_through_padded_rows(op: Op, x: Value, b: Builder) -> Value | None:
+    """For a target that changes the width only of aligned planes: pad each row, gather the new rows, and cut them."""
+    if x.rank != 4 or op.output.rank != 4 or CONDITIONS["aligned_planes"].holds(op, bool):
+        return None
+    source, target = static(x.shape), static(op.output.shape)
+    count, (old, new) = (
+        math.prod(source),
+        (-(-each[3] // PLANE_ALIGNMENT) * PLANE_ALIGNMENT for each in (source, target)),
+    )
+    require_table(count // target[3] * new)
+
+    def reshaped(value: Value, *shape: int) -> Value:  # the builder's own would look through the one before
+        return value if value.shape == shape else b.op("Reshape", value, shape=shape)
+
+    rows = reshaped(x, 1, 1, count // source[3], source[3])
+    rows = b.op("Pad", rows, pads=[0] * 7 + [old - source[3]]) if old != source[3] else rows
+    places = bounded.arange(count).reshape(-1, target[3])
+    places = np.pad(places // source[3] * old + places % source[3], [(0, 0), (0, new - target[3])])
+    picked = gathered(b, reshaped(rows, 1, 1, 1, count // source[3] * old), places.ravel(), 3)
+    rows = reshaped(picked, 1, 1, len(places), new)
+    rows = b.op("Slice", rows, starts=[0], ends=[target[3]], axes=[3]) if new != target[3] else rows
+    return reshaped(rows, *target)
