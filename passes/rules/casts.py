@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import cast
 
 import numpy as np
 
@@ -26,6 +27,7 @@ from onnxlower.ir import (
     TensorType,
     Trait,
     Value,
+    element_dtype,
     type_string,
 )
 
@@ -152,8 +154,25 @@ def change_dtype(op: Op, b: Builder) -> Sequence[Value | None] | None:
 
 @rule(mends=(Cause.DTYPE, Cause.OP), last_resort=2, within=4)
 def narrow_double(op: Op, b: Builder) -> Sequence[Value | None] | None:
-    """As a last resort, compute float64 in float32."""
-    return _retype(op, b, narrow=True)
+    """As a last resort, compute the model's own float64 in float32."""
+    narrowed = _retype(op, b, narrow=True)
+    if narrowed and op.origin and op.origin.node in _nodes_without_double(b.run):
+        raise Declined("a lowering chose float64 here because float32 would round")
+    return narrowed
+
+
+def _nodes_without_double(run: Run) -> frozenset[str]:
+    """The labels of those ops of the original model that have nothing to do with float64."""
+    key = ("without float64", id(run.original))
+    if key not in run.memo:
+        ops = list(run.original.graph.walk())
+        run.memo[key] = frozenset(op.label for op in ops) - {op.label for op in ops if _may_use_double(op)}
+    return cast("frozenset[str]", run.memo[key])
+
+
+def _may_use_double(op: Op) -> bool:
+    inside = (value for each in op.walk() for value in (*each.operands, *each.results))
+    return op.kind.function is not None or any(element_dtype(value.type) is DOUBLE for value in inside)
 
 
 @rule("Cast", mends=Cause.DTYPE)

@@ -6,6 +6,8 @@ from collections.abc import Callable, Collection, Mapping
 
 from onnxlower.ir import (
     BOOL,
+    DOUBLE,
+    INT32,
     PLAIN,
     Declined,
     DType,
@@ -13,6 +15,7 @@ from onnxlower.ir import (
     Trait,
     Value,
     axis_of,
+    element_dtype,
     intervals,
     is_static,
     type_string,
@@ -104,6 +107,15 @@ def _prove_whole(
     if wraps or not (ideal.integral and ideal.within(*dtype.exact_bounds)):
         what = f"may wrap around in {source}" if wraps else f"may not fit {dtype}"
         raise Declined(f"{results[0].name!r} {what}", b.range_hint(results[0]))
+    if dtype is DOUBLE and _stands_for_int32(op, b) and not ideal.within(*INT32.bounds):
+        raise Declined("onnxruntime merges the Casts back through int64, and then does not wrap around")
+
+
+def _stands_for_int32(op: Op, b: Builder) -> bool:
+    """Whether the op is one on int32 that was widened."""
+    widened = op.origin is not None and "change_dtype" in op.origin.rules
+    root = b.space.node.op if b.space.node else op
+    return widened and any(element_dtype(each.type) is INT32 for each in root.results)
 
 
 def retyped(
