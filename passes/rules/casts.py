@@ -37,6 +37,7 @@ from .retyping import is_index, prove_retyping, retyped, truncated
 
 _PREFERRED = (INT32, FLOAT, INT64, INT16, FLOAT16, DOUBLE, UINT8, INT8, DType.UINT32, DType.UINT16, BFLOAT16)
 _MAX_HOPS = 4
+_MAX_LOOKUP = 1 << 18  # a large vocabulary
 
 
 def _routes(run: Run, source: DType, destination: DType) -> list[tuple[DType, ...]]:
@@ -213,3 +214,16 @@ def route_cast(op: Op, b: Builder) -> Value | None:
     if routes:
         raise Declined(f"every route of legal Casts could change {x.name!r}", b.range_hint(x))
     return None
+
+
+@rule("Cast(x)", mends=Cause.DTYPE, last_resort=True)
+def cast_as_lookup(op: Op, x: Value, b: Builder) -> Value | None:
+    """For a target that reads an integer type only as indices: look each of its few values up."""
+    if x.dtype not in (INT32, INT64) or op.output.dtype not in PLAIN:
+        return None
+    found = b.range(x)
+    low, high = min(int(found.low), 0), max(int(found.high), 0)
+    if high - low >= _MAX_LOOKUP:
+        raise Declined(f"{x.name!r} is {found}, too many values for a table", b.range_hint(x))
+    from_both_ends = np.array([*range(high + 1), *range(low, 0)])
+    return b.op("Gather", b.constant(from_both_ends.astype(op.output.dtype.numpy)), x, axis=0)

@@ -53,7 +53,11 @@ def _without(rules: RuleSet, others: RuleSet) -> RuleSet:
 
 # These wait until the bridges that can cancel have done so.
 LEFTOVER_CASTS = RuleSet(
-    casts.route_cast, logic.cast_of_mask, quantization.cast_as_dequantize, quantization.cast_as_quantize
+    casts.route_cast,
+    casts.cast_as_lookup,
+    logic.cast_of_mask,
+    quantization.cast_as_dequantize,
+    quantization.cast_as_quantize,
 )
 # These change what a model is rather than whether it is legal, so only their own passes run them.
 _ON_REQUEST = RuleSet(logic.carry_in_float, quantization.strip_16_bit_pair, quantization.dequantize_weights)

@@ -67,6 +67,7 @@ NEVER = {
         ("float[N] x, int64[2] i", "y=Gather(x,i)", DLA),
     ],
     "truncate_in_float": [(X, "y=Cast<to=7>(x)", {"ranges": {"x": (0, 9)}})],
+    "cast_as_lookup": [("uint64[5] x", "y=Cast<to=1>(x)", {})],
     "route_cast": [(X, "y=Cast<to=7>(x)", {}), ("int32[5] x", "y=Cast<to=3>(x)", {"target": "ascend-910b", "reason": "every route"})],
     "where_on_booleans": [("bool[2] c, int32[2] x", "y=Where(c,x,x)", {})],
     "where_as_product": [("bool[2,3] c, float[2,3] x", "y=Where(c,x,#0)", {"assume": ["no-signed-zeros"]})],

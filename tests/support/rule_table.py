@@ -97,6 +97,7 @@ RULES = {
     "change_dtype": (INTS, "y=Add(x,x)", {**DLA, **SMALL, "never": ("int32[2] z", "y=Add(z,z)")}),
     "narrow_double": ("double[3] x", "y=Exp(x)", {**DLA, "never": "y=Max(x,huge)", "constants": "double huge={-1e300}"}),
     "truncate_in_float": (X, "y=Cast<to=7>(x)", {**DLA, **SMALL, "never": "y=Cast<to=2>(x)"}),
+    "cast_as_lookup": ("int64[5] x", "y=Cast<to=1>(x)", {"target": "webgpu", "ranges": {"x": (-3, 9)}, "never": ("int64[5] w", "y=Cast<to=1>(w)")}),
     "route_cast": ("int8[4] x", "y=Cast<to=5>(x)", {"target": "ascend-910b", "never": (INTS, "y=Cast<to=3>(x)")}),
     "not_as_subtraction": (PQ, "y=Not(p)", {}),
     "and_as_product": (PQ, "y=And(p,q)", {}),
