@@ -35,13 +35,18 @@ class Traits:
 class Routing:
     static_shapes: bool
     adapters: frozenset[str]
+    adapts_scalars = True
     has_fallback = False  # whether the host can run the nodes that the backend refuses
+
+    def is_adapter(self, op: Op) -> bool:
+        """Whether the op is free if it stands at one of the model's edges."""
+        return op.kind.code in self.adapters and (self.adapts_scalars or op.input.known_shape != ())
 
     def priority(self, graph: Graph) -> Priority | None:
         """The order to export in. Adapters go to the ends, so that the backend's ops are one run."""
         if not self.adapters:
             return None
-        entering, leaving = edge_adapters(graph, self.adapters)
+        entering, leaving = edge_adapters(graph, self.is_adapter)
         return lambda op: (op in entering) - (op in leaving)
 
     def compile_class(self, op: Op) -> CompileClass:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -17,20 +17,18 @@ METADATA_KEY = "onnxlower.io"
 FORMAT_VERSION = 1
 
 
-def edge_adapters(graph: Graph, codes: Collection[str]) -> tuple[set[Op], set[Op]]:
-    """The chains of these ops that start at an input, and those that feed only outputs."""
+def edge_adapters(graph: Graph, adapts: Callable[[Op], bool]) -> tuple[set[Op], set[Op]]:
+    """The chains of such ops that start at an input, and those that feed only outputs."""
     entering: set[Op] = set()
     leaving: set[Op] = set()
-    if not codes:
-        return entering, leaving
     outside = set(graph.inputs)
     for op in graph.ops:
-        if op.kind.code in codes and op.input in outside:
+        if adapts(op) and op.input in outside:
             entering.add(op)
             outside.add(op.output)
     needed: set[Value | None] = set()
     for op in reversed(graph.ops):
-        if op.kind.code not in codes or op.output in needed or op.input.tensor:
+        if not adapts(op) or op.output in needed or op.input.tensor:
             needed.update(op.reads if op.attrs.graphs else op.inputs)
         elif op not in entering:
             leaving.add(op)
@@ -40,7 +38,7 @@ def edge_adapters(graph: Graph, codes: Collection[str]) -> tuple[set[Op], set[Op
 def without_adapters(module: Module) -> Module:
     """The model without its edge Casts and Reshapes. Its metadata lists the steps left to do."""
     graph = module.graph
-    entering, leaving = edge_adapters(graph, ("Cast", "Reshape"))
+    entering, leaving = edge_adapters(graph, lambda op: op.kind.code in ("Cast", "Reshape"))
     removable = {op for op in entering | leaving if _is_plain(op)}
     # A step can go only if all between it and the edge goes too.
     for op in graph.ops:

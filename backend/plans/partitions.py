@@ -34,7 +34,7 @@ def stages(graph: Graph, handler: BackendHandler, refused: Collection[Op]) -> li
         for op in graph.ops
         if op in refused or any(o in refused for g in op.attrs.graphs for o in g.walk())
     }
-    entering, leaving = edge_adapters(graph, handler.adapters)
+    entering, leaving = edge_adapters(graph, handler.is_adapter)
     # Adapters and the ops that prepare weights go wherever they are first needed.
     floating, prepared = set(entering), {value for value in graph.captures if value.tensor}
     for op in graph.ops:

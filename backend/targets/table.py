@@ -56,6 +56,7 @@ class TableHandler(BackendHandler):
     non_negative_indices: frozenset[str] = frozenset()
     compile_barriers: frozenset[str] = frozenset()
     cpu_stream_for_float64: bool = False
+    adapts_scalars: bool = True
     quantized_inputs: bool = True  # whether a DequantizeLinear may read an input of the model
     denials: Mapping[str, tuple[Denial, ...]] = field(default_factory=dict)  # whatever form fits
     warnings: Mapping[str, tuple[Denial, ...]] = field(default_factory=dict)

@@ -94,7 +94,7 @@ class Legality:
         return True
 
     def _adapts(self, op: Op) -> bool:
-        return self.handler is not None and op.kind.code in self.handler.adapters
+        return self.handler is not None and self.handler.is_adapter(op)
 
     def takes_all(self, op: Op, replacements: list[Op], space: Space) -> bool:
         return all(self.is_legal(each, space) for each in replacements)

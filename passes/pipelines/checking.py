@@ -36,7 +36,7 @@ def illegal_ops(module: Module, handler: BackendHandler, run: Run | None = None)
             run.ranges.narrow(value, Range(low, high))
         if stored.grants:
             run.note("relied", " ".join(stored.grants))
-    entering, leaving = edge_adapters(module.graph, handler.adapters)
+    entering, leaving = edge_adapters(module.graph, handler.is_adapter)
     found = []
     for op in module.graph.walk():
         if op not in entering and op not in leaving and (refusals := tuple(handler.refusals(op, run))):

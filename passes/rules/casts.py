@@ -173,7 +173,10 @@ def _nodes_without_double(run: Run) -> frozenset[str]:
 
 def _may_use_double(op: Op) -> bool:
     inside = (value for each in op.walk() for value in (*each.operands, *each.results))
-    return op.kind.function is not None or any(element_dtype(value.type) is DOUBLE for value in inside)
+    asked = DOUBLE in (op.attr("stash_type"), op.attr("softmax_precision"))
+    return (
+        asked or op.kind.function is not None or any(element_dtype(value.type) is DOUBLE for value in inside)
+    )
 
 
 @rule("Cast", mends=Cause.DTYPE)

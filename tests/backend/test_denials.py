@@ -88,3 +88,8 @@ def test_a_constant_output_is_made_by_a_node_and_the_ir_version_is_kept_down(tmp
     )
     proto = onnxlower.to_proto(result.module)
     assert [node.output[0] for node in proto.graph.node] == ["y"] and proto.ir_version <= 8
+
+
+def test_an_adapter_may_be_barred_from_scalars():
+    assert onnxlower.lower(model("float[1] x", "y=Tanh(x)"), "rknn").report.legal
+    assert not onnxlower.lower(model("float x", "y=Tanh(x)"), "rknn").report.legal
