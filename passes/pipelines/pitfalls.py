@@ -39,7 +39,7 @@ def pitfalls(module: Module, run: Run) -> list[str]:
 
 
 def _in_half(op: Op, run: Run) -> list[str]:
-    if op.has(Trait.QUANTIZES) or op.has(Trait.UNPACKS):
+    if not op.operands or op.has(Trait.QUANTIZES) or op.has(Trait.UNPACKS):
         return []
     constants = [np.abs(v.tensor.array()) for v in data_operands(op) if v.tensor and _is_small_float(v)]
     texts = {

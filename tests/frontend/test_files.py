@@ -164,7 +164,7 @@ def test_pins():
     assert str(onnxlower.load(proto, dims={"N": 2}).graph.outputs[0].type) == "float32[2,4]"
     for shapes, dims, words in (
         ({"x": (3, 4)}, {"N": 2}, "both"),
-        ({"z": (1, 5)}, {}, "fixed at 4"),
+        ({"z": (1, 5, 1)}, {}, "of rank 2"),
         ({}, {"n": 1}, "'N'"),
     ):
         with pytest.raises(InputError, match=words):
