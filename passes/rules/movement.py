@@ -33,6 +33,7 @@ from ..engine import Builder, rule
 from . import bounded
 from .facts import LACKED, counted, delicate, objects_to
 from .layout.placement import around
+from .layout.views import View, refine
 from .tables import MAX_TABLE, along, gathered, index_table, require_table
 
 
@@ -301,6 +302,25 @@ def crop_before_padding(op: Op, b: Builder) -> Value | None:
     pads = [max(pair[side], 0) for side in (0, 1) for pair in pairs]
     x = b.slices(op.input, kept)
     return b.op("Pad", x, pads=pads, value=fill, mode=op.attr("mode")) if any(pads) else x
+
+
+@rule("Transpose", mends=(Cause.OP, Cause.FORM), last_resort=True)
+def shuffle_as_gather(op: Op, b: Builder) -> Value | None:
+    """What moves only within one axis of a reshaped tensor, as channels do in a shuffle, is a short Gather."""
+    source = b.unreshaped(op.input)
+    view = View.of(static(op.input.shape), permutation(op))
+    if not view.moves or source.known_shape is None or (split := view.split_by(source.shape)) is None:
+        return None
+    digits, perm = static(split[0]), split[1]
+    axes = [axis for _, _, axis in refine(digits, source.shape) or ()]
+    moved = {axes[digit] for digit, old in enumerate(perm) if digit != old}
+    if len(moved) != 1:
+        return None
+    axis = min(moved)
+    first, count = axes.index(axis), axes.count(axis)
+    require_table(size := math.prod(sizes := digits[first : first + count]))
+    table = bounded.arange(size).reshape(sizes).transpose([a - first for a in perm[first : first + count]])
+    return b.reshape(gathered(b, source, table.reshape(-1), axis), op.output.shape)
 
 
 @rule("Transpose", mends=(Cause.OP, Cause.FORM), last_resort=True)

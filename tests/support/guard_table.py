@@ -40,6 +40,7 @@ SMALL_INTEGERS = {**DLA, "ranges": {"x": (1, 9), "z": (1, 9)}}
 
 NEVER = {
     "view_chain": [("float[6,6,6] x", "a=Reshape(x,[2,3,36]) t=Transpose<perm=[1,0,2]>(a) r=Reshape(t,[6,2,3,6]) u=Transpose<perm=[3,2,1,0]>(r) v=Reshape(u,[2,3,36]) y=Transpose<perm=[1,2,0]>(v)", {})],
+    "shuffle_as_gather": [(X, "r=Reshape(x,[3,2]) y=Transpose(r)", {}), ("float[1,6] x", "y=Transpose(x)", {}), ("float[4,4] x", "r=Reshape(x,[2,2,2,2]) y=Transpose<perm=[1,0,3,2]>(r)", {})],
     "factor_transpose": [(X3, "y=Transpose(x)", {"target": Narrow(max_rank=2), "reason": "three free axes"})],
     "view_of_quantized_weights": [("int8[2,3] x, float z", "d=DequantizeLinear(w,z) y=Transpose(d)", QDQ)],
     "whole_slice": [(X, "y=Slice(x,[0],[2],[1])", {})],
@@ -120,6 +121,10 @@ NEVER = {
 
 # Here the rule does fire, and a guard decides what it makes.
 ALSO = {
+    "shuffle_as_gather": [
+        ("float[24,2] x", "r=Reshape(x,[2,3,4,2]) y=Transpose<perm=[2,0,1,3]>(r)", {}),
+        ("float[2,1,24] x", "r=Reshape(x,[4,2,1,3,2]) y=Transpose<perm=[0,3,2,1,4]>(r)", {}),
+    ],
     "expand_function": [
         ("uint8[2,1,0] x", "y=Pack<axis=-2,output_type=12,radix=3,group_size=2>(x)", {"opset": 29})
     ],
