@@ -107,6 +107,8 @@ def _retype(op: Op, b: Builder, narrow: bool) -> Sequence[Value | None] | None:
     chosen: dict[str, DType] = {}
     for variable, source in wrong.items():
         options = [each for each in destinations(b.run, source) if takes(handler, op, variable, each)]
+        if source.is_float and not refused:  # the neighbours keep this type, so the Casts would stay
+            options = [each for each in options if _routes(b.run, source, each)]
         if not options and not handler.supported_dtypes(op.code, op.kind.operand(0).role):
             wide = source.is_integer and handler.is_dtype_supported("Add", "A", DOUBLE)
             options = [each for each in (b.real, *[DOUBLE] * wide) if each is not source]

@@ -59,6 +59,7 @@ NEVER = {
     "inline_function": [(X, CALL, {"target": Narrow()})],
     "fuse_layer_norm": [("double[2,3] x", NORM.format(-1).replace("#1e-5", "small"), {"constants": "double small={1e-5}"})],
     "change_dtype": [
+        (X, "y=LogSoftmax(x)", {"target": "ncnn"}),
         (X, "y=Neg(x)", {}),
         ("int32[2] z", "y=Add(z,z)", {**DLA, "reason": "which float"}),
         ("int32[2] x, int32[2] z", "y=Pow(x,z)", SMALL_INTEGERS),
