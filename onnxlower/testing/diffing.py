@@ -204,9 +204,10 @@ def _alignments(want: Any, got: Any, same_name: bool) -> list[Any]:
     arrays = all(isinstance(each, np.ndarray) and each.dtype != object for each in (want, got))
     if not arrays or want.size != got.size:
         return [got] * same_name
+    in_place = same_name and got.shape == want.shape  # a name also survives in another layout
     with np.errstate(all="ignore"):
         got = got.astype(want.dtype).reshape(want.shape)
-    if same_name:
+    if in_place:
         return [got]
     reordered = np.empty_like(got)
     reordered.flat[np.argsort(want, None)] = np.sort(got, None)
