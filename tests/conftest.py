@@ -1,9 +1,12 @@
+import gc
+import importlib
 import os
 
 import pytest
 from hypothesis import HealthCheck, settings
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # the workers already fill the cores
 pytest.register_assert_rewrite("helpers")
 settings.register_profile(
     "seeded",
@@ -14,6 +17,18 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_make_scheduler(config, log):
+    from xdist.scheduler import WorkStealingScheduling
+
+    return WorkStealingScheduling(config, log)  # the long tests stand together
+
+
+def pytest_collection_finish():
+    importlib.import_module("onnx.reference.ops")  # or each validation's own process imports it again
+    gc.freeze()
 
 
 @pytest.fixture

@@ -1,6 +1,7 @@
 """The one place that imports onnxruntime."""
 
 import os
+from functools import cache
 from typing import Any
 
 
@@ -10,3 +11,10 @@ def onnxruntime() -> Any:
     import onnxruntime
 
     return onnxruntime
+
+
+@cache
+def newest_loaded_opset() -> int:
+    """onnxruntime loads an opset only some time after onnx has released it."""
+    schemas = onnxruntime().capi.onnxruntime_pybind11_state.get_all_operator_schema()
+    return int(max(each.since_version for each in schemas if not each.domain))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import gc
 import os
 import pickle
 import select
@@ -78,6 +79,7 @@ def forked(function: Callable[[], T], seconds: float) -> T:
         child = os.fork()
     if not child:
         try:
+            gc.freeze()  # a collection would touch, and so copy, every page of the parent
             ctypes.CDLL(None).prctl(_END_WITH_THE_PARENT, signal.SIGKILL)
             signal.set_wakeup_fd(-1)
             with open(writer, "wb") as pipe:

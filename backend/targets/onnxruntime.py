@@ -27,7 +27,7 @@ from ..handler import BackendHandler
 from ..limits import Remembering, Surroundings, form_of
 from ..refusals import Cause, Refusal
 from ..runtime.executors import OnnxRuntime, serialised
-from ..runtime.importing import onnxruntime
+from ..runtime.importing import newest_loaded_opset, onnxruntime
 from ..runtime.interface import ExecutionError
 from .trying import failure_of
 
@@ -69,7 +69,7 @@ class RuntimeHandler(BackendHandler):
                 )
         schemas = registry.get_all_operator_schema()
         self.known = {(each.domain, each.name) for each in schemas}
-        self.opsets = (7, max(each.since_version for each in schemas if not each.domain))
+        self.opsets = (7, newest_loaded_opset())
 
     def _kernels(self, kind: OpKind) -> list[Kernel]:
         return [k for k in self.kernels.get((kind.domain, kind.type), ()) if k.implements(kind.version)]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, cached_property
 from typing import Any
 
 from onnxlower.ir import DType, Formal, Op, TensorType, Trait, Value, every_version
@@ -74,12 +74,21 @@ class TableHandler(BackendHandler):
             return self.forms.get(code, ())
         return tuple(form for form in self.forms.get("Gather", ()) if "data" in form.flat)
 
+    @cached_property
+    def _role_dtypes(self) -> dict[tuple[str, str], frozenset[DType]]:
+        return {}
+
     def is_dtype_supported(self, op: str, role: str, dtype: DType) -> bool:
+        if (op, role) not in self._role_dtypes:
+            self._role_dtypes[op, role] = self._dtypes_of(op, role)
+        return dtype in self._role_dtypes[op, role]
+
+    def _dtypes_of(self, op: str, role: str) -> frozenset[DType]:
         formals = formals_by_role(op)
         if formals and role not in formals and not role.startswith("input"):
-            return False
+            return frozenset()
         formal = formals.get(role) or Formal(role, role, frozenset(), False, False)
-        return any(dtype in form.allowed(formal) for form in self._forms(op))
+        return frozenset(dtype for form in self._forms(op) for dtype in form.allowed(formal))
 
     def is_cast_supported(self, source: DType, destination: DType) -> bool:
         if self.casts is None:

@@ -10,6 +10,7 @@ from onnxlower.ir import DEFINITIONS, Module, is_seeded
 
 from ..export.adapters import adapt, io_recipe
 from ..runtime.executors import EXECUTORS, get_executor, misevaluated, opened
+from ..runtime.importing import newest_loaded_opset
 from ..runtime.interface import ExecutionError, Executor, Feed, Runner
 from ..runtime.own_ops import has_own_ops
 from .patience import Doing, Patience
@@ -49,12 +50,10 @@ class Pair:
             )
         except ExecutionError as error:
             raise ExecutionError(f"the original does not load: {error}") from None
-        # Only where the original needs onnx.reference may the result have it too.
-        choices = (
-            [executor]
-            if executor
-            else ["onnxruntime", *["reference"] * (self.baseline is EXECUTORS["reference"])]
-        )
+        # The result may have onnx.reference only where the original needs it, or for an opset that is too new.
+        too_new = result.opset > original.opset and result.opset > newest_loaded_opset()
+        second = too_new or self.baseline is EXECUTORS["reference"]
+        choices = [executor] if executor else ["onnxruntime", *["reference"] * second]
         models = [result]
         if executor is None and half_results(result) > half_results(original) and result.opset >= 11:
             models.append(rounding_each_op(result))

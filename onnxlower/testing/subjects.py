@@ -218,6 +218,8 @@ def _require_valid(original: Module, result: Module | Path) -> None:
 
 def _runtime_is_at_fault(original: Module, result: Module, feed: Feed) -> bool:
     """onnxruntime has faults of its own. It is not believed where `onnx.reference` clears the result."""
+    import onnx.reference.ops  # noqa: F401  (once here, and not in each validation's own process)
+
     return any(
         validate(original, result, inputs=feed, baseline="reference", executor=executor)
         for executor in ("onnxruntime", "reference")

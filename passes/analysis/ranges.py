@@ -150,6 +150,10 @@ class Ranges:
         """The op by which a value is judged. It may since have been lowered."""
         return self._producers.get(value) or (self._beneath.first_producer(value) if self._beneath else None)
 
+    def equate(self, carrier: Value, original: Value) -> None:
+        """Record that `carrier` holds the same numbers as `original`, up to the sign of zeros."""
+        self.narrow(carrier, self[original])
+
     def narrow(self, carrier: Value, other: Range) -> None:
         """Record that the elements of `carrier` are also in `other`, up to the sign of zeros."""
         if carrier.tensor is None:

@@ -1,6 +1,7 @@
 """Pairs of models that the validator has to tell apart, or must not."""
 
 import numpy as np
+import onnx
 import pytest
 from helpers import model
 
@@ -89,6 +90,12 @@ def test_feeds_keep_within_the_grants():
     first, second = model(X, "y=Relu(x)"), model(X, "y=Abs(x)")
     assert onnxlower.validate(first.granting({"x": (0, 9)}), second)
     assert not onnxlower.validate(first.granting({"x": (-1e-3, 9)}), second)
+
+
+def test_a_result_may_have_the_newest_opset():
+    first, newest = model("float[4] x", "y=Relu(x)"), onnx.defs.onnx_opset_version()
+    assert onnxlower.validate(first, model("float[4] x", "y=Relu(x)", opset=newest))
+    assert onnxlower.validate(first, model("float[4] x", "y=Abs(x)", opset=newest)).outcome == "mismatch"
 
 
 def test_a_result_without_a_kernel_is_a_mismatch():

@@ -2,6 +2,7 @@ import json
 import shlex
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 
 import numpy as np
 import planted
@@ -15,6 +16,7 @@ from onnxlower.testing import Case, Subject, assert_preserves, bisect, diff, fuz
 from onnxlower.testing.campaign import judged
 
 CHAIN = "a=MatMul(x,W(3,3)) b={}(a) c=Transpose(b) d=Sub(c,W(3,2)) y=Tanh(d)"
+generated = cache(generate)
 RELU = model("float[2,3] x", CHAIN.format("Relu"))
 
 
@@ -81,7 +83,7 @@ def test_executors(executor):
 def test_a_planted_fault_is_found_and_bisection_names_it(fault):
     subject = Subject(onnxlower.pipeline("lower-rank", fault, "simplify"))
     cases = (
-        case for seed in range(1500) if set(fault.codes) & set((case := generate(seed)).module.op_counts())
+        case for seed in range(1500) if set(fault.codes) & set((case := generated(seed)).module.op_counts())
     )
     found = next(verdict for case in cases if (verdict := subject.judge(case)[0]))
     assert (found.kind, found.signature) == ("wrong", fault.name)

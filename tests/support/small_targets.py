@@ -33,6 +33,7 @@ def limiting(codes, limits):
     return target_of(" ".join(sorted(standard_op_types())), codes, limits)
 
 
+@cache
 def plain_cases(code, count):
     """Instances on float32 that onnxruntime runs, with their true ranges granted."""
     first, found = every_version(code)[-1].operand(0), []

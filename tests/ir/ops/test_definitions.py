@@ -27,8 +27,8 @@ NOT_EXECUTED = {"ImageDecoder"}
 REFERENCE_IS_WRONG = {"Loop", "OptionalGetElement", "QLinearConv", "ReduceSumSquare"}
 
 
-def cases(code, **style):
-    return [draw_case(code, Random(f"{code} {seed} {style}"), Style(**style)) for seed in range(DRAWS)]
+def cases(code, count=DRAWS, **style):
+    return [draw_case(code, Random(f"{code} {seed} {style}"), Style(**style)) for seed in range(count)]
 
 
 def executed(case, feed=None):
@@ -52,15 +52,15 @@ def test_every_operator_of_the_standard_is_defined():
 
 @pytest.mark.parametrize("code", [code for code in drawable() if code != "Constant"])
 def test_draw_reaches_every_attribute_operand_and_version(code):
-    ops = [draw_case(code, Random(seed)).module.graph.ops[-1] for seed in range(300)]
-    kinds = {op.kind for op in ops}
-    assert len({kind.version for kind in kinds}) == len(opsets_of(code))
-    seen = {name for op in ops for name in op.attrs}
-    seen |= {op.kind.operand(slot).role for op in ops for slot, value in enumerate(op.inputs) if value}
-    wanted = {
-        name for kind in kinds for name in (*kind.attribute_types, *(each.role for each in kind.operands))
-    }
-    assert wanted - seen <= NOT_DRAWN.get(code, set())
+    versions, wanted, seen = set(), set(), set(NOT_DRAWN.get(code, ()))
+    for seed in range(300):
+        op = draw_case(code, Random(seed)).module.graph.ops[-1]
+        versions.add(op.kind.version)
+        wanted |= {*op.kind.attribute_types, *(each.role for each in op.kind.operands)}
+        seen |= {*op.attrs, *(op.kind.operand(slot).role for slot, value in enumerate(op.inputs) if value)}
+        if len(versions) == len(opsets_of(code)) and wanted <= seen:
+            break
+    assert len(versions) == len(opsets_of(code)) and not wanted - seen
     assert set(DEFINITIONS[code].told_by_types) <= attribute_names(code) | wanted
 
 
@@ -74,7 +74,7 @@ NOT_DRAWN = {
 @pytest.mark.parametrize("code", sorted(set(drawable()) - NOT_EXECUTED))
 def test_types_and_ranges_are_the_executed_ones(code):
     ran = 0
-    for case in [*cases(code), *cases(code, symbolic=True)[:10], *cases(code, special=True)[:15]]:
+    for case in [*cases(code), *cases(code, 10, symbolic=True), *cases(code, 15, special=True)]:
         case = with_true_ranges(case)
         if (results := executed(case)) is None:
             continue
@@ -145,7 +145,7 @@ def onnx_gets_the_ranks(proto):
 @pytest.mark.parametrize("code", [code for code in drawable() if DEFINITIONS[code].fold])
 def test_folding_gives_the_executed_values(code):
     compared = 0
-    for case in [*cases(code, all_constant=True), *cases(code, all_constant=True, special=True)[:20]]:
+    for case in [*cases(code, all_constant=True), *cases(code, 20, all_constant=True, special=True)]:
         op = case.module.graph.ops[-1]
         extreme = any(v.dtype.is_float and not (abs(v.tensor.array()) < 100).all() for v in op.operands)
         if extreme and op.has(Trait.OPEN_ON_INFINITY):
@@ -166,7 +166,7 @@ def test_folding_gives_the_executed_values(code):
 @pytest.mark.parametrize("code", [code for code in drawable() if DEFINITIONS[code].coupled_axes])
 def test_slices_along_other_axes_stay_apart(code):
     """Changing one slice of the first operand changes only that slice of the result."""
-    for case in cases(code)[:15]:
+    for case in cases(code, 15):
         op, feed = case.module.graph.ops[-1], case.feeds[0]
         if (before := executed(case)) is None or op.input.name not in feed or op.output.known_shape is None:
             continue

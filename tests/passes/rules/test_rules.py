@@ -11,9 +11,13 @@ def test_the_tables_name_rules():
     assert set(BY_NAME) >= {*RULES, *DECLINED, *NEVER, *BEYOND}
 
 
+# Only onnx.reference runs their instances, and slowly. benchmarks/rules.py draws many more of every rule.
+SLOW = {"time_axis_first", "batch_norm_into_conv"}
+
+
 @pytest.mark.parametrize("name", BY_NAME)
 def test_fires_and_keeps_results(name):
-    assert keeps_results(name).compared
+    assert keeps_results(name, 3 if name in SLOW else 12).compared
 
 
 @pytest.mark.parametrize(
