@@ -193,4 +193,4 @@ def test_the_page_in_a_browser(hostile_report, tmp_path):
     ]
     dom = subprocess.run(command, capture_output=True, text=True, timeout=90).stdout
     assert "<body><h1>" in dom  # nothing of the head has leaked into the page
-    assert "<summary>Det &lt;script&gt;alert(1)&lt;/script&gt;</summary>" in dom and "<script" not in dom
+    assert "<summary>NonZero &lt;script&gt;alert(1)&lt;/script&gt;</summary>" in dom and "<script" not in dom

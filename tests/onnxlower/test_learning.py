@@ -1,6 +1,7 @@
 """Learning a runtime, and repairing a model against one."""
 
 import json
+import shutil
 from pathlib import Path
 
 import pytest
@@ -10,6 +11,7 @@ from small_targets import target_of
 import onnxlower
 from onnxlower.learning.bench import Bench
 from onnxlower.learning.explaining import Evidence, explain
+from onnxlower.learning.journal import Journal
 
 ROOT = Path(__file__).parents[2]
 RUNTIMES = ROOT / "tests/support/runtimes.py"
@@ -40,6 +42,11 @@ def test_learning_finds_the_silent_faults_and_goes_on_where_it_was_stopped(tmp_p
     assert "Gather" not in text
     result = onnxlower.lower(module, path)
     assert result.report.legal and onnxlower.validate(module, result.module, executor=f"{RUNTIMES}:toy")
+
+
+def test_a_stored_journal_opens(tmp_path):
+    stored = shutil.copy(Path(__file__).parent.parent / "formats/journal-1.probes", tmp_path)
+    assert Journal(Path(stored), "toy.py:run").get("91ea77bf47cdcca377a5") == ("right", "")
 
 
 def test_a_journal_of_another_executor_is_not_believed(tmp_path):
