@@ -33,6 +33,7 @@ class Trait(StrEnum):
     REDUCES = auto()  # along its `axes`
     SOFTMAX = auto()  # along its `axis`, or before opset 13 along all axes from there
     RESHAPES = auto()  # the elements stay in order
+    PERMUTES = auto()  # the axes change places
     REARRANGES = auto()  # each is an element of the first operand
     MOVES_DATA = auto()  # each is an element of some operand, so any dtype will do
     SELECTS = auto()  # each is an element of some operand, or depends only on their order

@@ -158,6 +158,7 @@ def _transposes(d: Draw) -> Instance:
 
 define(
     "Transpose",
+    Trait.PERMUTES,
     Trait.REARRANGES,
     infer=_transposed_shape,
     contents=lambda op, _: contents.as_array(op.input).transpose(permutation(op)),

@@ -57,7 +57,7 @@ MAX_OPS_PER_OP = 200_000
 
 def is_bridge(op: Op) -> bool:
     """Whether its result is its operand in another type, shape or order."""
-    return op.has(Trait.CONVERTS) or op.has(Trait.RESHAPES) or op.code == "Transpose"
+    return op.has(Trait.CONVERTS) or op.has(Trait.RESHAPES) or op.has(Trait.PERMUTES)
 
 
 class Scratch(GraphBuilder):
