@@ -44,6 +44,7 @@ class Form:
     results: Span | None = None
     lengths: Mapping[str, Span] = field(default_factory=dict)  # of attributes and parameters that are lists
     unless: tuple[Denial, ...] = ()
+    any_layout: bool = False  # an op that fits it is free of the target's layout
 
     def allowed(self, formal: Formal) -> frozenset[DType]:
         """The dtypes for a role. One that the schema fixes needs no mention in the file."""

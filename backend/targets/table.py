@@ -149,11 +149,14 @@ class TableHandler(BackendHandler):
         if op.code in self.folded_ops and op.input in constants and all(v.tensor for v in op.operands[1:]):
             return
         opset, scene = around.dialect.opset, Scene(around, constants.__contains__)
-        if forms := self._forms(op.code):
-            verdicts = [list(form.refusals(op, scene)) for form in forms]
-            yield from min(verdicts, key=lambda found: sum(_WEIGHTS[each.cause] for each in found))
-        else:
+        forms = self._forms(op.code)
+        free = any(form.any_layout and not list(form.refusals(op, scene)) for form in forms)
+        if not forms:
             yield Refusal(Cause.OP)
+        elif not free:  # lowering aims at the forms that keep to the layout, where there are any
+            aims = [form for form in forms if not form.any_layout] or forms
+            verdicts = [list(form.refusals(op, scene)) for form in aims]
+            yield from min(verdicts, key=lambda found: sum(_WEIGHTS[each.cause] for each in found))
         for denial in self.denials.get(op.code, ()):
             yield from denial.refusals(op, scene)
         if op.code == "Cast" and forms and self.casts is not None and op.input.type is not None:
@@ -169,7 +172,8 @@ class TableHandler(BackendHandler):
             )
         for role, value in roles(op):
             if not is_parameter(op, role):
-                yield from self.shape_refusals(role, value, value in constants)
+                found = self.shape_refusals(role, value, value in constants)
+                yield from (each for each in found if not (free and each.cause is Cause.LAYOUT))
             elif self.static_shapes and value not in constants:
                 yield Refusal(Cause.FORM, f"{role} has to be a constant", role=role)
 
@@ -252,6 +256,8 @@ def _describe(form: Form) -> Iterator[str]:
     yield from (f"{name}: {spell(span)}" for name in ("operands", "results") if (span := getattr(form, name)))
     yield from (name.replace("_", " ") for name in form.conditions)
     yield from (f"unless {each}" for each in form.unless)
+    if form.any_layout:
+        yield "in any layout"
     if form.constant_rank is not None:
         yield f"constants have rank {form.constant_rank}"
     if form.opsets:

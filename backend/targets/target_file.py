@@ -365,6 +365,7 @@ class _Document:
             "conditions": lambda item: tuple(sorted(_among("condition", CONDITIONS)(item))),
             "compile_class": lambda item: CompileClass(_one_of("compile class", list(CompileClass))(item)),
             "cost": _number,
+            "any_layout": lambda item: _typed(item, bool),
             "unless": lambda item: tuple(_denial(codes, self.folder, each) for each in _texts(item)),
         }
         found = _table(row, readers)

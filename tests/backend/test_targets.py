@@ -339,3 +339,13 @@ def test_another_package_registers_a_handler(monkeypatch):
     module = model("float[3] x", "r=Relu(x) y=Neg(r)")
     assert onnxlower.lower(module, "only-half").report.illegal[0].next_step == "try --fp16"
     lowered(module, "only-half", fp16=True)
+
+
+def test_an_entry_may_be_free_of_the_layout(tmp_path):
+    ops = '[[ops]]\nnames = "Relu Reshape"\ndtypes = "float32"\n'
+    free = '[[ops]]\nnames = "Relu"\ndtypes = "float32"\nany_layout = true\nunless = "X.size < 10"\n'
+    (path := tmp_path / "t.toml").write_text(
+        f'format = 1\nadapters = "Reshape"\n[layout]\nmax_rank = 2\n{ops}{free}'
+    )
+    assert onnxlower.check(model("float[2,3,4] x", "y=Relu(x)"), path).legal
+    assert "Reshape" in lowered(model("float[2,2,2] x", "y=Relu(x)"), path).module.op_counts()
