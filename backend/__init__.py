@@ -8,7 +8,7 @@ from .export.facts import stored_facts, with_facts
 from .export.naming import UniqueNames, exported_names
 from .export.plain import plain
 from .export.regions import extract, region
-from .export.writer import save
+from .export.writer import drafted, save
 from .flat_gather import FLAT_GATHER, flat_gather_function
 from .handler import BackendHandler
 from .limits import Layout, Remembering, Surroundings, form_of, is_parameter, roles
@@ -36,8 +36,18 @@ from .validation.checker import checker_fault
 from .validation.compare import Difference, Tolerance, compare
 from .validation.feeds import STYLES, draw_feeds, restyled
 from .validation.given import conformed, read_arrays, read_feed, read_inputs
+from .validation.head_start import head_start
+from .validation.pair import Shortcuts
 from .validation.probes import inner_values, observed, with_outputs
-from .validation.validator import Outcome, Validation, as_granted, slack_of, validate, validate_within
+from .validation.validator import (
+    Outcome,
+    Validation,
+    as_granted,
+    slack_of,
+    validate,
+    validate_in_time,
+    validate_within,
+)
 from .validation.yardstick import Yardstick
 
 __all__ = [
@@ -73,6 +83,7 @@ __all__ = [
     "Remembering",
     "Runner",
     "Scene",
+    "Shortcuts",
     "Source",
     "Subgraph",
     "Subject",
@@ -92,6 +103,7 @@ __all__ = [
     "compare",
     "conformed",
     "data_file",
+    "drafted",
     "draw_feeds",
     "edge_adapters",
     "end_children",
@@ -103,6 +115,7 @@ __all__ = [
     "formals_by_role",
     "get_executor",
     "get_target",
+    "head_start",
     "inner_values",
     "io_recipe",
     "is_parameter",
@@ -133,6 +146,7 @@ __all__ = [
     "target_names",
     "to_proto",
     "validate",
+    "validate_in_time",
     "validate_within",
     "with_facts",
     "with_outputs",

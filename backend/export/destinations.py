@@ -9,7 +9,7 @@ import stat
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 from onnxlower.frontend import data_locations, text_format
 from onnxlower.ir import MODEL, InputError, current_command, reads_of
@@ -98,8 +98,7 @@ def _partial(path: Path) -> Iterator[Path]:
     """A name beside the path, under which nothing is left."""
     partial = path.with_name(f".{secrets.token_hex(6)}.partial")
     try:
-        with _reported(path):
-            yield partial
+        yield partial
     finally:
         if os.path.lexists(partial):
             partial.unlink()
@@ -116,10 +115,30 @@ def _put(partial: Path, path: Path) -> None:
 def atomic_file(path: Path, is_model: bool = False) -> Iterator[BinaryIO]:
     """A file that appears at `path` only once it is complete."""
     require_writable(path, is_model)
-    with _partial(path) as partial:
+    with _reported(path), _partial(path) as partial:
         with partial.open("xb") as file:
             yield file
         _put(partial, path)
+
+
+class Draft(NamedTuple):
+    file: Path | None  # the model as it will be, if that is one binary file
+    put: Callable[[], None]
+
+
+@contextmanager
+def draft_of(path: Path, write: Callable[[BinaryIO], None]) -> Iterator[Draft]:
+    """A model that is written at once, but appears at `path` only if it is `put`."""
+    require_writable(path, is_model=True)
+    with _partial(path) as partial:
+        with _reported(path), partial.open("xb") as file:
+            write(file)
+
+        def put() -> None:
+            with _reported(path):
+                _put(partial, path)
+
+        yield Draft(partial, put)
 
 
 def write_with_data(
@@ -137,7 +156,7 @@ def write_with_data(
 
     require_writable(path, is_model=True)
     usual, fresh = (path.with_name(f"{path.name}{part}.data") for part in ("", f".{secrets.token_hex(4)}"))
-    with _partial(path) as partial:
+    with _reported(path), _partial(path) as partial:
         with partial.open("xb") as file:
             write_data(file)
         with _alone_in(path.parent):

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import os
 import threading
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -15,7 +16,7 @@ from google.protobuf.message import EncodeError
 from onnxlower.frontend import text_format, wire
 from onnxlower.ir import InputError, Module, Tensor, collector_paused
 
-from .destinations import atomic_file, write_with_data
+from .destinations import Draft, atomic_file, draft_of, write_with_data
 from .exporter import Exporter, Priority, to_proto
 
 PROTOBUF_LIMIT = 2**31 - 1
@@ -34,29 +35,47 @@ def save(
     Weights go to `PATH.data` if `external_data` is set or the model is over 2 GB. If another model may still read
     that file, they get a name of their own.
     """
-    path = Path(path)
+    with drafted(module, Path(path), external_data, priority) as draft:
+        draft.put()
+
+
+@contextmanager
+def drafted(
+    module: Module, path: Path, external_data: bool, priority: Priority | None = None
+) -> Iterator[Draft]:
+    """Like `save`, but `path` stays as it is until `put` is called. So what is validated need not be written twice."""
+    if spelling := text_format(path):
+        yield Draft(None, lambda: _write_text(to_proto(module, priority=priority), path, spelling))
+        return
     with collector_paused():
-        if spelling := text_format(path):
-            with atomic_file(path, is_model=True) as file:
-                file.write(_as_text(to_proto(module, priority=priority), spelling))
-            return
         exporter = Exporter(module, priority, defer=True)
         model, weights = exporter.model(), exporter.deferred
-        graph = model.graph.SerializeToString()
-        model.ClearField("graph")
-        rest = model.SerializeToString()
-        total = len(graph) + len(rest) + sum(h.ByteSize() + t.nbytes + 32 for h, t in weights)
-        if not weights or not (external_data or total > PROTOBUF_LIMIT):
-            with atomic_file(path, is_model=True) as file:
-                _write_model(file, rest, graph, weights)
-            return
-        placed = _placed([tensor for _, tensor in weights])
+    graph = model.graph.SerializeToString()
+    model.ClearField("graph")
+    rest = model.SerializeToString()
+    total = len(graph) + len(rest) + sum(h.ByteSize() + t.nbytes + 32 for h, t in weights)
+    if weights and (external_data or total > PROTOBUF_LIMIT):
+        yield Draft(None, lambda: _write_apart(path, rest, graph, weights))
+        return
+    with draft_of(path, lambda file: _write_model(file, rest, graph, weights)) as draft:
+        yield draft
 
-        def model_for(location: str) -> bytes:
-            whole = graph + _pointers([header for header, _ in weights], placed, location)
-            return rest + wire.field_header(wire.GRAPH_FIELD, len(whole)) + whole
 
-        write_with_data(path, lambda file: _fill_in(file, placed), model_for)
+def _write_text(model: onnx.ModelProto, path: Path, spelling: str) -> None:
+    with atomic_file(path, is_model=True) as file:
+        file.write(_as_text(model, spelling))
+
+
+def _write_apart(
+    path: Path, rest: bytes, graph: bytes, weights: list[tuple[onnx.TensorProto, Tensor]]
+) -> None:
+    placed = _placed([tensor for _, tensor in weights])
+
+    def model_for(location: str) -> bytes:
+        whole = graph + _pointers([header for header, _ in weights], placed, location)
+        return rest + wire.field_header(wire.GRAPH_FIELD, len(whole)) + whole
+
+    write_with_data(path, lambda file: _fill_in(file, placed), model_for)
 
 
 def _as_text(model: onnx.ModelProto, spelling: str) -> bytes:

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import onnx
@@ -21,12 +21,15 @@ from ..export.writer import save
 from .deadline import RUN_OPTIONS
 from .importing import onnxruntime
 from .interface import ExecutionError, Executor, Feed, Runner
+from .mapping import mapped
 from .outside import outside_executor
 from .own_ops import has_own_ops, in_pieces, reference_ops
 from .qnn import Simulator
 from .vendors import VENDORS
 
 _IN_MEMORY_BYTES = 1 << 24
+_MAPPED_BYTES = 1 << 22
+_CPU = "CPUExecutionProvider"
 
 
 @contextmanager
@@ -50,22 +53,37 @@ def _reported(unsupported: bool = False) -> Iterator[None]:
 class OnnxRuntime:
     name: str = "onnxruntime"
     optimise: bool = False
-    provider: str = "CPUExecutionProvider"
+    provider: str = _CPU
+    threads: int = 0  # one for each core
 
     def open(self, model: Path | bytes) -> Runner:
+        # A thread pool costs more than a small model.
+        session = self._session(
+            model, 1 if isinstance(model, bytes) and len(model) < 1 << 16 else self.threads
+        )
+        return lambda feed: _run_session(session, feed)
+
+    def open_mapped(self, model: Path | Module, also: Sequence[str] = ()) -> Runner | None:
+        """Load a model without copying its weights, if that can be done. It then gives the values in `also` too."""
+        plain = not self.optimise and self.provider == _CPU
+        if not plain or (found := mapped(model, also)) is None:
+            return None
+        session = self._session(found.model, self.threads)
+        weights = {name: tensor.array() for name, tensor in found.weights.items()}
+        return lambda feed: _run_session(session, {**feed, **weights})
+
+    def _session(self, model: Path | bytes, threads: int) -> Any:
         runtime = onnxruntime()
         options = runtime.SessionOptions()
-        options.log_severity_level = 4
+        options.log_severity_level, options.intra_op_num_threads = 4, threads
+        options.enable_mem_pattern = False  # the second run would take all its memory anew
         # Sessions take turns, and the idle one's threads would spin on the cores that the other needs.
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         if not self.optimise:
             options.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_DISABLE_ALL
-        if isinstance(model, bytes) and len(model) < 1 << 16:
-            options.intra_op_num_threads = 1  # a thread pool costs more than such a model
         with _reported():
             source = str(model) if isinstance(model, Path) else model
-            session = runtime.InferenceSession(source, options, [self.provider], enable_fallback=False)
-        return lambda feed: _run_session(session, feed)
+            return runtime.InferenceSession(source, options, [self.provider], enable_fallback=False)
 
 
 def _is_native(dtype: np.dtype[Any]) -> bool:
@@ -168,12 +186,16 @@ def get_executor(executor: str | Executor) -> Executor:
     return OnnxRuntime(executor, provider=executor)
 
 
+def stored_bytes(module: Module) -> int:
+    graph = module.graph
+    tensors = [*(value.tensor for value in graph.captures if value.tensor), *graph.defaults.values()]
+    return sum(tensor.nbytes for tensor in tensors)
+
+
 @contextmanager
 def serialised(module: Module) -> Iterator[Path | bytes]:
     """The module as bytes if it is small, else as a temporary file."""
-    graph = module.graph
-    tensors = [*(value.tensor for value in graph.captures if value.tensor), *graph.defaults.values()]
-    if sum(tensor.nbytes for tensor in tensors) < _IN_MEMORY_BYTES:
+    if stored_bytes(module) < _IN_MEMORY_BYTES:
         yield to_proto(module).SerializeToString()
         return
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
@@ -208,17 +230,20 @@ class Chain(OnnxRuntime):
         return run
 
 
-def opened(module: Module, executor: Executor, stack: ExitStack) -> Runner:
-    """A function that runs the module, for as long as the stack is open."""
+def opened(module: Module, executor: Executor, stack: ExitStack, file: Path | None = None) -> Runner:
+    """A function that runs the module, for as long as the stack is open. A `file` that holds it is used instead."""
     if isinstance(executor, Chain):
         return executor.opened(module, stack)
 
-    def load(part: Module, chosen: Executor = executor) -> Runner:
-        return chosen.open(stack.enter_context(serialised(part)))
+    def load(part: Module, chosen: Executor = executor, source: Path | None = None) -> Runner:
+        worth_mapping = isinstance(chosen, OnnxRuntime) and stored_bytes(part) >= _MAPPED_BYTES
+        if worth_mapping and (runner := cast(OnnxRuntime, chosen).open_mapped(source or part)):
+            return runner
+        return chosen.open(source or stack.enter_context(serialised(part)))
 
     if has_own_ops(module):
         return in_pieces(module, load, lambda part: load(part, EXECUTORS["reference"]))
-    return load(module)
+    return load(module, source=file)
 
 
 def execute(module: Module, feed: Feed, executor: str | Executor = "onnxruntime") -> list[Any]:

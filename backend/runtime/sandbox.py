@@ -15,7 +15,7 @@ import traceback
 import warnings
 from collections.abc import Callable
 from functools import partial
-from typing import Any, TypeVar, cast
+from typing import Any, BinaryIO, TypeVar, cast
 
 from .children import Child
 
@@ -72,30 +72,45 @@ def can_fork() -> bool:
     return sys.platform == "linux" and all(type(each).__module__.startswith("tqdm") for each in others)
 
 
+class Copy:
+    """A copy of this process, which costs no start-up and shares the weights. It writes to `pipe`."""
+
+    def __init__(self, work: Callable[[BinaryIO], object]) -> None:
+        reader, writer = os.pipe()
+        with warnings.catch_warnings(action="ignore"):  # of the threads of native libraries, which are idle
+            self._child = os.fork()
+        if not self._child:
+            try:
+                gc.freeze()  # a collection would touch, and so copy, every page of the parent
+                ctypes.CDLL(None).prctl(_END_WITH_THE_PARENT, signal.SIGKILL)
+                signal.set_wakeup_fd(-1)
+                with open(writer, "wb") as pipe:
+                    work(pipe)
+            finally:
+                os._exit(0)
+        os.close(writer)
+        self.pipe = open(reader, "rb")  # noqa: SIM115
+
+    def kill(self) -> None:
+        os.kill(self._child, signal.SIGKILL)
+
+    def end(self) -> int:
+        """Its exit status."""
+        self.pipe.close()
+        self.kill()
+        return os.waitstatus_to_exitcode(os.waitpid(self._child, 0)[1])
+
+
 def forked(function: Callable[[], T], seconds: float) -> T:
-    """Call a function in a copy of this process, which costs no start-up and shares the weights. Raises Died."""
-    reader, writer = os.pipe()
-    with warnings.catch_warnings(action="ignore"):  # of the threads of native libraries, which are idle
-        child = os.fork()
-    if not child:
-        try:
-            gc.freeze()  # a collection would touch, and so copy, every page of the parent
-            ctypes.CDLL(None).prctl(_END_WITH_THE_PARENT, signal.SIGKILL)
-            signal.set_wakeup_fd(-1)
-            with open(writer, "wb") as pipe:
-                pipe.write(_answer(function))
-        finally:
-            os._exit(0)
-    os.close(writer)
+    """Call a function in a copy of this process. Raises Died."""
+    copy = Copy(lambda pipe: pipe.write(_answer(function)))
     try:
-        with open(reader, "rb") as pipe:
-            watch = select.poll()
-            watch.register(pipe)
-            expired = not watch.poll(min(seconds, 1e6) * 1000)
-            answer = b"" if expired else pipe.read()
+        watch = select.poll()
+        watch.register(copy.pipe)
+        expired = not watch.poll(min(seconds, 1e6) * 1000)
+        answer = b"" if expired else copy.pipe.read()
     finally:
-        os.kill(child, signal.SIGKILL)
-        status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+        status = copy.end()
     if not answer:
         raise Died(expired, status)
     failed, result = pickle.loads(answer)

@@ -2,23 +2,35 @@
 
 from __future__ import annotations
 
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from onnxlower.ir import DEFINITIONS, Module, is_seeded
 
 from ..export.adapters import adapt, io_recipe
-from ..runtime.executors import EXECUTORS, get_executor, misevaluated, opened
+from ..runtime.executors import EXECUTORS, OnnxRuntime, get_executor, misevaluated, opened
 from ..runtime.importing import newest_loaded_opset
 from ..runtime.interface import ExecutionError, Executor, Feed, Runner
-from ..runtime.own_ops import has_own_ops
+from .head_start import HeadStart, is_mappable, opened_with_taps
 from .patience import Doing, Patience
 from .perturbing import half_results, rounding_each_op
+from .tails import Tail, tail_of
 
 
 class Incompatible(Exception):
     """The result cannot stand in for the original: it has another interface, or fails where that runs."""
+
+
+@dataclass(frozen=True)
+class Shortcuts:
+    """What a caller has at hand already."""
+
+    original_file: Path | None = None
+    result_file: Path | None = None
+    head_start: HeadStart | None = None
 
 
 class Pair:
@@ -29,7 +41,7 @@ class Pair:
         original: Module,
         result: Module,
         stack: ExitStack,
-        file: Path | None,
+        shortcuts: Shortcuts,
         baseline: str | Executor | None,
         executor: str | Executor | None,
         patience: Patience,
@@ -43,25 +55,23 @@ class Pair:
         self.seeded = any(is_seeded(op) for each in (original, result) for op in each.graph.ops)
         if self.recipe is None:
             _require_same_interface(original, result)
+        self.tail: Tail | None = None
         try:
-            choices = [baseline] if baseline else ["onnxruntime", "reference"]
-            self.baseline, self.run_original = self._first_to_load(
-                file if file and not has_own_ops(original) else original, choices
-            )
+            self.baseline, self.run_original = self._original_loaded(shortcuts, baseline)
         except ExecutionError as error:
             raise ExecutionError(f"the original does not load: {error}") from None
         # The result may have onnx.reference only where the original needs it, or for an opset that is too new.
         too_new = result.opset > original.opset and result.opset > newest_loaded_opset()
         second = too_new or self.baseline is EXECUTORS["reference"]
         choices = [executor] if executor else ["onnxruntime", *["reference"] * second]
-        models = [result]
+        models = [(result, shortcuts.result_file)]
         if executor is None and half_results(result) > half_results(original) and result.opset >= 11:
-            models.append(rounding_each_op(result))
+            models.append((rounding_each_op(result), None))
         # Another executor may simply lack what the baseline has.
         self.excuses_lacks = executor is not None and get_executor(executor).name != self.baseline.name
         try:
             with patience.doing(Doing.RESULT):
-                loaded = [self._first_to_load(each, choices) for each in models]
+                loaded = [self._first_to_load(*each, choices) for each in models]
         except ExecutionError as error:
             raise self._failure("does not load", error) from None
         self.executors = " and ".join(dict.fromkeys([self.baseline.name, loaded[0][0].name]))
@@ -77,18 +87,33 @@ class Pair:
         )
         self._runners = [runner for _, runner in loaded]
 
-    def _first_to_load(self, model: Path | Module, choices: list[Any]) -> tuple[Executor, Runner]:
+    def _original_loaded(
+        self, shortcuts: Shortcuts, baseline: str | Executor | None
+    ) -> tuple[Executor, Runner]:
+        original, file, runtime = self.original, shortcuts.original_file, EXECUTORS["onnxruntime"]
+
+        if not baseline and not self.seeded and is_mappable(original):
+            self.tail = tail_of(original)
+            load = partial(opened_with_taps, OnnxRuntime(), original, file, self.tail)
+            if shortcuts.head_start and shortcuts.head_start.has_loaded():
+                return runtime, shortcuts.head_start.runner(load)
+            with suppress(ExecutionError):
+                return runtime, load()
+            self.tail = None
+        return self._first_to_load(original, file, [baseline] if baseline else ["onnxruntime", "reference"])
+
+    def _first_to_load(self, model: Module, file: Path | None, choices: list[Any]) -> tuple[Executor, Runner]:
         errors = []
         for executor in map(get_executor, choices):
             try:
-                return executor, self._loaded(model, executor)
+                return executor, self._loaded(model, file, executor)
             except ExecutionError as error:
                 errors.append(error)
         raise errors[0]
 
-    def _loaded(self, model: Path | Module, executor: Executor) -> Runner:
+    def _loaded(self, model: Module, file: Path | None, executor: Executor) -> Runner:
         def load(stack: ExitStack) -> Runner:
-            return executor.open(model) if isinstance(model, Path) else opened(model, executor, stack)
+            return opened(model, executor, stack, file)
 
         def afresh(feed: Feed) -> list[Any]:
             with ExitStack() as stack:

@@ -10,6 +10,8 @@ from enum import IntEnum
 
 from onnxlower.ir import Module
 
+from ..runtime.executors import stored_bytes
+
 # It grows with the file, not with the work that the file asks for, which a small one can make endless.
 _BASE_SECONDS, _SECONDS_PER_MEGABYTE, _SECONDS_PER_OP = 20, 1, 0.02
 _SLOWNESS_OF_BACKENDS = 30  # they compile first, and some only simulate
@@ -24,11 +26,7 @@ class Doing(IntEnum):
 
 
 def default_seconds(module: Module, on_a_backend: bool) -> float:
-    weights = [
-        *(value.tensor for value in module.graph.captures if value.tensor),
-        *module.graph.defaults.values(),
-    ]
-    megabytes = sum(each.nbytes for each in weights) / 1e6
+    megabytes = stored_bytes(module) / 1e6
     seconds = (
         _BASE_SECONDS
         + _SECONDS_PER_MEGABYTE * megabytes

@@ -7,7 +7,7 @@ Ops that never round get none, which is why a tie or a threshold before any roun
 from __future__ import annotations
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Set
 
 import numpy as np
 import onnx
@@ -43,9 +43,12 @@ _USUAL_SIZE = 64
 _LARGE_CONSTANT = 1 << 14
 
 
-def with_rounding_error(module: Module, precision: Collection[str], steps: float, seed: int) -> Module | None:
-    """None if nothing in the module rounds."""
+def with_rounding_error(
+    module: Module, precision: Collection[str], steps: float, seed: int, spared: Set[Value] = frozenset()
+) -> Module | None:
+    """None if nothing in the module rounds. The ops that make the `spared` values stay as they are."""
     twin = _Noisy(without_calls(module), precision, steps, seed)
+    twin.spared = spared
     made = twin.made()
     return made if twin.changes else None
 

@@ -25,7 +25,7 @@ from . import probes
 from .compare import Difference, Tolerance, worst
 from .exploring import Sample, attempted, explored
 from .given import conformed
-from .pair import Incompatible, Pair
+from .pair import Incompatible, Pair, Shortcuts
 from .patience import Doing, Patience, default_seconds
 from .rounding import STEPS
 from .yardstick import Yardstick
@@ -98,23 +98,41 @@ def validate(
     It gives up after `timeout` seconds, which by default grow with the size of the model.
     """
     given = [inputs] if inputs is not None and not isinstance(inputs, Sequence) else inputs
+    shortcuts = Shortcuts(original_file)
+    return validate_in_time(
+        original, result, given or (), shortcuts, seed, timeout, executor, baseline, tolerance, styles
+    )
+
+
+def validate_in_time(
+    original: Module,
+    result: Module,
+    given: Sequence[Feed],
+    shortcuts: Shortcuts,
+    seed: int,
+    timeout: float | None,
+    executor: str | Executor | None,
+    baseline: str | Executor | None = None,
+    tolerance: Tolerance | None = None,
+    styles: Sequence[str] | None = None,
+) -> Validation:
     on_the_cpu = all(
         _is_usual(each) or (isinstance(each, str) and each in EXECUTORS) for each in (baseline, executor)
     )
-    patience = Patience(timeout or default_seconds(original, not on_the_cpu) * max(len(given or ()), 1))
+    patience = Patience(timeout or default_seconds(original, not on_the_cpu) * max(len(given), 1))
 
     def work() -> Validation:
         return validate_within(
             original,
             result,
-            given or (),
+            given,
             STEPS,
             baseline,
             executor,
             tolerance,
             seed,
             styles,
-            original_file,
+            shortcuts,
             patience,
         )
 
@@ -170,24 +188,27 @@ def validate_within(
     tolerance: Tolerance | None = None,
     seed: int = 0,
     styles: Sequence[str] | None = None,
-    original_file: Path | None = None,
+    shortcuts: Shortcuts | None = None,
     patience: Patience | None = None,
 ) -> Validation:
     """Like `validate`, where each op of the original is taken to be off by so many rounding `steps`."""
     original, patience = as_granted(original, result, executor), patience or Patience()
+    shortcuts = shortcuts or Shortcuts()
     feeds = [conformed(original, feed) for feed in given]
     if tolerance and NO_SIGNED_ZEROS in original.grants.assumptions:
         tolerance = replace(tolerance, signed_zeros=False)
     with ExitStack() as stack:
         try:
-            pair = Pair(original, result, stack, original_file, baseline, executor, patience)
+            pair = Pair(original, result, stack, shortcuts, baseline, executor, patience)
         except Incompatible as fault:
             return Validation(Outcome.MISMATCH, cause=str(fault))
         except ExecutionError as error:
             return Validation(Outcome.COULD_NOT_RUN, cause=str(error))
         second = EXECUTORS["reference"] if baseline is None and _is_usual(executor) else None
+        slack, from_file = slack_of(executor), shortcuts.original_file is not None
         trial = _Trial(
-            pair, Yardstick(original, pair.baseline, stack, tolerance, second, steps, slack_of(executor))
+            pair,
+            Yardstick(original, pair.baseline, stack, tolerance, second, steps, slack, pair.tail, from_file),
         )
         if feeds:
             return trial.judge((attempted([feed], pair.run_original) for feed in feeds), every=True)

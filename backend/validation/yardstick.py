@@ -18,11 +18,12 @@ from .doubts import with_open_results
 from .effort import is_heavy
 from .perturbing import NOISE, NOISE_LENGTH, half_results
 from .rounding import STEPS, with_rounding_error
+from .tails import Tail
 
 # An element may be off by this many times the most that it moved in a twin.
 MARGIN = 4
 # A near-tie flips in about every other run. So runs go on until so many have excused nothing more.
-_PATIENCE, _PATIENCE_IF_HEAVY = 32, 6
+_PATIENCE, _PATIENCE_IF_HEAVY, _PATIENCE_OF_TAILS = 32, 6, 4
 _FEW = 16  # so few elements may all be near-ties, however long a run takes
 _MAX_RUNS = 256
 
@@ -60,6 +61,7 @@ class Yardstick:
     """With a `tolerance`, that takes the place of the measured rounding error. A `slack` is allowed beside it.
 
     A `second` runtime may overrule the executor on what the original gives, since each has faults of its own.
+    With `from_file`, the expected results are those of the file from which the module was imported.
     """
 
     def __init__(
@@ -71,11 +73,13 @@ class Yardstick:
         second: Executor | None = None,
         steps: float = STEPS,
         slack: Tolerance | None = None,
+        tail: Tail | None = None,
+        from_file: bool = False,
     ) -> None:
-        self.slack = slack
+        self.slack, self.tail = slack, tail
         self.tolerance, precision = tolerance, module.grants.precision
         self.saturates = HALF in precision
-        self.patience = _PATIENCE_IF_HEAVY if is_heavy(module) else _PATIENCE
+        self.heavy = is_heavy(module)
         reusable = not any(map(is_seeded, module.graph.ops))  # the model's own draws have to start afresh
         reusable &= module.opset >= 14 or isinstance(executor, OnnxRuntime)  # see `Twin.uniform`
         self.rounded = _Sampler(
@@ -84,7 +88,17 @@ class Yardstick:
         self.doubted = _Sampler(
             lambda seed: with_open_results(module, precision, seed), executor, stack, reusable
         )
-        self.second = None if is_heavy(module) or tolerance else second
+        # A twin's distance from the file would excuse the importer's own faults.
+        self.plain = _Sampler(lambda _: module, executor, stack, reusable) if from_file else None
+        if tail is not None:
+
+            def noisy_tail(seed: int) -> Module | None:
+                twin = with_rounding_error(module, precision, steps, seed, tail.head)
+                return twin and tail.cut_from(twin)
+
+            self.rounded_tail = _Sampler(noisy_tail, executor, stack, reusable)
+            self.plain_tail = _Sampler(lambda _: tail.cut_from(module), executor, stack, reusable)
+        self.second = None if self.heavy or tolerance else second
         self.module = module
         # For a model whose twin cannot be run.
         self.unmeasured = (
@@ -99,7 +113,8 @@ class Yardstick:
         actual: Sequence[Any],
         skipped: Sequence[bool] = (),
     ) -> list[Difference]:
-        """Of the outputs that are `skipped`, only the types count."""
+        """Of the outputs that are `skipped`, only the types count. The tail's taps follow the `expected` outputs."""
+        with_taps, expected = expected, expected[: len(names)]
 
         def compared(tolerance: Tolerance | None) -> list[Comparison]:
             made = [
@@ -113,9 +128,14 @@ class Yardstick:
         each_output = compared(self.tolerance or self.slack)
         for comparison in () if self.tolerance or self.module.grants.exact else each_output:
             comparison.allow_last_digit()
-        if not self.tolerance and not self._widen(each_output, self.rounded, feed, expected):
+        if self.tail and not self.tolerance:
+            made = [each_output[place] for place in self.tail.places]
+            start = self.tail.feed(feed, with_taps)
+            _widen(made, self.rounded_tail, start, self.plain_tail, lambda _: _PATIENCE_OF_TAILS)
+        centre = self.plain or (lambda _: expected)
+        if not self.tolerance and not _widen(each_output, self.rounded, feed, centre, self._patience):
             each_output = compared(self.unmeasured)
-        self._widen(each_output, self.doubted, feed, None)
+        _widen(each_output, self.doubted, feed, None, self._patience)
         if self.second is not None and any(each.faults for each in each_output):
             with suppress(ExecutionError):
                 for comparison, result in zip(
@@ -124,27 +144,36 @@ class Yardstick:
                     comparison.confirm(result)
         return [each.difference() for each in each_output]
 
-    def _widen(
-        self, each_output: list[Comparison], twin: _Sampler, feed: Feed, expected: Sequence[Any] | None
-    ) -> bool:
-        """Run a twin for as long as that excuses elements. False if it failed each time.
+    def _patience(self, faults: int) -> int:
+        return _PATIENCE_IF_HEAVY if self.heavy and faults > _FEW else _PATIENCE
 
-        Without `expected`, whatever varies between its runs is excused by any amount.
-        """
-        margin = MARGIN if expected else float("inf")
-        left, idle, failed, ran = sum(each.faults for each in each_output), 0, False, False
-        for _ in range(_MAX_RUNS):
-            if not left or idle >= (self.patience if left > _FEW else _PATIENCE):
+
+def _widen(
+    each_output: list[Comparison],
+    twin: _Sampler,
+    feed: Feed,
+    centre: Callable[[Feed], Sequence[Any] | None] | None,
+    patience: Callable[[int], int],
+) -> bool:
+    """Run a twin for as long as that excuses elements. False if it failed each time.
+
+    `centre` gives the results without noise. Without it, whatever varies between runs is excused by any amount.
+    """
+    margin, unmoved = MARGIN if centre else float("inf"), None
+    left, idle, failed, ran = sum(each.faults for each in each_output), 0, False, False
+    for _ in range(_MAX_RUNS):
+        if not left or idle >= patience(left):
+            break
+        try:
+            if (results := twin(feed)) is None:
                 break
-            try:
-                if (results := twin(feed)) is None:
-                    break
-                ran, expected = True, expected or results
-                for comparison, *pair in zip(each_output, expected, results, strict=True):
-                    comparison.allow(*pair, margin=margin)
-            except ExecutionError:  # noise can move an index out of bounds
-                failed = True
-                idle += 0 if ran else _PATIENCE // 4
-            before, left = left, sum(each.faults for each in each_output)
-            idle = 0 if left < before * 0.99 else idle + 1
-        return ran or not failed
+            unmoved = unmoved or (centre and centre(feed)) or results
+            ran = True
+            for comparison, *pair in zip(each_output, unmoved, results, strict=True):
+                comparison.allow(*pair, margin=margin)
+        except ExecutionError:  # noise can move an index out of bounds
+            failed = True
+            idle += 0 if ran else _PATIENCE // 4
+        before, left = left, sum(each.faults for each in each_output)
+        idle = 0 if left < before * 0.99 else idle + 1
+    return ran or not failed

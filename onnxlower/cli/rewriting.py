@@ -5,6 +5,7 @@ from __future__ import annotations
 import difflib
 import sys
 from argparse import Namespace
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
@@ -15,13 +16,15 @@ from ..backend import (
     BackendHandler,
     Feed,
     Outcome,
+    Shortcuts,
     Validation,
     checker_fault,
     claim,
+    drafted,
     get_executor,
     get_target,
-    save,
-    validate,
+    head_start,
+    validate_in_time,
 )
 from ..ir import InputError, Module, printable, verify
 from ..passes import OpsetUnreachable, Pipeline, configured, pipeline, rules_from
@@ -58,31 +61,36 @@ def _rewrite(
     rules_from([*arguments.rules, *(handler.rules if handler else ())])
     passes = configured(passes, arguments.rules, listed(arguments.disable), arguments.opset)
     module = open_model(arguments, arguments.model)
-    feeds = given_feeds(arguments, module)
+    feeds = given_feeds(arguments, module) or []
     executor = arguments.executor and get_executor(arguments.executor)
     claim(arguments.output, replaces_model=True)
     claim(arguments.report)
     # The file itself is the original, so that the importer is held to account too.
     file = arguments.model if arguments.model.suffix.lower() == ".onnx" and module.source else None
 
-    def compared(result: Module) -> Validation:
-        return validate(
-            module,
-            result,
-            inputs=feeds,
-            seed=arguments.seed,
-            executor=executor,
-            original_file=file,
-            timeout=arguments.timeout,
-        )
-
     validation, repairs = None, getattr(arguments, "repair", False)
-    with tqdm(total=len(passes) + 1, disable=None, leave=False, delay=0.5, unit="pass") as progress:
+    validates = not arguments.no_validate and not repairs
+
+    def compared(result: Module, shortcuts: Shortcuts) -> Validation:
+        return validate_in_time(module, result, feeds, shortcuts, arguments.seed, arguments.timeout, executor)
+
+    with ExitStack() as stack:
+        early = (
+            stack.enter_context(head_start(module, file, feeds, arguments.seed))
+            if validates and not executor
+            else None
+        )
+        progress = stack.enter_context(
+            tqdm(total=len(passes) + 1, disable=None, leave=False, delay=0.5, unit="pass")
+        )
 
         def after_each(name: str, before: Module, after: Module) -> None:
             progress.update()
             _print_after(arguments.print_after, name, before, after)
-            if arguments.check_each == "validate" and (found := compared(after)).outcome is Outcome.MISMATCH:
+            if (
+                arguments.check_each == "validate"
+                and (found := compared(after, Shortcuts(file))).outcome is Outcome.MISMATCH
+            ):
                 raise _Broken(f"after {name}: {found}")
             if arguments.check_each or ":" in name:  # an outside pass is always verified
                 try:
@@ -106,7 +114,7 @@ def _rewrite(
                     handler,
                     arguments.executor,
                     lowered,
-                    feeds,
+                    feeds or None,
                     arguments.seed,
                     folder,
                     arguments.timeout,
@@ -121,19 +129,19 @@ def _rewrite(
             print(printable(f"the result fails the ONNX checker: {fault}"), file=sys.stderr)
             print(f"{arguments.output} was not written")
             return 1
-        if not arguments.no_validate and not repairs and (report.legal or allow_illegal):
+        succeeded = report.legal or allow_illegal
+        if repairs:
+            succeeded = report.validation is not None and report.validation["outcome"] == Outcome.MATCH
+        if succeeded:
+            draft = stack.enter_context(drafted(result.module, arguments.output, arguments.external_data))
+        if succeeded and validates:
             progress.set_description("validate")
-            validation = compared(result.module)
-            report = report.with_validation(validation)
-    succeeded = (report.legal or allow_illegal) and (
-        validation is None or validation.outcome is not Outcome.MISMATCH
-    )
-    if repairs:
-        succeeded = report.validation is not None and report.validation["outcome"] == Outcome.MATCH
-    if arguments.report:
-        report.save(arguments.report)
-    if succeeded:
-        save(result.module, arguments.output, external_data=arguments.external_data)
+            validation = compared(result.module, Shortcuts(file, None if executor else draft.file, early))
+            report, succeeded = report.with_validation(validation), validation.outcome is not Outcome.MISMATCH
+        if arguments.report:
+            report.save(arguments.report)
+        if succeeded:
+            draft.put()
     print(*[timings(report)] * arguments.timings, report.to_text(arguments.verbose), sep="\n")
     if validation is not None and validation.outcome is Outcome.COULD_NOT_RUN:
         print(

@@ -1,0 +1,83 @@
+"""A model whose weights are inputs, so that the runtime reads them where they lie. It would copy initializers twice."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import onnx
+
+from onnxlower.frontend import open_model, wire
+from onnxlower.ir import FLOAT, InputError, Module, Tensor, protos
+
+from ..export.exporter import Exporter
+
+# What is smaller is as quickly copied, and may have to be a constant.
+_LEAST_BYTES = 1 << 16
+# A model that still holds more than this is better opened by its path.
+_MAX_COPIED_BYTES = 1 << 24
+_POINTERS = [
+    onnx.StringStringEntryProto(key=key).SerializeToString() for key in ("location", wire.REGION_KEY)
+]
+
+_Stored = list[tuple[onnx.TensorProto, Tensor]]
+
+
+@dataclass(frozen=True)
+class Mapped:
+    model: bytes
+    weights: dict[str, Tensor]
+
+
+def mapped(source: Path | Module, also: Sequence[str] = ()) -> Mapped | None:
+    """None if that cannot be had. The inner values that are named in `also` become further outputs."""
+    try:
+        model, initializers, attributes = _read(source) if isinstance(source, Path) else _exported(source)
+    except InputError:
+        return None
+    graph = model.graph
+    if not {name for node in graph.node for name in node.output}.issuperset(also):
+        return None
+    # The runtime's own operators pack their constants, and compute otherwise without.
+    packed = {name for node in graph.node if node.domain for name in node.input}
+    free = {name for node in graph.node for name in node.input} - packed - {each.name for each in graph.input}
+    weights = {
+        header.name: tensor
+        for header, tensor in initializers
+        if tensor.dtype is FLOAT and tensor.nbytes >= _LEAST_BYTES and header.name in free
+    }
+    copied = [(header, tensor) for header, tensor in initializers if header.name not in weights]
+    if sum(tensor.nbytes for _, tensor in copied + attributes) > _MAX_COPIED_BYTES:
+        return None
+    for header, tensor in attributes:
+        _embed(header, tensor)
+    for header, tensor in copied:
+        _embed(graph.initializer.add(name=header.name), tensor)
+    graph.input.extend(onnx.helper.make_tensor_value_info(n, FLOAT, t.shape) for n, t in weights.items())
+    graph.output.extend(onnx.ValueInfoProto(name=name) for name in also)
+    serialised = model.SerializeToString()
+    return None if any(each in serialised for each in _POINTERS) else Mapped(serialised, weights)
+
+
+def _exported(module: Module) -> tuple[onnx.ModelProto, _Stored, _Stored]:
+    exporter = Exporter(module, None, defer=True)
+    return exporter.model(), exporter.deferred, []
+
+
+def _read(path: Path) -> tuple[onnx.ModelProto, _Stored, _Stored]:
+    """The model, the large initializers that were taken out of it, and its nodes' large tensors."""
+    model, weights = open_model(path, mapped=True)
+    graph = model.graph
+    initializers = [(each, weights(each)) for each in graph.initializer if each.external_data]
+    small = [each for each in graph.initializer if not each.external_data]
+    graph.ClearField("initializer")
+    graph.initializer.extend(small)
+    tensors = [each.t for node in graph.node if node.op_type == "Constant" for each in node.attribute]
+    return model, initializers, [(each, weights(each)) for each in tensors if each.external_data]
+
+
+def _embed(header: onnx.TensorProto, tensor: Tensor) -> None:
+    for field in ("external_data", "data_location", "dims"):
+        header.ClearField(field)
+    protos.write_tensor(tensor, header, with_data=True)
