@@ -41,7 +41,7 @@ def milliseconds(modules: list[onnxlower.Module], feed: dict[str, Any]) -> list[
             onnxlower.save(module, path := Path(folder, "model.onnx"))
             sessions.append(onnxruntime.InferenceSession(path, options))
     best = [math.inf] * len(sessions)
-    for _ in range(5):
+    for _ in range(9):
         for i, session in enumerate(sessions):
             start = time.perf_counter()
             session.run(None, feed)

@@ -205,10 +205,10 @@ def validate_within(
         except ExecutionError as error:
             return Validation(Outcome.COULD_NOT_RUN, cause=str(error))
         second = EXECUTORS["reference"] if baseline is None and _is_usual(executor) else None
-        slack, from_file = slack_of(executor), shortcuts.original_file is not None
+        slack, file = slack_of(executor), shortcuts.original_file
         trial = _Trial(
             pair,
-            Yardstick(original, pair.baseline, stack, tolerance, second, steps, slack, pair.tail, from_file),
+            Yardstick(original, pair.baseline, stack, tolerance, second, steps, slack, pair.tail, file),
         )
         if feeds:
             return trial.judge((attempted([feed], pair.run_original) for feed in feeds), every=True)

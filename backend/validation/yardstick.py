@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from itertools import compress
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from onnxlower.ir import HALF, Declined, Module, is_seeded
 
-from ..runtime.executors import OnnxRuntime, execute, opened
+from ..runtime.executors import OnnxRuntime, opened
 from ..runtime.interface import ExecutionError, Executor, Feed, Runner
 from .compare import Comparison, Difference, Tolerance
 from .doubts import with_open_results
@@ -61,7 +62,7 @@ class Yardstick:
     """With a `tolerance`, that takes the place of the measured rounding error. A `slack` is allowed beside it.
 
     A `second` runtime may overrule the executor on what the original gives, since each has faults of its own.
-    With `from_file`, the expected results are those of the file from which the module was imported.
+    With a `file`, the expected results are those of the file from which the module was imported.
     """
 
     def __init__(
@@ -74,7 +75,7 @@ class Yardstick:
         steps: float = STEPS,
         slack: Tolerance | None = None,
         tail: Tail | None = None,
-        from_file: bool = False,
+        file: Path | None = None,
     ) -> None:
         self.slack, self.tail = slack, tail
         self.tolerance, precision = tolerance, module.grants.precision
@@ -89,7 +90,7 @@ class Yardstick:
             lambda seed: with_open_results(module, precision, seed), executor, stack, reusable
         )
         # A twin's distance from the file would excuse the importer's own faults.
-        self.plain = _Sampler(lambda _: module, executor, stack, reusable) if from_file else None
+        self.plain = _Sampler(lambda _: module, executor, stack, reusable) if file else None
         if tail is not None:
 
             def noisy_tail(seed: int) -> Module | None:
@@ -99,7 +100,7 @@ class Yardstick:
             self.rounded_tail = _Sampler(noisy_tail, executor, stack, reusable)
             self.plain_tail = _Sampler(lambda _: tail.cut_from(module), executor, stack, reusable)
         self.second = None if self.heavy or tolerance else second
-        self.module = module
+        self.module, self.file = module, file
         # For a model whose twin cannot be run.
         self.unmeasured = (
             Tolerance(3e-2, coarse=True) if half_results(module) or self.saturates else Tolerance()
@@ -137,10 +138,9 @@ class Yardstick:
             each_output = compared(self.unmeasured)
         _widen(each_output, self.doubted, feed, None, self._patience)
         if self.second is not None and any(each.faults for each in each_output):
-            with suppress(ExecutionError):
-                for comparison, result in zip(
-                    each_output, execute(self.module, feed, self.second), strict=True
-                ):
+            with suppress(ExecutionError), ExitStack() as stack:
+                results = opened(self.module, self.second, stack, self.file)(feed)
+                for comparison, result in zip(each_output, results, strict=True):
                     comparison.confirm(result)
         return [each.difference() for each in each_output]
 

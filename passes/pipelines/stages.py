@@ -311,4 +311,8 @@ def lowering_pipeline(fp16: bool = False, half_first: bool = False) -> Pipeline:
         "regroup-qdq",
         "finish",
     ]
-    return Pipeline(tuple(PASSES[name] for name in names))
+    # The squares in a norm that is spelled out would overflow float16.
+    steps = PASSES | (
+        {"choose-layouts": PASSES["choose-layouts"].with_options(spell_norms=False)} if fp16 else {}
+    )
+    return Pipeline(tuple(steps[name] for name in names))

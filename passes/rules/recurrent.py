@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 
+import numpy as np
+
 from onnxlower.backend import Cause
-from onnxlower.ir import Declined, Op, Trait, Value, ops, static
+from onnxlower.ir import Declined, Op, Operand, Trait, Value, ops, static
 
 from ..analysis.unrolling import MAX_STEPS
 from ..engine import Builder, rule
@@ -36,6 +38,12 @@ def _activations(op: Op, b: Builder, directions: int) -> Iterator[Activation]:
         yield _activation(b, code, settings)
 
 
+def _are_alike(op: Op) -> bool:
+    """Whether two directions would have the same activations."""
+    lists = [op.attr(name, ()) for name in ("activations", "activation_alpha", "activation_beta")]
+    return all(each[: len(each) // 2] == each[len(each) // 2 :] for each in lists)
+
+
 def _activation(b: Builder, code: str, settings: dict[str, float | None]) -> Activation:
     if code == "Affine":
         return lambda x: b.add(b.mul(x, settings["alpha"]), settings["beta"])
@@ -44,31 +52,76 @@ def _activation(b: Builder, code: str, settings: dict[str, float | None]) -> Act
     return lambda x: b.op(code, x, **settings)
 
 
-class _Cell:
-    """One direction. Gates are columns of (batch, gates * hidden) matrices."""
+def _part(b: Builder, value: Value, index: int) -> Value:
+    return b.reshape(b.slice(value, 0, index, index + 1), value.shape[1:])
 
-    def __init__(self, op: Op, b: Builder, direction: int, activations: list[Activation]) -> None:
-        self.op, self.b, self.direction, self.activations = op, b, direction, activations
+
+def _reversed(b: Builder, value: Value) -> Value:
+    (steps,) = static(value.shape[:1])
+    return b.slice(value, 0, -1, -steps - 1, -1) if steps > 1 else value
+
+
+class _Cell:
+    """One direction, or both at once. Gates are columns of (batch, gates * hidden) matrices, or of a stack of two."""
+
+    def __init__(self, op: Op, b: Builder, directions: range, activations: list[Activation]) -> None:
+        self.op, self.b, self.directions, self.activations = op, b, directions, activations
+        self.stack = (len(directions),) * (len(directions) > 1)
+        self.backward = ops.recurrent.DIRECTIONS[op.attr("direction")][directions[0]]
         (self.hidden,) = static(op.operands[2].shape[2:])
-        self.recurrence = b.transpose(self.own(op.operands[2]), (1, 0))
-        self.weights = b.transpose(self.own(op.operands[1]), (1, 0))
+        self.recurrence = b.transpose(self.own(op.operands[2]), (0, 2, 1) if self.stack else (1, 0))
         self.bias = self.late_bias = None
         if given := op.optional(3):
             width = static(given.shape[1:])[0] // 2
-            self.bias, recurrent = b.split(self.own(given), 0, [width, width])
+            self.bias, recurrent = b.split(self.own(given), -1, [width, width])
             if op.attr("linear_before_reset"):  # this part is scaled by the reset gate
-                early, self.late_bias = b.split(recurrent, 0, [2 * self.hidden, self.hidden])
-                recurrent = b.concat([early, b.constant(bounded.zeros(self.hidden), early.dtype)], 0)
+                early, self.late_bias = b.split(recurrent, -1, [2 * self.hidden, self.hidden])
+                zeros = b.constant(bounded.zeros(static(self.late_bias.shape)), early.dtype)
+                recurrent = b.concat([early, zeros], -1)
             self.bias = b.add(self.bias, recurrent)
         peepholes = op.optional(7)
-        self.peepholes = b.split(self.own(peepholes), 0, [self.hidden] * 3) if peepholes else None
+        self.peepholes = b.split(self.own(peepholes), -1, [self.hidden] * 3) if peepholes else None
         if op.code == "GRU":
             self.gate_recurrence, self.new_recurrence = b.split(
-                self.recurrence, 1, [2 * self.hidden, self.hidden]
+                self.recurrence, -1, [2 * self.hidden, self.hidden]
             )
 
     def own(self, value: Value) -> Value:
-        return self.b.reshape(self.b.slice(value, 0, self.direction, self.direction + 1), value.shape[1:])
+        """Its part of an operand that has one for each direction. In a stack, a vector becomes a row."""
+        if self.stack:
+            return value if value.rank == 3 else self.b.reshape(value, (value.shape[0], 1, value.shape[1]))
+        return _part(self.b, value, self.directions[0])
+
+    def projections(self, x: Value) -> list[Value]:
+        """For each step, the input's share of the gates."""
+        b, (steps, batch, width) = self.b, static(x.shape)
+        shares = []
+        for place, direction in enumerate(self.directions):
+            weights = b.transpose(_part(b, self.op.operands[1], direction), (1, 0))
+            share = b.op("MatMul", b.reshape(x, (steps * batch, width)), weights)
+            bias = self.bias and (_part(b, self.bias, place) if self.stack else self.bias)
+            shares.append(b.add(share, bias) if bias else share)
+        if not self.stack:
+            return b.split(shares[0], 0, [batch] * steps)[:: -1 if self.backward else 1]
+        forward, backward = (b.reshape(each, (steps, 1, batch, each.shape[1])) for each in shares)
+        paired = b.concat([forward, _reversed(b, backward)], 1)
+        return b.split(b.reshape(paired, (2 * steps, *paired.shape[2:])), 0, [2] * steps)
+
+    def sequence(self, outputs: list[Value]) -> Value:
+        """The steps' results in the order of the inputs, as (steps, directions, batch, hidden)."""
+        b = self.b
+        joined = b.concat(outputs[:: -1 if self.backward else 1], 0)
+        joined = b.reshape(joined, (len(outputs), len(self.directions), *outputs[0].shape[-2:]))
+        if not self.stack:
+            return joined
+        forward, backward = b.split(joined, 1, [1, 1])
+        return b.concat([forward, _reversed(b, backward)], 1)
+
+    def time(self, step: int, steps: int) -> Operand:
+        """Which input a step takes."""
+        if self.stack:
+            return np.reshape([step, steps - 1 - step], (2, 1, 1))
+        return steps - 1 - step if self.backward else step
 
     def activated(self, which: int, x: Value) -> Value:
         limit = self.op.attr("clip")
@@ -83,9 +136,9 @@ class _Cell:
 
     def _gated(self, projected: Value, h: Value) -> Value:
         b, size = self.b, self.hidden
-        gates, new = b.split(projected, 1, [2 * size, size])
+        gates, new = b.split(projected, -1, [2 * size, size])
         update, reset = b.split(
-            self.activated(0, b.add(gates, b.op("MatMul", h, self.gate_recurrence))), 1, [size] * 2
+            self.activated(0, b.add(gates, b.op("MatMul", h, self.gate_recurrence))), -1, [size] * 2
         )
         if self.op.attr("linear_before_reset"):
             recalled = b.op("MatMul", h, self.new_recurrence)
@@ -97,10 +150,10 @@ class _Cell:
     def _with_memory(self, gates: Value, c: Value) -> list[Value]:
         b, size = self.b, self.hidden
         if self.peepholes is None:
-            early, new = b.split(gates, 1, [3 * size, size])
-            entry, out, forget = b.split(self.activated(0, early), 1, [size] * 3)
+            early, new = b.split(gates, -1, [3 * size, size])
+            entry, out, forget = b.split(self.activated(0, early), -1, [size] * 3)
         else:
-            entry, out, forget, new = b.split(gates, 1, [size] * 4)
+            entry, out, forget, new = b.split(gates, -1, [size] * 4)
             entry = self.activated(0, b.add(entry, b.mul(self.peepholes[0], c)))
             forget = self.activated(0, b.add(forget, b.mul(self.peepholes[2], c)))
         forget = b.sub(1, entry) if self.op.attr("input_forget") else forget
@@ -112,10 +165,10 @@ class _Cell:
 
 @rule(Trait.RECURRENT, rounds=True, within=4, mends=(Cause.OP, Cause.FORM, Cause.OPSET), last_resort=True)
 def unroll_recurrence(op: Op, b: Builder) -> list[Value | None]:
-    """One cell for each step and direction, after one product of all inputs with their weights."""
+    """One cell for each step, after one product of all inputs with their weights. Two directions share their cells."""
     batch_first = op.attr("layout")
     x = b.transpose(op.input, (1, 0, 2)) if batch_first else op.input
-    steps, batch, width = static(x.shape)
+    steps, batch, _ = static(x.shape)
     if not 0 < steps <= MAX_STEPS or not batch:
         raise Declined(f"it has {steps} steps, and at most {MAX_STEPS} are unrolled")
     require_unrollable(op, b)
@@ -125,30 +178,28 @@ def unroll_recurrence(op: Op, b: Builder) -> list[Value | None]:
     lengths = op.optional(4)
     lengths = None if lengths is None or uniform(lengths) == steps else b.reshape(lengths, (batch, 1))
     sequences, finals = [], []
-    for direction, backward in enumerate(backwards):
-        cell = _Cell(op, b, direction, activations[direction * count : (direction + 1) * count])
-        projected = b.op("MatMul", b.reshape(x, (steps * batch, width)), cell.weights)
-        rows = b.split(b.add(projected, cell.bias) if cell.bias else projected, 0, [batch] * steps)
+    together = _are_alike(op) and len(backwards) > 1
+    for directions in [range(2)] if together else [range(each, each + 1) for each in range(len(backwards))]:
+        cell = _Cell(op, b, directions, activations[directions[0] * count :][:count])
         state = [
             cell.own(b.transpose(given, (1, 0, 2)) if batch_first else given)
             if given
-            else b.constant(bounded.zeros((batch, cell.hidden)), x.dtype)
+            else b.constant(bounded.zeros((*cell.stack, batch, cell.hidden)), x.dtype)
             for given in map(op.optional, (5, 6) if op.code == "LSTM" else (5,))
         ]
-        outputs = {}
-        for step in reversed(range(steps)) if backward else range(steps):
-            new = cell.step(rows[step], state)
-            outputs[step] = new[0]
+        outputs = []
+        for step, projected in enumerate(cell.projections(x)):
+            new = cell.step(projected, state)
+            outputs.append(new[0])
             if lengths is not None:  # past its end, an item keeps its state and gives zeros
-                running = b.op("Greater", lengths, step)
-                outputs[step] = b.op("Where", running, new[0], 0)
+                running = b.op("Greater", lengths, cell.time(step, steps))
+                outputs[-1] = b.op("Where", running, new[0], 0)
                 new = [b.op("Where", running, *pair) for pair in zip(new, state, strict=True)]
             state = new
         if lengths is not None and b.range(lengths).low < 1:
             state = [b.op("Where", b.op("Greater", lengths, 0), each, 0) for each in state]
-        joined = b.concat([outputs[step] for step in range(steps)], 0)
-        sequences.append(b.reshape(joined, (steps, 1, batch, cell.hidden)))
-        finals.append([b.reshape(each, (1, batch, cell.hidden)) for each in state])
+        sequences.append(cell.sequence(outputs))
+        finals.append([b.reshape(each, (len(directions), batch, cell.hidden)) for each in state])
     results = [b.concat(sequences, 1), *(b.concat(each, 0) for each in zip(*finals, strict=True))]
     if batch_first:
         results = [

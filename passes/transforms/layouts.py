@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 
+from onnxlower.backend import Costs
 from onnxlower.ir import (
     Declined,
     Graph,
@@ -24,16 +25,23 @@ from onnxlower.ir import (
 from ..engine import Builder, RuleSet, Run, rewrite, rule
 from ..rules.layout.elementwise import POINTWISE, applied
 from ..rules.layout.views import IN_ORDER, View, axis_in, broadcast_in, inverted, regrouped, traced
+from .orders import choose_orders
 
 _OUTVOTES = 8
 
 
-def choose_layouts(module: Module, run: Run) -> Module:
-    """Move each region into the order that needs the fewest Transposes at its edges."""
+def choose_layouts(module: Module, run: Run, spell_norms: bool = True) -> Module:
+    """Give ops the order of elements that needs the fewest Transposes. Where those are dear, norms may be spelled out."""
     run.focus(module)
     graph, b = module.graph, Builder(run.dialect, run)
-    if not any(op.code == "Transpose" for op in graph.ops):
+    if (transpose := next((op for op in graph.ops if op.code == "Transpose"), None)) is None:
         return module
+    dearness = run.handler.cost(transpose) / Costs().cost(transpose) if run.handler else 1
+    # The wider search knows nothing of quantized groups.
+    if run.handler and dearness > 1 and not any(op.code == "QuantizeLinear" for op in graph.ops):
+        return choose_orders(
+            module, run, run.handler, dearness, spell_norms and not run.handler.half_precision
+        )
     chosen: dict[Value, View] = {}
     for region in _regions(graph):
         if view := _best_view(graph, region, b):

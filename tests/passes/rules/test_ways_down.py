@@ -79,3 +79,19 @@ def test_positions_stay_float32_in_a_half_precision_model():
     module = model("float[1,1,70,70] x, float[1,3,3,2] grid", "y=GridSample(x,grid)")
     result = onnxlower.lower(module, "dla", fp16=True, **FINITE)
     assert result.report.legal and onnxlower.validate(module, result.module)
+
+
+@pytest.mark.parametrize(
+    ("settings", "together"),
+    [("", True), (',activations=["Sigmoid","Tanh","Tanh","Sigmoid","Relu","Tanh"]', False)],
+)
+def test_two_directions_share_their_cells_if_they_are_alike(settings, together):
+    module = model(
+        "float[5,2,4] x, int32[2] n, float[2,2,3] h",
+        f'y,last=LSTM<hidden_size=3,direction="bidirectional"{settings}>(x,W(2,12,4),W(2,12,3),W(2,24),n,h,h,W(2,9))',
+        outputs="y, last",
+    )
+    result = lowered(
+        module, "dla", ranges={"n": (0, 5), "x": (-4, 4), "h": (-1, 1)}, assume=["finite", "no-signed-zeros"]
+    )
+    assert result.module.op_counts()["Sigmoid"] == (15 if together else 30)
