@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol
 
-from onnxlower.ir import NEWEST_OPSET, Dialect, DType, Op, Shape, TensorType, Value, is_static
+from onnxlower.ir import NEWEST_OPSET, Dialect, DType, Op, Shape, TensorType, Trait, Value, is_static
 
 from .refusals import Cause, Refusal, Span, dtype_refusal
 
@@ -168,7 +168,7 @@ def form_of(op: Op, is_constant: Callable[[Value], bool]) -> Hashable:
         elif value.tensor is None:
             key += (value.type, value.content, is_constant(value))
         else:
-            small = value.content is None and value.tensor.size <= 8
+            small = value.content is None and value.tensor.size <= (1 if op.has(Trait.BROADCASTS) else 8)
             key += (value.type, value.tensor.to_bytes() if small else value.content, None)
     key += [value and value.type for value in op.outputs]
     return tuple(key)

@@ -26,6 +26,7 @@ BLOCK_BYTES = 1 << 20
 MAP_ABOVE_BYTES = 1 << 22
 _CACHED_BYTES = 1 << 19  # a block of this size and its transpose fit the second-level cache
 _HUGE_PAGE = 1 << 21
+_BAND_BYTES = 1 << 23
 
 
 class SourceFile:
@@ -196,13 +197,28 @@ class Transposed(Payload):
 
     def blocks(self) -> Iterator[Array]:
         view = self._view()
-        rows = max(1, _CACHED_BYTES // max(1, math.prod(view.shape[1:]) * view.itemsize))
+        row_bytes = max(1, math.prod(view.shape[1:]) * view.itemsize)
+        rows = max(1, _CACHED_BYTES // row_bytes)
+        scattered = isinstance(self.source, InFile) and self.perm[0] and view.nbytes > 2 * _BAND_BYTES
         try:
-            for start in range(0, len(view), rows):
-                # Gathering in the source's order first keeps the transposition inside the cache.
-                yield view[start : start + rows].copy(order="K").flatten()
+            for strip in self._strips(view, max(1, _BAND_BYTES // row_bytes)) if scattered else [view]:
+                for start in range(0, len(strip), rows):
+                    # Gathering in the source's order first keeps the transposition inside the cache.
+                    yield strip[start : start + rows].copy(order="K").flatten()
         finally:
             self.source.release()
+
+    def _strips(self, view: Array, rows: int) -> Iterator[Array]:
+        """Any rows of the result are spread over the whole file. Read band by band, that is never all resident."""
+        outermost = self.perm.index(0)
+        step = max(1, self.shape[0] * _BAND_BYTES // view.nbytes)
+        for start in range(0, len(view), rows):
+            strip = np.empty_like(part := view[start : start + rows])
+            for first in range(0, self.shape[0], step):
+                band = (*[slice(None)] * outermost, slice(first, first + step))
+                strip[band] = part[band]
+                self.source.release()
+            yield strip
 
 
 @dataclass(frozen=True, slots=True)

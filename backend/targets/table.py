@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from typing import Any
 
 from onnxlower.ir import DType, Formal, Op, TensorType, Trait, Value, every_version
@@ -97,18 +97,17 @@ class TableHandler(BackendHandler):
 
     def refusals(self, op: Op, around: Surroundings) -> Iterable[Refusal]:
         memo = around.memo if isinstance(around, Remembering) else {}
-        form: tuple[Hashable, ...] = (
-            self,
-            around.dialect.opset,
-            form_of(op, lambda value: self.is_constant(value, around)),
-        )
-        if clauses := self._contextual(op.code):
-            scene = Scene(around, lambda value: self.is_constant(value, around))
-            form += (*(each.holds(op, scene) for each in clauses),)
+        is_constant = partial(self.is_constant, around=around)
+        form: tuple[Hashable, ...] = (self, around.dialect.opset, form_of(op, is_constant))
+        code = op.kind.code
+        if (clauses := memo.get((self, code))) is None:
+            clauses = memo[self, code] = self._contextual(code)
+        if clauses:
+            form += (*(each.holds(op, Scene(around, is_constant)) for each in clauses),)
         found = memo.get(form)
         if found is None:
             found = memo[form] = tuple(dict.fromkeys(self._judge(op, around)))
-        if ("Gather" if op.code == FLAT_GATHER else op.code) in self.non_negative_indices:
+        if ("Gather" if code == FLAT_GATHER else code) in self.non_negative_indices:
             if around.bounds(op.operands[1])[0] < 0:
                 found += (
                     Refusal(
@@ -118,7 +117,7 @@ class TableHandler(BackendHandler):
                         limit=(0, math.inf),
                     ),
                 )
-        if not self.quantized_inputs and op.code == "DequantizeLinear" and self._enters(op.input, around):
+        if not self.quantized_inputs and code == "DequantizeLinear" and self._enters(op.input, around):
             found += (Refusal(Cause.FORM, "it reads integers that no QuantizeLinear made", role="x"),)
         if self.groups:
             found += tuple(self.groups.refusals(op, around))

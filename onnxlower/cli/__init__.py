@@ -39,12 +39,14 @@ def _run(argv: Sequence[str] | None) -> int:
     arguments.line = shlex.join(["onnxlower", *(sys.argv[1:] if argv is None else argv)])
     if argv is None:  # so the process is ours
         end_on_signals()
-    from ..ir import InputError, one_command, printable
+    from ..ir import InputError, collector_paused, one_command, printable
 
     module, function = arguments.command.split(":")
+    with collector_paused():  # imports make many objects, and no garbage
+        command = getattr(import_module(f".{module}", __name__), function)
     try:
         with one_command():
-            return int(getattr(import_module(f".{module}", __name__), function)(arguments))
+            return int(command(arguments))
     except InputError as error:
         return _failed(printable(str(error)))
 

@@ -87,6 +87,8 @@ class Splice:
 
 def splice(rewrite: Rewrite, op: Op) -> Splice:
     """The new ops, made to define the old op's own results, so that its readers need not change."""
+    if tuple(rewrite.results) == op.outputs:
+        return Splice(rewrite.ops, {})
     made = {value for each in rewrite.ops for value in each.outputs}
     renamed: dict[Value, Value] = {}
     aliases: dict[Value, Value] = {}

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from bisect import bisect
+from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -40,6 +41,7 @@ from .legality import Legality, is_stale
 from .rules import Rule, RuleSet
 from .run import Run
 from .scratch import MAX_OPS_PER_OP, arithmetic_dtypes
+from .stamps import Stamp, stamp_key, stamp_of, stamped
 from .workspace import Node
 
 # Limits on the search for one op. The longest way among the built-in rules is about half as deep.
@@ -63,6 +65,7 @@ def legalise(
     bridges: Collection[str] = (),
     wanted: Callable[[Op], bool] = bool,
     preferred: RuleSet | None = None,
+    repeatable: RuleSet | None = None,
     borrow: bool = False,
     tidy: bool = True,
 ) -> Module:
@@ -70,13 +73,14 @@ def legalise(
 
     A rule may leave illegal ops of the types in `bridges`: `cleanup` cancels those that meet. A `preferred`
     rule is taken whatever it costs. With `borrow`, a rule may make an op of a later opset, to be lowered in turn.
+    What a `repeatable` rule makes of one op is stamped out for the others of its form.
     """
     if not any(map(wanted, legality.refused(module, run))):
         return module
     offered = RuleSet(*run.own_rules, rules_from(run.handler.rules if run.handler else ()), rules)
     resorts = sorted({each.last_resort for each in offered})
     tiers = [preferred or RuleSet(), *(RuleSet(*(r for r in offered if r.last_resort == n)) for n in resorts)]
-    search = _Search(run, legality, tiers, bridges, wanted, borrow)
+    search = _Search(run, legality, tiers, bridges, wanted, borrow, repeatable or RuleSet())
     return rewrite(module, run, cleanup, tidy=tidy, lowering=True, guard=legality.allows, fallback=search)
 
 
@@ -131,12 +135,15 @@ class _Search:
     bridges: Collection[str]
     wanted: Callable[[Op], bool]
     borrow: bool
+    repeatable: RuleSet
 
     def __post_init__(self) -> None:
         self.costs = self.legality.handler or Costs()
         self.ways: dict[Hashable, Way] = {}
         self.asking_facts: set[Hashable] = set()  # forms whose answer depends on the operands' ranges
         self.failures: dict[Hashable, list[DeadEnd]] = {}
+        self.failed_forms: Counter[Hashable] = Counter()
+        self.stamps: dict[Hashable, Stamp | None] = {}
         self.lacked: dict[OpKind, bool] = {}
         self.turn = _Turn()
 
@@ -153,22 +160,19 @@ class _Search:
     def mend(self, op: Op, b: Builder) -> Rewrite | None:
         if not (refusals := self._to_mend(op, b)):
             return None
-        self.b, self.turn, b.borrows = b, _Turn(), self.borrow
-        alike = self.failures.get(self._situation(op, refusals)) if self.failures else None
-        try:
-            found = (
-                alike[0]
-                if alike and len(alike) >= _FAILURES_BELIEVED
-                else self._solved(op, refusals, self.ways)
-            )
-        finally:
-            b.borrows, b.objections = False, None
-        if isinstance(found, DeadEnd) and not (alike and found is alike[0]):
-            same = [
-                (each, Declined(f"as at {op.label!r}: {why.reason}", why.hint))
-                for each, why in found.declines
-            ]
-            self.failures.setdefault(self._situation(op, refusals), []).append(DeadEnd(same))
+        self.b = b
+        repeats = "Reshape" in self.bridges and self.repeatable[op.kind.code]
+        key = (stamp_key(op, b), *refusals) if repeats else None
+        if stamp := self.stamps.get(key):
+            core, made = stamped(stamp, op, b)
+            for each in made.ops:
+                b.space.add(each)
+            if not self.legality.refusals(core, b.space):
+                return made
+            b.space.made.clear()
+        found = self._answered(op, refusals)
+        if key and isinstance(found, Solution) and found.way.rule in self.repeatable.rules:
+            self.stamps[key] = stamp_of(op, found.rewrite, b)
         if isinstance(found, Solution):
             return found.rewrite
         if found.declines and op.results:
@@ -180,6 +184,28 @@ class _Search:
                 if each.name not in named
             ]
         return None
+
+    def _answered(self, op: Op, refusals: list[Refusal]) -> Solution | DeadEnd:
+        """Search, unless that has failed for many ops in this situation."""
+        b, form = self.b, (form_of(op, self._is_constant), *refusals) if self.failed_forms else None
+        # Working out a situation reads the weights before it, so that waits until a form keeps failing.
+        situation = self._situation(op, refusals) if self.failed_forms[form] >= _FAILURES_BELIEVED else None
+        if len(alike := self.failures.get(situation, [])) >= _FAILURES_BELIEVED:
+            return alike[0]
+        self.turn, b.borrows = _Turn(), self.borrow
+        try:
+            found = self._solved(op, refusals, self.ways)
+        finally:
+            b.borrows, b.objections = False, None
+        if isinstance(found, DeadEnd):
+            self.failed_forms[form or (form_of(op, self._is_constant), *refusals)] += 1
+        if isinstance(found, DeadEnd) and situation:
+            same = [
+                (each, Declined(f"as at {op.label!r}: {why.reason}", why.hint))
+                for each, why in found.declines
+            ]
+            self.failures.setdefault(situation, []).append(DeadEnd(same))
+        return found
 
     def _to_mend(self, op: Op, b: Builder) -> list[Refusal]:
         legality, handler = self.legality, self.legality.handler

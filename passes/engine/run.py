@@ -44,6 +44,7 @@ class Run(Remembering):
         stored = sum(value.tensor.nbytes for value in module.graph.captures if value.tensor)
         self.budget = max(MIN_FOLDING_BUDGET, int(FOLDING_SHARE * stored))
         self.needs_opset = False  # whether a rule has declined for want of a later opset
+        self.bounds_asked = False  # whether the target has asked for any
         self.original = module
         # Whatever the rules are, this ends them. Ops that were made for a way which then failed count too.
         self.ops_left = MIN_OPS_BUDGET + OPS_PER_OP * len(module.graph.ops)
@@ -81,6 +82,7 @@ class Run(Remembering):
         return node.op if node else None
 
     def bounds(self, value: Value) -> tuple[float, float]:
+        self.bounds_asked = True
         found = self.ranges[value]
         return found.low, found.high
 

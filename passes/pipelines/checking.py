@@ -15,7 +15,7 @@ from onnxlower.backend import (
 )
 from onnxlower.ir import Graph, Module, Op, Range, Value, is_static
 
-from ..engine import Decline, Run
+from ..engine import Decline, Legality, Run
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,7 +68,8 @@ def with_its_facts(module: Module, handler: BackendHandler, run: Run) -> Module:
     """The module with the bounds on which its legality rests, so that it can be checked once it is read again."""
     run.focus(module)
     around = _Asking(run)
-    for op in module.graph.walk():
+    list(Legality(handler).refused(module, run))  # nearly all are known by now
+    for op in module.graph.walk() if run.bounds_asked else ():
         list(handler.refusals(op, around))
     return with_facts(module, {value: ends for value, ends in around.asked.items() if value.tensor is None})
 

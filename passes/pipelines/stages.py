@@ -51,7 +51,7 @@ _PACKING_OPSET = 21  # the first whose DequantizeLinear reads 4 bits
 
 
 _CANCELLING = BRIDGES + RuleSet(identities.decided_where)
-_legalised = partial(legalise, preferred=catalogue.RESTATING)
+_legalised = partial(legalise, preferred=catalogue.RESTATING, repeatable=catalogue.RESHAPING)
 
 
 def _target(run: Run) -> BackendHandler:

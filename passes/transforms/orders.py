@@ -6,12 +6,14 @@ across a costly edge has, and takes along every op that would otherwise need a n
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import math
+from collections.abc import Hashable, Iterator
+from contextlib import suppress
 from functools import lru_cache
 from typing import NamedTuple
 
-from onnxlower.backend import BackendHandler
-from onnxlower.ir import FLOAT, Declined, Module, Op, Trait, Value, is_static, product, static
+from onnxlower.backend import BackendHandler, form_of
+from onnxlower.ir import FLOAT, Declined, Module, Op, Trait, Value, having, is_static, static
 
 from ..engine import Builder, RuleSet, Run, rewrite, rule
 from ..engine.workspace import Node
@@ -25,9 +27,14 @@ _ROUNDS = 3
 _VISITS_PER_OP, _MAX_VISITS = 24, 40_000
 
 
+_Ways = dict[tuple[int, View], Reordering | None]
+
+
 class _Edge(NamedTuple):
     source: Value
     view: View
+    maker: Op | None
+    port: int
     reader: Op | None  # None for an output, or for what a nested graph reads
     slot: int
 
@@ -38,6 +45,12 @@ class _Choice(NamedTuple):
     way: Reordering
 
 
+_Move = dict[Op | None, _Choice]
+_NO_MOVE: _Move = {}
+_AS_IT_IS = _Choice(RESULT, IN_ORDER, Reordering({}, lambda _, operands: operands))
+_VIEWS = having(Trait.RESHAPES, Trait.PERMUTES)
+
+
 def choose_orders(
     module: Module, run: Run, handler: BackendHandler, dearness: float, may_spell: bool
 ) -> Module:
@@ -45,15 +58,16 @@ def choose_orders(
     may_spell &= not run.grants.exact and all(_has(handler, run, code) for code in SPELLED_WITH)
     search = _Search(run, free_axes(handler.layout), dearness, may_spell)
     search.improve(module.graph.ops)
-    chosen = {op.output: choice for op, choice in search.chosen.items() if choice.way.views}
+    moved = {op: choice for op, choice in search.chosen.items() if op and choice.way.views}
+    chosen = {op.output: choice for op, choice in moved.items()}
     # Their readers are made again too, so that each edge has one view in place of a chain.
     readers = {
         edge.reader.output
-        for op, choice in search.chosen.items()
+        for op, choice in moved.items()
         for port in choice.way.views
         if port <= RESULT
         for edge in search.edges(at_port(op, port))
-        if edge.reader and reordered(edge.reader, edge.slot, IN_ORDER, False)
+        if edge.reader and edge.reader not in moved and reordered(edge.reader, edge.slot, IN_ORDER, False)
     }
 
     @rule(ignores="stash_type noop_with_empty_axes keepdims")
@@ -94,33 +108,44 @@ def _transposes(view: View, free: int) -> int:
     return 1 + _transposes(rest or IN_ORDER, free)
 
 
+@lru_cache(maxsize=4096)
+def _between(made: View, view: View, read: View) -> tuple[View, ...]:
+    """What moves along an edge whose ends have these orders: one view at the most, unless they do not compose."""
+    back = made.inverse.then(view)
+    whole = back and back.then(read)
+    return tuple(each for each in ((whole,) if whole else (made.inverse, view, read)) if each.moves)
+
+
 def _bytes(value: Value) -> float:
     shape = value.known_shape
-    return static([product(shape)])[0] * value.dtype.bits / 8 if shape and is_static(shape) else 0
+    return math.prod(static(shape)) * value.dtype.bits / 8 if shape and is_static(shape) else 0
 
 
 class _Search:
     def __init__(self, run: Run, free: int, dearness: float, may_spell: bool) -> None:
         self.workspace, self.builder = run.workspace, Builder(run.dialect, run)
         self.free, self.dearness, self.may_spell = free, dearness, may_spell
-        self.chosen: dict[Op, _Choice] = {}
-        self.rejected: set[tuple[Op, tuple[tuple[int, View], ...]]] = set()
+        self.chosen: _Move = {}
+        self.rejected: set[tuple[Op | None, tuple[tuple[int, View], ...]]] = set()
+        self._ways: dict[Hashable, _Ways] = {}
+        self._forms: dict[Op, _Ways] = {}
         self._edges: dict[Value, list[_Edge]] = {}
         self._sources: dict[Value, tuple[Value, View]] = {}
 
     def improve(self, ops: tuple[Op, ...]) -> None:
         self.visits = min(_VISITS_PER_OP * len(ops), _MAX_VISITS)
-        moved = sorted((op.input for op in ops if op.has(Trait.PERMUTES)), key=lambda value: -_bytes(value))
+        moved = sorted((op.input for op in ops if op.has(Trait.PERMUTES)), key=_bytes, reverse=True)
         for _ in range(_ROUNDS):
             improved = False
-            for value in moved:
+            for source in dict.fromkeys(self._source(value)[0] for value in moved if _bytes(value)):
                 if self.visits <= 0:
                     return
-                for edge in self.edges(self._source(value)[0]) if _bytes(value) else ():
-                    for end in self._ends(edge, {}) if not self._is_free(edge, {}) else ():
+                for edge in self.edges(source):
+                    for end in self._ends(edge, _NO_MOVE) if self._moves(edge, _NO_MOVE) else ():
                         improved |= self._try(*end)
             if not improved:
                 return
+            self.rejected.clear()  # a move may pay once its neighbours have moved
 
     # The graph
 
@@ -128,6 +153,11 @@ class _Search:
         if value not in self._sources:
             self._sources[value] = traced(self.builder, value)[:2]
         return self._sources[value]
+
+    def _edge(self, source: Value, view: View, reader: Op | None, slot: int) -> _Edge:
+        node = self.workspace.definers.get(source)
+        maker, port = (node.op, RESULT - node.op.outputs.index(source)) if node else (None, RESULT)
+        return _Edge(source, view, maker, port, reader, slot)
 
     def edges(self, source: Value) -> list[_Edge]:
         """The ways from a value, through views, to the ops that compute with it."""
@@ -137,12 +167,12 @@ class _Search:
                 view = self._source(value)[1] if value is not source else IN_ORDER
                 for reader in self.workspace.readers.get(value, ()):
                     if not isinstance(reader, Node) or reader.block.holder is not None or reader.nested:
-                        found.append(_Edge(source, view, None, 0))
-                    elif (op := reader.op).outputs[0] and self._source(op.output)[0] is source:
+                        found.append(self._edge(source, view, None, 0))
+                    elif (op := reader.op).code in _VIEWS and self._source(op.output)[0] is source:
                         pending.append(op.output)
                     else:
                         found += [
-                            _Edge(source, view, op, i) for i, each in enumerate(op.inputs) if each is value
+                            self._edge(source, view, op, i) for i, v in enumerate(op.inputs) if v is value
                         ]
         return self._edges[source]
 
@@ -150,68 +180,72 @@ class _Search:
         value = at_port(op, port)
         if port <= RESULT:
             return self.edges(value)
-        return [] if value.tensor else [_Edge(*self._source(value), op, port)]
-
-    def _maker(self, value: Value) -> tuple[Op | None, int]:
-        node = self.workspace.definers.get(value)
-        return (node.op, RESULT - node.op.outputs.index(value)) if node else (None, RESULT)
+        return [] if value.tensor else [self._edge(*self._source(value), op, port)]
 
     # Orders, as they are or as a move would leave them
 
-    def _order(self, op: Op | None, port: int, move: dict[Op, _Choice]) -> View:
-        choice = op and (move.get(op) or self.chosen.get(op))
-        return choice.way.views.get(port, IN_ORDER) if choice else IN_ORDER
+    def _orders(self, edge: _Edge, move: _Move) -> tuple[View, View]:
+        """In which the edge's source is made, and in which it is read."""
+        maker = move.get(edge.maker) or self.chosen.get(edge.maker)
+        reader = move.get(edge.reader) or self.chosen.get(edge.reader)
+        return (
+            maker.way.views.get(edge.port, IN_ORDER) if maker else IN_ORDER,
+            reader.way.views.get(edge.slot, IN_ORDER) if reader else IN_ORDER,
+        )
 
-    def _views(self, edge: _Edge, move: dict[Op, _Choice]) -> tuple[View, ...]:
-        """What the edge has to do: one view, unless they do not compose."""
-        made, read = self._order(*self._maker(edge.source), move), self._order(edge.reader, edge.slot, move)
-        back = made.inverse.then(edge.view) if made.moves else edge.view
-        whole = back and back.then(read)
-        return (whole,) if whole else (made.inverse, edge.view, read)
+    def _moves(self, edge: _Edge, move: _Move) -> tuple[View, ...]:
+        made, read = self._orders(edge, move)
+        return _between(made, edge.view, read)
 
-    def _is_free(self, edge: _Edge, move: dict[Op, _Choice]) -> bool:
-        return not any(view.moves for view in self._views(edge, move))
-
-    def _ends(self, edge: _Edge, move: dict[Op, _Choice]) -> Iterator[tuple[Op, int, View]]:
-        """Each end of the edge, with the order in which it would make the edge free."""
-        maker, port = self._maker(edge.source)
-        if maker and (wish := edge.view.then(self._order(edge.reader, edge.slot, move))):
-            yield maker, port, wish
-        if edge.reader and (wish := edge.view.inverse.then(self._order(maker, port, move))):
+    def _ends(self, edge: _Edge, move: _Move) -> Iterator[tuple[Op, int, View]]:
+        """Each end of the edge that has not moved, with the order in which it would make the edge free."""
+        made, read = self._orders(edge, move)
+        if edge.maker and edge.maker not in move and (wish := edge.view.then(read)):
+            yield edge.maker, edge.port, wish
+        if edge.reader and edge.reader not in move and (wish := edge.view.inverse.then(made)):
             yield edge.reader, edge.slot, wish
 
-    def _cost(self, ops: dict[Op, _Choice], sources: set[Value], move: dict[Op, _Choice]) -> float:
-        """In bytes read and written. Equal views of one value are made once."""
-        total = 0.0
-        for source in sources:
-            views = {view for edge in self.edges(source) for view in self._views(edge, move)}
-            total += 2 * self.dearness * _bytes(source) * sum(_transposes(each, self.free) for each in views)
-        choices = ((op, move.get(op) or self.chosen.get(op)) for op in ops)
-        return total + sum(choice.way.traffic * _bytes(op.input) for op, choice in choices if choice)
+    def _transposes_of(self, source: Value, move: _Move) -> int:
+        """Equal views of one value are made once."""
+        views = {view for edge in self.edges(source) for view in self._moves(edge, move)}
+        return sum(_transposes(view, self.free) for view in views)
+
+    def _reordered(self, op: Op, port: int, wish: View) -> Reordering | None:
+        """Only its views and its traffic are used, which are the same for all ops of one form."""
+        if op not in self._forms:
+            self._forms[op] = self._ways.setdefault(form_of(op, lambda _: False), {})
+        known = self._forms[op]
+        if (port, wish) not in known:
+            known[port, wish] = None
+            with suppress(Declined):
+                known[port, wish] = reordered(op, port, wish, self.may_spell)
+        return known[port, wish]
 
     def _try(self, first: Op, first_port: int, first_wish: View) -> bool:
-        move: dict[Op, _Choice] = {}
-        sources: set[Value] = set()
+        move: _Move = {}
+        sources: dict[Value, None] = {}
+        added = 0.0  # bytes that are read and written
         for op, port, wish in (pending := [(first, first_port, first_wish)]):
             if op in move or self.visits <= 0:
                 continue
             self.visits -= 1
-            try:
-                way = reordered(op, port, wish, self.may_spell)
-            except Declined:
-                continue
-            before = self.chosen[op].way.views if op in self.chosen else {}
-            if way is None or way.views == before:
+            way, before = self._reordered(op, port, wish), self.chosen.get(op, _AS_IT_IS).way
+            if way is None or way.views == before.views:
                 continue
             if op is first and (op, tuple(way.views.items())) in self.rejected:
                 return False
             move[op] = _Choice(port, wish, way)
-            for edge in (edge for each in before | way.views for edge in self._edges_at(op, each)):
-                sources.add(edge.source)
-                if self._is_free(edge, {}) and not self._is_free(edge, move):
+            if way.traffic != before.traffic:
+                added += (way.traffic - before.traffic) * _bytes(op.input)
+            for edge in (edge for each in before.views | way.views for edge in self._edges_at(op, each)):
+                sources[edge.source] = None
+                if self._moves(edge, move) and not self._moves(edge, _NO_MOVE):
                     pending += self._ends(edge, move)
-        if self._cost(move, sources, move) < self._cost(move, sources, {}):
+        for source in sources:
+            if more := self._transposes_of(source, move) - self._transposes_of(source, _NO_MOVE):
+                added += more * 2 * self.dearness * _bytes(source)
+        if added < 0:
             self.chosen |= move
-            return True
-        self.rejected.update((op, tuple(choice.way.views.items())) for op, choice in move.items())
-        return False
+        else:
+            self.rejected.update((op, tuple(choice.way.views.items())) for op, choice in move.items())
+        return added < 0
