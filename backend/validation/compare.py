@@ -126,8 +126,11 @@ def _distance(want: Array, got: Array) -> Array:
     left, right = want.astype(wide), got.astype(wide)
     if not DType.of(want.dtype).is_float and wide is np.float64:
         return np.asarray(np.maximum(np.abs(left - right), want != got))
+    apart = np.abs(left - right)
+    if np.isfinite(apart.sum()):
+        return np.asarray(apart)
     same = (left == right) | (np.isnan(left) & np.isnan(right))
-    return np.where(same, 0.0, np.nan_to_num(np.abs(left - right), nan=np.inf, posinf=np.inf))
+    return np.where(same, 0.0, np.nan_to_num(apart, nan=np.inf, posinf=np.inf))
 
 
 class _Part:

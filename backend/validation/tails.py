@@ -1,4 +1,4 @@
-"""The last ops of a large model. Their own rounding explains most differences, at a tenth of the cost of the whole's."""
+"""The last ops of a large model. Their own rounding explains most differences, at a fraction of the cost."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from .effort import is_heavy
 from .perturbing import NOISE
 
 # Of the model's cost: a tail ends with the op that passes the first, and is no use beyond the second.
-_SHARE, _MAX_SHARE = 0.08, 0.4
+_SHARE, _MAX_SHARE = 0.03, 0.4
 
 
 @dataclass(frozen=True)

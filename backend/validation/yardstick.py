@@ -129,7 +129,8 @@ class Yardstick:
         each_output = compared(self.tolerance or self.slack)
         for comparison in () if self.tolerance or self.module.grants.exact else each_output:
             comparison.allow_last_digit()
-        if self.tail and not self.tolerance:
+        faulty = {place for place, each in enumerate(each_output) if each.faults}
+        if self.tail and not self.tolerance and faulty.issubset(self.tail.places):
             made = [each_output[place] for place in self.tail.places]
             start = self.tail.feed(feed, with_taps)
             _widen(made, self.rounded_tail, start, self.plain_tail, lambda _: _PATIENCE_OF_TAILS)

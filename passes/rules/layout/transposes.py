@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from functools import cache
 from itertools import combinations, permutations
+from operator import itemgetter
 
 from onnxlower.backend import Cause
 from onnxlower.ir import Declined, Op, Value, permutation
@@ -65,12 +66,12 @@ def _first_steps(count: int, free: int) -> dict[Order, Order]:
     """For every order that can be reached, the first step of a shortest way to it."""
     steps = list(_steps(count, free))
     first = {step: step for step in steps}
-    frontier = steps
+    frontier, taken = steps, [itemgetter(*step) for step in steps]
     while frontier:
         reached = {}
         for order in frontier:
-            for step in steps:
-                if (after := tuple(order[i] for i in step)) not in first:
+            for step in taken:
+                if (after := step(order)) not in first:
                     first[after] = reached[after] = first[order]
         frontier = list(reached)
     return first
