@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import secrets
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from functools import lru_cache
 
 import onnx
 
@@ -14,6 +15,7 @@ REGION_KEY = secrets.token_hex(8)
 LARGE_BYTES = 1024
 
 GRAPH_FIELD, INITIALIZER_FIELD, RAW_DATA_FIELD = 7, 5, 9
+_VALUE_INFO_FIELD, _NAME_FIELD = 13, 1
 # For each message on the way to a tensor: the fields to enter, and the messages that they hold.
 _PATHS = {
     "model": {GRAPH_FIELD: "graph"},
@@ -26,6 +28,7 @@ _FIXED_WIDTHS = {1: 8, 5: 4}
 _MAX_DEPTH = 100  # protobuf's own limit
 
 
+@lru_cache(maxsize=1024)
 def field_header(number: int, length: int) -> bytes:
     """What precedes `length` bytes of a message or bytes field."""
     encoded = bytearray()
@@ -35,6 +38,16 @@ def field_header(number: int, length: int) -> bytes:
             item >>= 7
         encoded.append(item)
     return bytes(encoded)
+
+
+def value_infos(infos: Iterable[tuple[str, bytes]]) -> bytes:
+    """The part of a graph that declares values, from each name and the rest of its message. Protobuf takes twice as long."""
+    parts = []
+    for name, rest in infos:
+        text = name.encode()
+        head = field_header(_NAME_FIELD, len(text))
+        parts += (field_header(_VALUE_INFO_FIELD, len(head) + len(text) + len(rest)), head, text, rest)
+    return b"".join(parts)
 
 
 def without_payloads(file: SourceFile) -> bytes:

@@ -49,6 +49,14 @@ def to_proto(module: Module, *, priority: Priority | None = None) -> onnx.ModelP
         return Exporter(module, priority, defer=False).model()
 
 
+def _type_in_a_value_info(type_: Type | None) -> bytes:
+    return (
+        onnx.ValueInfoProto(type=protos.write_type(type_)).SerializeToString()
+        if element_dtype(type_)
+        else b""
+    )
+
+
 class Exporter:
     """With `defer`, large initializers are left out of the message and listed in `deferred`."""
 
@@ -64,6 +72,7 @@ class Exporter:
             self._constants.setdefault(path[-1], []).append(value)
         self._disputed = self._after_disputes()
         self._type = cache(protos.write_type)
+        self._info = cache(_type_in_a_value_info)
         self._attributes: dict[str, list[onnx.AttributeProto]] = {}
 
     def _survey(self, path: tuple[Graph, ...]) -> None:
@@ -138,14 +147,11 @@ class Exporter:
                 into.input.add(name=names[value], type=self._type(value.type))
         ops = ordered(graph.ops, self.priority) if self.priority else graph.ops
         outputs = set(graph.outputs)
-        add_info = into.value_info.add
         for op in ops:
             self._node(op, into)
-            for result in op.outputs:
-                if result is not None and result not in outputs and element_dtype(result.type):
-                    info = add_info(name=names[result], type=self._type(self._declared_type(result)))
-                    if result.notes:
-                        info.MergeFromString(result.notes)
+        inner = (v for op in ops for v in op.outputs if v is not None and v not in outputs)
+        typed = ((v, self._info(self._declared_type(v) if self._disputed else v.type)) for v in inner)
+        into.MergeFromString(wire.value_infos((names[v], info + v.notes) for v, info in typed if info))
         written: set[str] = set()
         for port, value in zip(graph.ports, graph.outputs, strict=True):
             name = self._output(graph, port, value, written, into)

@@ -87,6 +87,7 @@ RULES = {
     "pad_into_conv": (X4, "p=Pad(x,[0,0,1,0,0,0,1,2]) y=Conv(p,W(1,2,3,3))", {"never": "p=Pad(x,[0,0,1,1,0,0,1,1],#1) y=Conv(p,W(1,2,3,3))"}),
     "matmul_add_as_gemm": (X, "m=MatMul(x,W(3,4)) y=Add(m,W(4))", {"never": "m=MatMul(x,W(3,4)) y=Add(m,W(2,1,4))"}),
     "gemm_between_reshapes": (X3, "r=Reshape(x,[6,4]) g=Gemm(r,W(4,2),W(2)) y=Reshape(g,[2,3,2])", {"never": "r=Reshape(x,[6,4]) g=Gemm(r,W(4,2),W(2)) y=Reshape(g,[3,2,2])"}),
+    "one_scale_for_a_product": (f"{X}, float[3,2] z", "a=Mul(x,#0.3) c=Mul(#0.7,z) y=MatMul(a,c)", {"never": "a=Mul(x,#1e-30) c=Mul(z,#1e-30) y=MatMul(a,c)"}),
     "transpose_into_gemm": (X, "t=Transpose(x) y=Gemm(t,W(2,4))", {"never": "t=Transpose<perm=[0,1]>(x) y=Gemm(t,W(3,4))"}),
     "inline_function": (X, CALL, {"never": "y=Neg(x)"}),
     "decided_if": (f"{X}, bool c", f"y=If<{BRANCHES}>(yes)", {"never": f"y=If<{BRANCHES}>(c)", **TRUTH}),

@@ -25,6 +25,8 @@ from ..layout.views import regrouped, traced
 
 # The rule that names these finds the op again, and passes all its settings on.
 _TOLD_BY_TRACING = "B auto_pad dilations group output_padding output_shape pads perm strides"
+# Smaller scales, or any above 1, could together take an operand out of range where each alone does not.
+_LEAST_SCALE = 2**-4
 
 
 def _array(value: Value | None) -> Array:
@@ -157,3 +159,15 @@ def transpose_into_gemm(op: Op, b: Builder) -> Value | None:
             inputs = [earlier.input if i == slot else each for i, each in enumerate(op.inputs)]
             return b.like(op, *inputs, **{flag: int(not op.attr(flag))})[0]
     return None
+
+
+@rule("MatMul(first := Mul(left, scalar(p)), second := Mul(right, scalar(q)))", rounds=True, within=4)
+def one_scale_for_a_product(
+    first: Op, left: Value, p: Value, second: Op, right: Value, q: Value, b: Builder
+) -> Value | None:
+    """(p x) (q z) = (p q x) z. Exporters split attention's scale in two, which only half precision needs."""
+    if left.dtype not in (FLOAT, DOUBLE) or b.is_shared(first.output) or b.is_shared(second.output):
+        return None
+    if right.rank != second.output.rank or not all(_LEAST_SCALE <= abs(each.scalar) <= 1 for each in (p, q)):
+        return None
+    return b.op("MatMul", b.mul(left, b.mul(p, b.reshape(q, ()))), right)
