@@ -69,6 +69,7 @@ if __name__ == "__main__":
             f"| {before:.0f} → {after:.0f} | {after / before:.2f} | {error} |",
             flush=True,
         )
-    print(
-        f"\nGeometric mean of the {len(ratios)} legal models without recurrence: {statistics.geometric_mean(ratios):.2f}"
-    )
+    if ratios:
+        print(
+            f"\nGeometric mean of the {len(ratios)} legal models without recurrence: {statistics.geometric_mean(ratios):.2f}"
+        )

@@ -42,7 +42,7 @@ def field_header(number: int, length: int) -> bytes:
 
 def value_infos(infos: Iterable[tuple[str, bytes]]) -> bytes:
     """The part of a graph that declares values, from each name and the rest of its message. Protobuf takes twice as long."""
-    parts = []
+    parts: list[bytes] = []
     for name, rest in infos:
         text = name.encode()
         head = field_header(_NAME_FIELD, len(text))

@@ -8,6 +8,7 @@ from dataclasses import replace
 from onnxlower.ir import (
     BOOL,
     INT64,
+    NO_ATTRIBUTES,
     NO_SIGNED_ZEROS,
     NONEMPTY,
     PLAIN,
@@ -21,6 +22,7 @@ from onnxlower.ir import (
     broadcast,
     is_static,
     quotient,
+    static,
     type_string,
 )
 
@@ -72,6 +74,11 @@ class Builder(Scratch):
         source = self.unreshaped(value)
         if source.known_shape == shape:
             return source
+        if (
+            is_static(shape) and 0 not in shape
+        ):  # the commonest op of all, so it skips the parsing of parameters
+            operands = (source, self.space.constants.vector(static(shape)))
+            return self._known_to_have(self.emit(self._kind("Reshape"), operands, NO_ATTRIBUTES)[0], shape)
         for each in (source, value):
             if (entries := self.reshape_entries(each, shape)) is not None:
                 result = self.op("Reshape", each, shape=entries, allowzero=1 if 0 in shape else None)

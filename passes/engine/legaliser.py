@@ -6,14 +6,11 @@ a circle where an op turns up under itself, and remembers what it has found for 
 
 from __future__ import annotations
 
-import math
-from bisect import bisect
 from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
-from itertools import groupby, takewhile
-from typing import Any, NamedTuple
+from itertools import takewhile
 
 from onnxlower.backend import Cause, Costs, Refusal, form_of
 from onnxlower.ir import (
@@ -38,10 +35,12 @@ from .driver import rewrite
 from .importing import rules_from
 from .journal import Decline
 from .legality import Legality, is_stale
+from .likeness import rough_form, rough_ranges, surroundings
 from .rules import Rule, RuleSet
 from .run import Run
 from .scratch import MAX_OPS_PER_OP, arithmetic_dtypes
 from .stamps import Stamp, stamp_key, stamp_of, stamped
+from .ways import Ancestor, DeadEnd, Solution, Turn, Way, blocked
 from .workspace import Node
 
 # Limits on the search for one op. The longest way among the built-in rules is about half as deep.
@@ -51,8 +50,6 @@ MAX_WASTED_OPS = 20_000
 _MAX_ALIEN_DEPTH = 3
 _FAILURES_BELIEVED = 16  # of ops in one situation, after which the next is not searched
 _LACKED_SURCHARGE = 0.5
-# Rules care about a bound only by which of the types can hold it.
-_TELLING_BOUNDS = (0, 1, 2**7, 2**8, 2**11, 2**15, 2**16, 2**23, 2**24, 2**31, 2**53, 2**63, 1e38)
 
 
 def legalise(
@@ -84,49 +81,6 @@ def legalise(
     return rewrite(module, run, cleanup, tidy=tidy, lowering=True, guard=legality.allows, fallback=search)
 
 
-class Way(NamedTuple):
-    """How an op became legal: by a rule, and by these ways for each refused op that the rule made."""
-
-    rule: Rule
-    inner: tuple[Way, ...]
-    as_if_lacked: bool = False
-
-
-class Solution(NamedTuple):
-    rewrite: Rewrite
-    way: Way
-
-
-class DeadEnd(NamedTuple):
-    """Why each rule that was tried gave no legal result."""
-
-    declines: list[tuple[Rule, Declined]]
-
-
-class Blocked(Declined):
-    """A rule applied, but an op that it made has no legal form."""
-
-
-class Ancestor(NamedTuple):
-    signature: Hashable
-    code: str
-    lacked: bool  # whether the target has no form of that op at all
-    alien: bool  # whether it computes in a type in which the target does not
-
-
-@dataclass
-class _Turn:
-    """What holds only while one op of the graph is searched, since it depends on what stands above."""
-
-    ancestors: list[Ancestor] = field(default_factory=list)
-    ways: dict[Hashable, Way] = field(default_factory=dict)
-    dead_ends: dict[Hashable, DeadEnd] = field(default_factory=dict)
-    provisional: list[Hashable] = field(default_factory=list)  # dead ends that a cut circle had a part in
-    cuts: int = 0
-    searches: int = 0
-    wasted: int = 0  # ops that were made for ways which then failed
-
-
 @dataclass
 class _Search:
     run: Run
@@ -145,7 +99,7 @@ class _Search:
         self.failed_forms: Counter[Hashable] = Counter()
         self.stamps: dict[Hashable, Stamp | None] = {}
         self.lacked: dict[OpKind, bool] = {}
-        self.turn = _Turn()
+        self.turn = Turn()
 
     @cached_property
     def native(self) -> set[DType]:
@@ -187,18 +141,20 @@ class _Search:
 
     def _answered(self, op: Op, refusals: list[Refusal]) -> Solution | DeadEnd:
         """Search, unless that has failed for many ops in this situation."""
-        b, form = self.b, (form_of(op, self._is_constant), *refusals) if self.failed_forms else None
+        b, form = self.b, (form_of(op, self._is_constant), *refusals)
         # Working out a situation reads the weights before it, so that waits until a form keeps failing.
-        situation = self._situation(op, refusals) if self.failed_forms[form] >= _FAILURES_BELIEVED else None
+        situation = (
+            (form, surroundings(op, b.space)) if self.failed_forms[form] >= _FAILURES_BELIEVED else None
+        )
         if len(alike := self.failures.get(situation, [])) >= _FAILURES_BELIEVED:
             return alike[0]
-        self.turn, b.borrows = _Turn(), self.borrow
+        self.turn, b.borrows = Turn(), self.borrow
         try:
             found = self._solved(op, refusals, self.ways)
         finally:
             b.borrows, b.objections = False, None
         if isinstance(found, DeadEnd):
-            self.failed_forms[form or (form_of(op, self._is_constant), *refusals)] += 1
+            self.failed_forms[form] += 1
         if isinstance(found, DeadEnd) and situation:
             same = [
                 (each, Declined(f"as at {op.label!r}: {why.reason}", why.hint))
@@ -229,7 +185,7 @@ class _Search:
     def _solved(self, op: Op, refusals: list[Refusal], ways: dict[Hashable, Way]) -> Solution | DeadEnd:
         """The answer from memory if that still works, else from a search. A way found goes into `ways`."""
         turn, space = self.turn, self.b.space
-        form = self._form(op, refusals)
+        form = rough_form(op, refusals, self._is_constant)
         key = self._key(op, form)
         if (way := self.ways.get(key) or turn.ways.get(key)) and (made := self._followed(way, op, refusals)):
             return Solution(made, way)
@@ -250,45 +206,12 @@ class _Search:
             turn.provisional += [key] * (turn.cuts > cuts)
         return found
 
-    def _form(self, op: Op, refusals: list[Refusal]) -> Hashable:
-        """How an elementwise op is made from others depends neither on its shape nor on just any constant."""
-        if not op.has(Trait.ELEMENTWISE) or any(
-            each.cause not in (Cause.OP, Cause.DTYPE) for each in refusals
-        ):
-            return form_of(op, self._is_constant)
-        operands = [v and (element_dtype(v.type), v.tensor is None, _telling(v.scalar)) for v in op.inputs]
-        ranks = [len(value.known_shape or ()) for value in op.operands]
-        return op.kind, op.attrs.key, *operands, *ranks
-
-    def _situation(self, op: Op, refusals: list[Refusal]) -> Hashable:
-        """All that a rule is likely to ask of an op and its operands."""
-        space = self.b.space
-        around = [
-            (space.range(v)[:5], getattr(space.producer(v), "code", None))
-            for v in op.operands
-            if not v.tensor
-        ]
-        return form_of(op, self._is_constant), *refusals, *around
-
     def _is_constant(self, value: Value) -> bool:
         handler = self.legality.handler
         return handler is not None and handler.is_constant(value, self.b.space)
 
     def _key(self, op: Op, form: Hashable) -> Hashable:
-        """Memory only saves work: every rule checks its own facts again. So a rough key will do."""
-        if form not in self.asking_facts:
-            return form
-        ranges = [self.b.space.range(value) for value in op.operands if value.tensor is None]
-        rough = [
-            (
-                bisect(_TELLING_BOUNDS, -each.low),
-                bisect(_TELLING_BOUNDS, each.high),
-                each.may_be_infinite,
-                *each[2:5],
-            )
-            for each in ranges
-        ]
-        return form, tuple(rough)
+        return (form, rough_ranges(op, self.b.space)) if form in self.asking_facts else form
 
     def _followed(self, way: Way, op: Op, refusals: list[Refusal]) -> Rewrite | None:
         inner, refusals = iter(way.inner), [Refusal(Cause.OP)] if way.as_if_lacked else refusals
@@ -317,7 +240,7 @@ class _Search:
         lacked = any(each.cause is Cause.OP for each in refusals)
         here = Ancestor(signature, op.code, lacked, self._is_alien(op))
         if (
-            self._closes_a_circle(here)
+            turn.closes_a_circle(here)
             or len(turn.ancestors) >= MAX_DEPTH
             or turn.searches >= MAX_SEARCHES_PER_OP
             or turn.wasted >= MAX_WASTED_OPS
@@ -354,18 +277,6 @@ class _Search:
             if best := self._cheapest(op, lack, list(filter(self._is_promising, rules)), []):
                 return best._replace(way=best.way._replace(as_if_lacked=True))
         return None
-
-    def _closes_a_circle(self, here: Ancestor) -> bool:
-        repeated = any(each.signature == here.signature for each in self.turn.ancestors)
-        return repeated or self._comes_back(here.code, here.lacked)
-
-    def _comes_back(self, code: str, lacked: bool) -> bool:
-        """An op may come back by way of others once, but one that the target lacks not by way of another such."""
-        missing = [each.code for each in self.turn.ancestors if each.lacked]
-        visits = [each for each, _ in groupby([*(each.code for each in self.turn.ancestors), code])].count(
-            code
-        )
-        return visits > 2 or (lacked and code in missing and missing[-1] != code)
 
     def _is_alien(self, op: Op) -> bool:
         dtypes = {element_dtype(value.type) for value in (*op.operands[:1], *op.results[:1])} - {None, BOOL}
@@ -440,15 +351,15 @@ class _Search:
     def _legalised(self, each: Rule, made: Rewrite) -> Solution:
         ways: list[Way] = []
         if circling := next(
-            (op for op in made.ops if self._lacks(op) and self._comes_back(op.code, True)), None
+            (op for op in made.ops if self._lacks(op) and self.turn.comes_back(op.code, True)), None
         ):
             self.turn.cuts += 1  # found before any work is spent on its other ops
-            raise _blocked(circling, [Refusal(Cause.OP)], DeadEnd([]))
+            raise blocked(circling, [Refusal(Cause.OP)], DeadEnd([]))
 
         def next_step(new: Op, objections: list[Refusal]) -> Rewrite:
             found = self._solved(new, objections, self.turn.ways)
             if isinstance(found, DeadEnd):
-                raise _blocked(new, objections, found)
+                raise blocked(new, objections, found)
             ways.append(found.way)
             return found.rewrite
 
@@ -480,19 +391,3 @@ class _Search:
         made.results = [value and aliases.get(value, value) for value in made.results]
         made.ops = live(ops, filter(None, made.results)) if made.inner_rules else ops
         return made
-
-
-def _telling(number: Any) -> Hashable:
-    """Rules single out the small whole numbers and halves. Of any other, only its size matters."""
-    if not isinstance(number, int | float):
-        return None
-    special = not math.isfinite(number) or (abs(number) <= 16 and 2 * number % 1 == 0)
-    return repr(number) if special else (number > 0, number % 1 == 0, bisect(_TELLING_BOUNDS, abs(number)))
-
-
-def _blocked(op: Op, refusals: list[Refusal], dead_end: DeadEnd) -> Blocked:
-    """The reason that the user can act on, however deep it lies, or else the target's own."""
-    why = next(
-        (declined for _, declined in dead_end.declines if declined.hint), Declined(refusals[0].message)
-    )
-    return why if isinstance(why, Blocked) else Blocked(f"its {op.code} is not legal: {why.reason}", why.hint)
