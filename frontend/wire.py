@@ -15,11 +15,11 @@ REGION_KEY = secrets.token_hex(8)
 LARGE_BYTES = 1024
 
 GRAPH_FIELD, INITIALIZER_FIELD, RAW_DATA_FIELD = 7, 5, 9
-_VALUE_INFO_FIELD, _NAME_FIELD = 13, 1
+_NODE_FIELD, _VALUE_INFO_FIELD = 1, 13
 # For each message on the way to a tensor: the fields to enter, and the messages that they hold.
 _PATHS = {
     "model": {GRAPH_FIELD: "graph"},
-    "graph": {1: "node", INITIALIZER_FIELD: "tensor"},
+    "graph": {_NODE_FIELD: "node", INITIALIZER_FIELD: "tensor"},
     "node": {5: "attribute"},
     "attribute": {5: "tensor", 6: "graph", 10: "tensor", 11: "graph"},
     "tensor": {RAW_DATA_FIELD: "payload"},
@@ -40,14 +40,29 @@ def field_header(number: int, length: int) -> bytes:
     return bytes(encoded)
 
 
-def value_infos(infos: Iterable[tuple[str, bytes]]) -> bytes:
-    """The part of a graph that declares values, from each name and the rest of its message. Protobuf takes twice as long."""
-    parts: list[bytes] = []
-    for name, rest in infos:
-        text = name.encode()
-        head = field_header(_NAME_FIELD, len(text))
-        parts += (field_header(_VALUE_INFO_FIELD, len(head) + len(text) + len(rest)), head, text, rest)
-    return b"".join(parts)
+def delimited(text: str) -> bytes:
+    """A string as it follows its tag."""
+    data = text.encode()
+    return field_header(1, len(data))[1:] + data
+
+
+def nodes(parts: Iterable[tuple[list[bytes], list[bytes], bytes, bytes]]) -> bytes:
+    """A graph's nodes, from the `delimited` inputs, outputs and name, and the rest of each. Protobuf takes twice as long."""
+    bodies = [
+        b"\x0a".join([b"", *inputs]) + b"\x12".join([b"", *outputs]) + (name and b"\x1a" + name) + rest
+        for inputs, outputs, name, rest in parts
+    ]
+    return b"".join([field_header(_NODE_FIELD, len(body)) + body for body in bodies])
+
+
+def value_infos(parts: Iterable[tuple[bytes, bytes]]) -> bytes:
+    """A graph's value infos, from the `delimited` name and the rest of each."""
+    return b"".join(
+        [
+            field_header(_VALUE_INFO_FIELD, 1 + len(name) + len(rest)) + b"\x0a" + name + rest
+            for name, rest in parts
+        ]
+    )
 
 
 def without_payloads(file: SourceFile) -> bytes:

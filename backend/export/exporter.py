@@ -11,11 +11,11 @@ import onnx
 from onnxlower.frontend import wire
 from onnxlower.ir import (
     STRING,
-    Attributes,
     DType,
     Graph,
     Module,
     Op,
+    OpKind,
     Port,
     Sparse,
     Tensor,
@@ -73,7 +73,8 @@ class Exporter:
         self._disputed = self._after_disputes()
         self._type = cache(protos.write_type)
         self._info = cache(_type_in_a_value_info)
-        self._attributes: dict[str, list[onnx.AttributeProto]] = {}
+        self._rests: dict[tuple[OpKind, str], bytes] = {}
+        self._spelt = {thing: wire.delimited(name) for thing, name in self.names.of.items()}
 
     def _survey(self, path: tuple[Graph, ...]) -> None:
         """List the ops, and find the innermost graph from which each constant is visible to all."""
@@ -147,11 +148,20 @@ class Exporter:
                 into.input.add(name=names[value], type=self._type(value.type))
         ops = ordered(graph.ops, self.priority) if self.priority else graph.ops
         outputs = set(graph.outputs)
-        for op in ops:
-            self._node(op, into)
+        spelt = self._spelt
+        nodes = (
+            (
+                [spelt[v] for v in op.inputs],
+                [spelt[v] for v in op.outputs],
+                spelt.get(op, b""),
+                self._rest_of(op),
+            )
+            for op in ops
+        )
+        into.MergeFromString(wire.nodes(nodes))
         inner = (v for op in ops for v in op.outputs if v is not None and v not in outputs)
         typed = ((v, self._info(self._declared_type(v) if self._disputed else v.type)) for v in inner)
-        into.MergeFromString(wire.value_infos((names[v], info + v.notes) for v, info in typed if info))
+        into.MergeFromString(wire.value_infos((spelt[v], info + v.notes) for v, info in typed if info))
         written: set[str] = set()
         for port, value in zip(graph.ports, graph.outputs, strict=True):
             name = self._output(graph, port, value, written, into)
@@ -203,33 +213,17 @@ class Exporter:
                 elif dim.dim_value < 0:
                     dim.ClearField("dim_value")
 
-    def _node(self, op: Op, into: onnx.GraphProto) -> None:
-        names, kind = self.names.of, op.kind
-        node = into.node.add(
-            op_type=kind.type,
-            input=[names[value] for value in op.inputs],
-            output=[names[value] for value in op.outputs],
-        )
-        if op.name:
-            node.name = names[op]
-        if kind.domain:
-            node.domain = kind.domain
-        if kind.overload:
-            node.overload = kind.overload
-        if op.attrs.graphs:
-            for name, item in op.attrs.items():
+    def _rest_of(self, op: Op) -> bytes:
+        """Its node without the names."""
+        kind, attrs = op.kind, op.attrs
+        if (rest := self._rests.get((kind, attrs.key))) is None:
+            node = onnx.NodeProto(
+                op_type=kind.type, domain=kind.domain or None, overload=kind.overload or None
+            )
+            for name, item in attrs.items() if attrs.graphs else sorted(attrs.items()):
                 protos.write_attribute(name, item, node.attribute.add(), self._graph)
-        elif op.attrs:
-            node.attribute.extend(self._plain_attributes(op.attrs))
-        if op.notes:
-            node.MergeFromString(op.notes)
-
-    def _plain_attributes(self, attrs: Attributes) -> list[onnx.AttributeProto]:
-        if attrs.key not in self._attributes:
-            made = self._attributes[attrs.key] = [onnx.AttributeProto() for _ in attrs]
-            for (name, item), proto in zip(sorted(attrs.items()), made, strict=True):
-                protos.write_attribute(name, item, proto)
-        return self._attributes[attrs.key]
+            rest = self._rests[kind, attrs.key] = node.SerializeToString()
+        return rest + op.notes
 
     def _initializer(self, into: onnx.GraphProto, name: str, tensor: Tensor, notes: bytes, top: bool) -> None:
         if isinstance(tensor.payload, Sparse):

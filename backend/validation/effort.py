@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from onnxlower.ir import Module
+from weakref import WeakKeyDictionary
+
+from onnxlower.ir import Graph, Module
 
 from ..costs import Costs
 
 # In bytes moved: some milliseconds.
 _HEAVY = 2e7
+_COSTS: WeakKeyDictionary[Graph, list[float]] = WeakKeyDictionary()
 
 
 def has_open_loop(module: Module) -> bool:
@@ -18,5 +21,12 @@ def has_open_loop(module: Module) -> bool:
     )
 
 
+def costs_of(graph: Graph) -> list[float]:
+    """Of each op, with all that it holds."""
+    if graph not in _COSTS:
+        _COSTS[graph] = [sum(map(Costs().cost, op.walk())) for op in graph.ops]
+    return _COSTS[graph]
+
+
 def is_heavy(module: Module) -> bool:
-    return sum(map(Costs().cost, module.graph.walk())) > _HEAVY
+    return sum(costs_of(module.graph)) > _HEAVY

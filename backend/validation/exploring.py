@@ -66,7 +66,8 @@ def explored(
     original: Module, result: Module, run: Runner, executor: Executor, seed: int, styles: Sequence[str] | None
 ) -> Iterator[Sample | ExecutionError]:
     """Plain values in each size that runs, then each style, and then feeds at the graph's own thresholds."""
-    source, heavy = FeedSource(original, marks_of(original, result)), is_heavy(original)
+    heavy = is_heavy(original)
+    source = FeedSource(original, marks_of(original, result) if styles or not heavy else ())
     first, *others = styles or ["plain", *_styles(original, heavy)]
     plans: list[Sizes] = []
     failures: list[ExecutionError] = []

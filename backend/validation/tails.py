@@ -9,12 +9,11 @@ from typing import Any
 
 from onnxlower.ir import Module, TensorType, Value, draws_random
 
-from ..costs import Costs
 from ..export.naming import exported_names
 from ..export.regions import region
 from ..runtime.interface import Feed
 from ..runtime.own_ops import has_own_ops
-from .effort import is_heavy
+from .effort import costs_of, is_heavy
 from .perturbing import NOISE
 
 # Of the model's cost: a tail ends with the op that passes the first, and is no use beyond the second.
@@ -54,7 +53,7 @@ def tail_of(module: Module) -> Tail | None:
     graph = module.graph
     if not is_heavy(module) or has_own_ops(module) or any(map(draws_random, graph.ops)):
         return None
-    costs = list(accumulate(sum(map(Costs().cost, op.walk())) for op in reversed(graph.ops)))
+    costs = list(accumulate(reversed(costs_of(graph))))
     length = next(count for count, cost in enumerate(costs, 1) if cost >= _SHARE * costs[-1])
     if costs[length - 1] > _MAX_SHARE * costs[-1]:
         return None

@@ -70,7 +70,7 @@ def legalise(
 
     A rule may leave illegal ops of the types in `bridges`: `cleanup` cancels those that meet. A `preferred`
     rule is taken whatever it costs. With `borrow`, a rule may make an op of a later opset, to be lowered in turn.
-    What a `repeatable` rule makes of one op is stamped out for the others of its form.
+    What a `repeatable` rule makes of one op is stamped out for the others of its form, between bridges.
     """
     if not any(map(wanted, legality.refused(module, run))):
         return module
@@ -115,7 +115,7 @@ class _Search:
         if not (refusals := self._to_mend(op, b)):
             return None
         self.b = b
-        repeats = "Reshape" in self.bridges and self.repeatable[op.kind.code]
+        repeats = self.repeatable[op.kind.code]
         key = (stamp_key(op, b), *refusals) if repeats else None
         if stamp := self.stamps.get(key):
             core, made = stamped(stamp, op, b)

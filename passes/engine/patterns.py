@@ -16,12 +16,14 @@ import onnx
 
 from onnxlower.ir import (
     DEFINITIONS,
+    NEWEST_OPSET,
     InputError,
     Op,
     Trait,
     Value,
     attribute_names,
     parameter,
+    standard_kind,
     standard_op_types,
     unknown_name,
 )
@@ -224,12 +226,11 @@ class Parser:
         )
 
     def _setting(self, codes: Sequence[str], keyword: ast.keyword) -> tuple[str, Any]:
-        known = set().union(*map(attribute_names, codes))
-        checkable = all(
-            "." not in code and onnx.defs.has(code) for code in codes
-        )  # an older onnx may lack the op
-        if keyword.arg not in known and checkable:
-            raise unknown_name(f"attribute of {codes[0]}", keyword.arg or "**", known)
+        # An older onnx may lack the op. The newest versions go first, since to read them all slows start-up.
+        newest = [standard_kind(code, NEWEST_OPSET) if "." not in code else None for code in codes]
+        if all(kind and keyword.arg not in (*kind.attribute_types, *kind.slots) for kind in newest):
+            if keyword.arg not in (known := set().union(*map(attribute_names, codes))):
+                raise unknown_name(f"attribute of {codes[0]}", keyword.arg or "**", known)
         if isinstance(keyword.value, ast.Name):
             self._named(keyword.value.id)
             return keyword.arg or "", keyword.value

@@ -61,8 +61,8 @@ def stamp_of(op: Op, made: Rewrite, b: Builder) -> Stamp | None:
             return None
     backs = []
     for own, result in zip(core.results, made.results, strict=True):
-        back = None if result is own else b.producer(result, "Reshape")
-        if result is not own and (back is None or back.input is not own):
+        back = None if result is own else b.producer(result)
+        if result is not own and (back is None or back.input is not own or not back.has(Trait.RESHAPES)):
             return None
         backs.append(back)
     if any(value.content for value in (*op.results, *core.results)):
@@ -96,5 +96,7 @@ def stamped(stamp: Stamp, op: Op, b: Builder) -> tuple[Op, Rewrite]:
     ops = [*b.ops, core]
     for old, own, back in zip(olds, results, stamp.backs, strict=True):
         if back:
-            ops.append(Op(back.kind, (own, *back.inputs[1:]), (old,), back.attrs, f"{node}/Reshape", origin))
+            ops.append(
+                Op(back.kind, (own, *back.inputs[1:]), (old,), back.attrs, f"{node}/{back.kind.type}", origin)
+            )
     return core, Rewrite(stamp.rule, ops, list(olds), [], {}, set(), [], b.growth, [])

@@ -51,7 +51,7 @@ _PACKING_OPSET = 21  # the first whose DequantizeLinear reads 4 bits
 
 
 _CANCELLING = BRIDGES + RuleSet(identities.decided_where)
-_legalised = partial(legalise, preferred=catalogue.RESTATING, repeatable=catalogue.RESHAPING)
+_legalised = partial(legalise, preferred=catalogue.RESTATING)
 
 
 def _target(run: Run) -> BackendHandler:
@@ -193,7 +193,11 @@ def legalise_layout(module: Module, run: Run) -> Module:
     """Mend ranks, batches and dimensions, and then the Casts and Reshapes that are left between regions."""
     mended = partial(_legalised, run=run, legality=Legality(_target(run)), cleanup=BRIDGES, borrow=True)
     module = mended(
-        module, rules=catalogue.MENDING, bridges={"Cast", "Reshape"}, wanted=lambda op: op.code != "Reshape"
+        module,
+        rules=catalogue.MENDING,
+        bridges={"Cast", "Reshape"},
+        repeatable=catalogue.RESHAPING,
+        wanted=lambda op: op.code != "Reshape",
     )
     rules = catalogue.LEFTOVER_CASTS + catalogue.MENDING
     module = mended(module, rules=rules, bridges={"Reshape"}, wanted=lambda op: op.code == "Cast")

@@ -110,12 +110,12 @@ class _Cell:
     def sequence(self, outputs: list[Value]) -> Value:
         """The steps' results in the order of the inputs, as (steps, directions, batch, hidden)."""
         b = self.b
-        joined = b.concat(outputs[:: -1 if self.backward else 1], 0)
-        joined = b.reshape(joined, (len(outputs), len(self.directions), *outputs[0].shape[-2:]))
-        if not self.stack:
-            return joined
-        forward, backward = b.split(joined, 1, [1, 1])
-        return b.concat([forward, _reversed(b, backward)], 1)
+        parts = [outputs[:: -1 if self.backward else 1]]
+        if self.stack:
+            forward, backward = zip(*(b.split(each, 0, [1, 1]) for each in outputs), strict=True)
+            parts = [list(forward), list(backward[::-1])]
+        shape = (len(outputs), 1, *outputs[0].shape[-2:])
+        return b.concat([b.reshape(b.concat(each, 0), shape) for each in parts], 1)
 
     def time(self, step: int, steps: int) -> Operand:
         """Which input a step takes."""

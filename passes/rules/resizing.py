@@ -53,6 +53,9 @@ def nearest_as_repetition(op: Op, b: Builder) -> Value | None:
     )
 
 
+_FARTHEST = 2**24  # a region that reaches further could overflow the positions
+
+
 class _Axis(NamedTuple):
     """How a Resize reads one axis. It computes positions in float32, as runtimes do."""
 
@@ -72,7 +75,8 @@ def _axes(op: Op) -> list[_Axis]:
     regions = dict.fromkeys(range(rank), (np.float32(0), np.float32(1)))
     if _transformation(op) == "tf_crop_and_resize":
         axes, ends = ops.sampling.resized_axes(op), np.array(parameter(op, "roi", ()), np.float32)
-        require(len(ends) == 2 * len(axes), "its region has not two ends for each axis")
+        usable = len(ends) == 2 * len(axes) and bool((np.abs(ends) < _FARTHEST).all())
+        require(usable, "its region has not two ends for each axis, or one is NaN or huge")
         regions |= zip(axes, zip(ends, ends[len(axes) :], strict=False), strict=True)
     return [_Axis(*row) for row in zip(before, after, scales, regions.values(), strict=True)]
 

@@ -100,9 +100,15 @@ NEVER = {
         ("float8e4m3fn[2] x", "y=DequantizeLinear(x,#2)", {}),
         ("int16[2] x", "y=DequantizeLinear(x,#2)", {"target": HalfOnly()}),
     ],
+    "one_scale_for_a_product": [
+        ("float16[2,2] x, float16[2,2] z", "s=Cast<to=10>(#0.5) a=Mul(x,s) c=Mul(z,s) y=MatMul(a,c)", {}),
+        ("float[2,2] x, float[2,2] z", "a=Mul(x,#0.5) c=Mul(z,#0.5) m=MatMul(a,c) y=Add(m,c)", {}),
+        ("float[2,2] x, float[2] z", "s=Reshape(#0.5,[1,1,1]) a=Mul(x,#0.5) c=Mul(z,s) y=MatMul(a,c)", {}),
+    ],
     "unroll_recurrence": [
         ("float[0,1,4] x", RNN.format(""), {"reason": "0 steps"}),
         (X3, RNN.format(',activations=["Cube"]'), {"reason": "is unknown"}),
+        ("float[4096,1,4] x", " ".join(f"r{i}=LSTM<hidden_size=2>(x,W(1,8,4),W(1,8,2))" for i in range(4)) + " y=Sum(r0,r1,r2,r3)", {"reason": "loops would take"}),
         (X3, RNN.format(',activations=["LeakyRelu"]'), {"reason": "runtimes disagree"}),
     ],
     "merge_expanded_axes": [("float[7,1] x", "y=Expand(x,[7,7])", SHORT)],
