@@ -159,7 +159,7 @@ def misevaluated(module: Module) -> str | None:
             13 if op.has(Trait.SOFTMAX) else 14 if op.code == "BatchNormalization" else 0
         )
         open_clip = op.code == "Clip" and len(op.operands) < 3
-        overhang = op.attr("ceil_mode") and op.attr("count_include_pad")
+        overhang = op.code == "AveragePool" and op.attr("ceil_mode")
         if op.code in _MISEVALUATED or old or open_clip or overhang or op.has(Trait.RECURRENT):
             return op.code
     return None

@@ -143,3 +143,11 @@ def test_the_checker_is_asked_without_the_weights():
     module = model("float[1,600] x", "y=MatMul(x,W(600,600))")
     assert not checker_fault(model(X, "y=Neg(x)"), module)
     assert onnxlower.validate(module, module, inputs={"x": np.ones((1, 600))})
+
+
+def test_the_reference_is_not_believed_on_a_pool_that_overhangs():
+    pool = model(
+        "double[1,1,13,12] x", "y=AveragePool<ceil_mode=1,kernel_shape=[7,5],strides=[7,5]>(x)", opset=10
+    )
+    found = onnxlower.validate(pool, onnxlower.run(pool, "average_pool_as_conv").module)
+    assert found.outcome is not onnxlower.Outcome.MISMATCH

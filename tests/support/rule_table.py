@@ -31,6 +31,7 @@ RULES = {
     "transpose_in_steps": ("float[2,3,4] x", "y = Transpose<perm=[1,0,2]>(x)", {"target": limiting("Transpose", 'unless = "perm[2] == 2"'), "never": ("float[2,3,2,2,2] x", "y = Transpose<perm=[1,0,2,3,4]>(x)")}),
     "shuffle_as_gather": ("float[2,6,2,2] x", "r = Reshape(x, [2,2,3,4]) t = Transpose<perm=[0,2,1,3]>(r) y = Reshape(t, [2,6,2,2])", {"never": "r = Reshape(x, [2,2,3,4]) y = Transpose<perm=[0,1,3,2]>(r)"}),
     "constant_in_full": (X, "y = Add(x, W(3))", {"never": "y = Add(x, x)"}),
+    "channels_in_halves": ("float[1,4,3,3] x", "y = Conv(x, W(2,4,1,1))", {"target": limiting("Conv", "sizes.X = { 1 = [1, 2] }")}),
     "numerator_as_variable": (X, "y = Div(W(3), x)", {"target": limiting("Div", 'unless = ["A is constant", "B.rank < 2"]'), "never": ("int64[2,3] x", "y = Div([7], x)")}),
     "nothing_but_minus_infinity": (X, "m = ReduceMax(x, [1]) y = Equal(m, #-inf)", {"target": limiting("Equal", 'unless = "A.source == ReduceMax"'), "never": "m = ReduceMax(x, [1]) y = Equal(m, #-1)"}),
     "reshape_through_padded_rows": ("float[1,2,3,5] x", "y = Reshape(x, [1,5,2,3])", {"target": limiting("Reshape", 'unless = "data.rank > 0"'), "never": "y = Reshape(x, [1,3,2,5])"}),

@@ -188,8 +188,8 @@ def packed_gather_as_gathers(
     shape, rank = static(ops.contrib.packed.unpacked_shape(op)), table.rank
     axis, blocked = (normal_axis(op.attr(name), rank) for name in ("gather_axis", "quantize_axis"))
     require(
-        table.dtype.is_integer and axis != blocked,
-        "its entries are floats, or its blocks lie along the axis that it gathers",
+        table.dtype.is_integer and axis != blocked and size > 0,
+        "its entries are floats, or its blocks are empty or lie along the axis that it gathers",
     )
     steps, usual = _unpacked(b, table, bits), (1 << bits - 1) * (table.dtype is UINT8)
     points = zeros and _zero_points(b, zeros, steps, static(scales.shape), bits, usual)
