@@ -56,11 +56,6 @@ def _part(b: Builder, value: Value, index: int) -> Value:
     return b.reshape(b.slice(value, 0, index, index + 1), value.shape[1:])
 
 
-def _reversed(b: Builder, value: Value) -> Value:
-    (steps,) = static(value.shape[:1])
-    return b.slice(value, 0, -1, -steps - 1, -1) if steps > 1 else value
-
-
 class _Cell:
     """One direction, or both at once. Gates are columns of (batch, gates * hidden) matrices, or of a stack of two."""
 
@@ -103,9 +98,10 @@ class _Cell:
             shares.append(b.add(share, bias) if bias else share)
         if not self.stack:
             return b.split(shares[0], 0, [batch] * steps)[:: -1 if self.backward else 1]
-        forward, backward = (b.reshape(each, (steps, 1, batch, each.shape[1])) for each in shares)
-        paired = b.concat([forward, _reversed(b, backward)], 1)
-        return b.split(b.reshape(paired, (2 * steps, *paired.shape[2:])), 0, [2] * steps)
+        forward, backward = (
+            b.split(b.reshape(each, (steps, batch, each.shape[1])), 0, [1] * steps) for each in shares
+        )
+        return [b.concat(pair, 0) for pair in zip(forward, backward[::-1], strict=True)]
 
     def sequence(self, outputs: list[Value]) -> Value:
         """The steps' results in the order of the inputs, as (steps, directions, batch, hidden)."""

@@ -31,6 +31,8 @@ from .views import View, regrouped, traced
 RESULT = -1
 # What a spelled-out LayerNormalization reads and writes beyond the op itself, in sizes of its operand.
 _SPELLED_NORM_TRAFFIC = 10
+# Each piece of a Split or Concat may need a Reshape, as the steps of an unrolled loop would.
+_MAX_PIECES = 9
 SPELLED_WITH = ("Conv", "Add", "Sub", "Mul", "Sqrt", "Reciprocal")
 
 
@@ -125,7 +127,7 @@ def _along_other_axes(op: Op, port: int, wish: View) -> Reordering | None:
         or any(v.tensor is None for v in op.operands[len(data) :])
     ):
         return None
-    if (perm := wish.perm_on(at_port(op, port).shape)) is None:
+    if len(data) + len(op.outputs) > _MAX_PIECES or (perm := wish.perm_on(at_port(op, port).shape)) is None:
         return None
 
     def make(b: Builder, operands: list[Value]) -> list[Value]:
