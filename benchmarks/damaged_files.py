@@ -17,7 +17,7 @@ sys.path.append(str(Path(__file__).parent.parent / "tests/support"))
 
 from damage import fault
 
-SECONDS, BYTES = 15, 4 << 30
+SECONDS, BYTES, BATCH = 15, 4 << 30, 500
 
 
 def work(seeds, pipe):
@@ -31,9 +31,11 @@ def work(seeds, pipe):
 def faults(seeds):
     while seeds:
         reader, writer = multiprocessing.Pipe(duplex=False)
-        (child := multiprocessing.get_context("fork").Process(target=work, args=[seeds, writer])).start()
+        (
+            child := multiprocessing.get_context("fork").Process(target=work, args=[seeds[:BATCH], writer])
+        ).start()
         writer.close()
-        for done, seed in enumerate(seeds, 1):  # noqa: B007
+        for done, seed in enumerate(seeds[:BATCH], 1):  # noqa: B007
             try:
                 yield seed, reader.recv()
             except EOFError:
@@ -55,7 +57,7 @@ if __name__ == "__main__":
         if found:
             kinds[found.partition(": ")[0]].append(f"{seed} {found.partition(': ')[2][:100]}")
     for kind, rows in kinds.items():
-        print(f"{kind}, {len(rows)} times:", *rows[: 12 if " in " not in kind else 1], sep="\n  ")
+        print(f"{kind}, {len(rows)} times:", *rows, sep="\n  ")
     print(
         f"{sum(map(len, kinds.values()))} of {count} damaged files give a traceback, a hang or a wrong result"
     )

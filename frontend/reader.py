@@ -198,12 +198,14 @@ class Reader:
         items: dict[str, Any] = {}
         for proto in attributes:
             require_text(proto.name)
+            wanted = kind.attribute_types.get(proto.name, proto.type)
+            given = self.arguments.get(proto.ref_attr_name)
+            if not (_fits(given, wanted) if proto.ref_attr_name else wanted == proto.type):
+                raise InputError(f"{_describe(node)}: attribute {proto.name!r} has the wrong type")
             if proto.ref_attr_name:
-                if not isinstance(self.arguments.get(proto.ref_attr_name), GraphProto | None):
-                    items[proto.name] = self.arguments[proto.ref_attr_name]
+                if not isinstance(given, GraphProto | None):
+                    items[proto.name] = given
             elif proto.type not in (AttributeProto.GRAPH, AttributeProto.GRAPHS):
-                if kind.attribute_types.get(proto.name, proto.type) != proto.type:
-                    raise InputError(f"{_describe(node)}: attribute {proto.name!r} has the wrong type")
                 items[proto.name] = protos.read_attribute(proto, self.tensor)
         if not nested:
             return self._attributes.setdefault(key, Attributes(items))
@@ -248,6 +250,12 @@ class Reader:
             return body
         finally:
             self.depth -= 1
+
+
+def _fits(argument: Any, wanted: int) -> bool:
+    """Whether what a call gives can stand for an attribute that is one number or string."""
+    single = {AttributeProto.INT: int, AttributeProto.FLOAT: int | float, AttributeProto.STRING: str}
+    return argument is None or wanted not in single or isinstance(argument, single[wanted])  # type: ignore[index]
 
 
 def _define(local: Scope, value: Value) -> None:

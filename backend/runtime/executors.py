@@ -131,11 +131,18 @@ class Reference:
         with _reported(unsupported=True):
             proto = onnx.load(model) if isinstance(model, Path) else onnx.load_from_string(model)
             evaluator = ReferenceEvaluator(proto, new_ops=reference_ops(proto))
+        optional = [each.type.optional_type.elem_type.HasField("tensor_type") for each in proto.graph.output]
 
         def evaluate(feed: Feed) -> list[Any]:
             with _reported(unsupported=True), warnings.catch_warnings(), np.errstate(all="ignore"):
                 warnings.simplefilter("ignore")
-                return list(evaluator.run(None, dict(feed)))
+                results = evaluator.run(None, dict(feed))
+            # It wraps an optional value in a list, as onnxruntime does not.
+            pairs = zip(results, optional, strict=True)
+            return [
+                each[0] if wrapped and isinstance(each, list) and len(each) == 1 else each
+                for each, wrapped in pairs
+            ]
 
         return evaluate
 

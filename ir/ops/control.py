@@ -8,7 +8,7 @@ from typing import Any
 from ..definition import Statement, Step, Trait, define
 from ..drawing import Body, Draw, Instance
 from ..dtypes import BOOL, FLOAT, INT64, DType
-from ..errors import NeedsOpset
+from ..errors import InputError, NeedsOpset
 from ..graph import Graph, Op, Value
 from ..intervals import Lookup, Range, union
 from ..shapes.dims import Dim, Symbolic, unknown
@@ -151,6 +151,8 @@ def _scan_inputs(op: Op, declared: Types) -> Types:
     if op.kind.version < 9:
         return declared
     given, scanned = _given(op), op.attr("num_scan_inputs", 0)
+    if not 0 < scanned <= len(given):
+        raise InputError(f"a Scan of {len(given)} operands cannot scan {scanned}")
     states = len(given) - scanned
     return given[:states] + list(
         map(_without_axis, given[states:], op.attr("scan_input_axes") or (0,) * scanned)

@@ -187,7 +187,7 @@ def _joined_slices(b: Builder, data: Value, axis: int, positions: Array) -> Valu
 def constant_gather_as_slices(op: Op, b: Builder) -> Value | None:
     """Each run of evenly spaced indices is a Slice. Windows that slide have such runs across them."""
     (data, indices), axis = op.operands, axis_of(op)
-    if indices.tensor is None or not indices.tensor.size:
+    if indices.tensor is None or not indices.tensor.size or data.shape[axis] == 0:
         return None
     positions = indices.tensor.array().astype(np.int64) % static([data.shape[axis]])[0]
     if (

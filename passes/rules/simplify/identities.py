@@ -6,6 +6,7 @@ import numpy as np
 
 from onnxlower.ir import (
     NO_SIGNED_ZEROS,
+    DType,
     Op,
     Trait,
     Value,
@@ -58,7 +59,15 @@ def cast_chain(op: Op, b: Builder) -> Value | None:
 @rule("CastLike")
 def cast_like_as_cast(op: Op, b: Builder) -> Value:
     """The type is known, so its example is not needed."""
-    return b.op("Cast", op.input, to=op.operands[1].dtype, **op.attrs)
+    dtype = op.operands[1].dtype
+    # onnxruntime refuses a Cast with a setting that its type has no use for.
+    useful = {"saturate": dtype.is_float and dtype.bits <= 8, "round_mode": dtype is DType.FLOAT8E8M0}
+    return b.op(
+        "Cast",
+        op.input,
+        to=dtype,
+        **{name: item for name, item in op.attrs.items() if useful.get(name, True)},
+    )
 
 
 @rule("(Add | Sub | Or | Xor)(x, const(zero))")
