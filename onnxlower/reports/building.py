@@ -51,13 +51,16 @@ def make_report(original: Module, module: Module, run: Run, passes: str) -> Repo
         dynamic = [f"input {v.name!r} is {v.type}" for v in inputs] + [
             f"{op.code} {surroundings.label(op)!r}{_misfit(op)}" for op in ops
         ]
+    beside = {value for op in refused if not _adapts(op) for value in (*op.operands, *op.results)}
     return Report(
         before=summarise(original),
         after=summarise(module),
         pipeline=passes,
         target=handler.name if handler else None,
         target_checked=bool(handler and handler.checked),
-        illegal=[surroundings.leftover(each, _next_step(each, unpinned, bool(passes))) for each in illegal],
+        illegal=[
+            surroundings.leftover(each, _next_step(each, unpinned, bool(passes), beside)) for each in illegal
+        ],
         pieces=[
             {
                 "on_target": side,
@@ -105,7 +108,11 @@ def _misfit(op: Op) -> str:
     return f", whose operands may not fit each other: {', '.join(str(value.type) for value in op.operands)}"
 
 
-def _next_step(illegal: Illegal, unpinned: Value | None, lowered: bool) -> str:
+def _adapts(op: Op) -> bool:
+    return bool(op.origin) and op.code in ("Cast", "Reshape")
+
+
+def _next_step(illegal: Illegal, unpinned: Value | None, lowered: bool, beside_illegal: set[Value]) -> str:
     op = illegal.op
     if unpinned is not None:  # until then, most other objections are only its consequences
         return f"pin the input with --shape {unpinned.name}=D0,D1,..., or its dimensions with --dim"
@@ -115,7 +122,7 @@ def _next_step(illegal: Illegal, unpinned: Value | None, lowered: bool) -> str:
         return "run `onnxlower compile`, which may mend it"
     if hint := next((each.hint for each in illegal.declines if each.hint), ""):
         return hint
-    if op.origin and op.code in ("Cast", "Reshape"):
+    if _adapts(op) and not beside_illegal.isdisjoint((*op.operands, *op.results)):
         return "it only adapts a neighbour that is not legal: mend that one"
     return "run it on the host (--allow-illegal), or write a rule for it (docs/writing-a-pass.md)"
 

@@ -349,3 +349,8 @@ def test_an_entry_may_be_free_of_the_layout(tmp_path):
     )
     assert onnxlower.check(model("float[2,3,4] x", "y=Relu(x)"), path).legal
     assert "Reshape" in lowered(model("float[2,2,2] x", "y=Relu(x)"), path).module.op_counts()
+
+
+def test_a_cast_without_an_illegal_neighbour_is_not_blamed_on_one():
+    result = onnxlower.lower(model("double[3] x, float z", "y=CastLike(x,z)"), "qnn")
+    assert result.report.illegal[0].next_step.startswith("run it on the host")

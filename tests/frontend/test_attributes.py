@@ -24,4 +24,4 @@ def test_refused_with_the_cause(body, cause):
 
 
 def test_a_cast_does_not_inherit_a_setting_that_its_type_has_no_use_for():
-    lowered(model("double[3] x, float z", 'y=CastLike<round_mode="down">(x,z)', opset=24), "qnn")
+    lowered(model("float16[3] x, float z", 'y=CastLike<round_mode="down">(x,z)', opset=24), "qnn")
