@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import onnx
 
+from .attribute_values import check_attributes
 from .definition import Trait
 from .dtypes import DType
 from .errors import Declined, IllTyped, InputError
@@ -34,13 +35,6 @@ _MEMO: dict[Hashable, Typing] = {}
 _MEMO_LIMIT = 1 << 15
 # A larger constant is data. No rule of inference reads it.
 _READ_ELEMENTS = 1 << 12
-# Some kernels take any other number for true, and some for false.
-_FLAGS = frozenset(
-    """align_corners allowzero antialias ceil_mode center_point_box channels_last count_include_pad detect_negative
-    detect_positive do_rotary exclude_outside exclusive fmod input_forget interleaved inverse is_causal keepdims largest
-    layout linear_before_reset noop_with_empty_axes onesided periodic reverse rotary_interleaved saturate select_last_index
-    sorted storage_order training_mode transA transB transBatchA transBatchB unidirectional upper""".split()
-)
 
 
 def infer(
@@ -117,23 +111,15 @@ def _completed(op: Op, found: Any, dtype: DType | None) -> Type | None:
 def _bound_types(op: Op) -> dict[str, Type]:
     """Hold an op to its schema, and return the type that each type variable stands for."""
     kind = op.kind
-    for name in _FLAGS.intersection(op.attrs) if kind.standard or op.definition.signature else ():
-        if isinstance(op.attrs[name], int) and op.attrs[name] not in (0, 1):
-            raise InputError(f"its attribute {name!r} is {op.attrs[name]}, but has to be 0 or 1")
+    if kind.standard or op.definition.signature:
+        check_attributes(op)
     if not kind.standard:  # a runtime's later release may take more than is declared here
         pairs = zip(kind.operands if op.definition.signature else (), op.inputs, strict=False)
         return {formal.variable: value.type for formal, value in pairs if value and value.type}
-    if (
-        isinstance(axis := op.attrs.get("axis"), int) and abs(axis) >= 1 << 31
-    ):  # a runtime may cut it to 32 bits
-        raise InputError(f"no tensor has an axis {axis}")
     if len(op.inputs) not in kind.operand_counts:
         raise InputError(f"it has {len(op.inputs)} operands, which its schema does not allow")
     if len(op.outputs) not in kind.result_counts:
         raise InputError(f"it has {len(op.outputs)} results, which its schema does not allow")
-    for name in kind.required_attributes:
-        if name not in op.attrs:
-            raise InputError(f"its attribute {name!r} is missing")
     if op.attrs.graphs:
         _check_bodies(op)
     bound: dict[str, Type] = {}

@@ -165,6 +165,8 @@ class OpKind:
 
     @cached_property
     def required_attributes(self) -> tuple[str, ...]:
+        if self._signed:  # an integer with no default is a size or a count
+            return tuple(name for name, each in self.definition.attributes.items() if each is int)
         attributes = self.schema.attributes if self.schema else {}
         return tuple(name for name, each in attributes.items() if each.required)
 

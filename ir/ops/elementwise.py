@@ -46,7 +46,7 @@ def chained(function: Kernel) -> Kernel:
 
 def data_operands(op: Op) -> list[Value]:
     """The operands that broadcast to the result. The rest are parameters, like the bounds of Clip."""
-    return op.operands if op.has(Trait.BROADCASTS) else [op.input]
+    return op.operands if op.has(Trait.BROADCASTS) else [value for value in op.inputs[:1] if value]
 
 
 def one_operand(**options: tuple[Any, ...]) -> Callable[[Draw], Instance]:

@@ -15,6 +15,9 @@ LEAK = 'FUNCTIONS <domain:"local", opset_import:["":21]> Leak<slope>(a) => (c) {
         ("y=Flatten<axis=4294967296>(x)", "no tensor has an axis"),
         ("y=Einsum<equation=e()=>(){}>(x)", "wrong type"),
         ("y=Scan<num_scan_inputs=2147483648,body=b(a)=>(c){c=Neg(a)}>(x)", "cannot scan"),
+        ('y=Gelu<approximate="anh">(x)', "has to be one of none, tanh"),
+        ('y=Pad<mode="">(x,[0,0,1,1])', "has to be one of constant"),
+        ("y=com.microsoft.MultiHeadAttention(x,x,x)", "'num_heads' is missing"),
         (f'y=local.Leak<slope="steep">(x) {LEAK}', "wrong type"),
     ],
 )
@@ -25,3 +28,13 @@ def test_refused_with_the_cause(body, cause):
 
 def test_a_cast_does_not_inherit_a_setting_that_its_type_has_no_use_for():
     lowered(model("float16[3] x, float z", 'y=CastLike<round_mode="down">(x,z)', opset=24), "qnn")
+
+
+def test_an_empty_auto_pad_is_not_set():
+    lowered(model("float[1,1,4,4] x", 'y=MaxPool<auto_pad="",kernel_shape=[2,2]>(x)'), "dla")
+
+
+def test_an_op_without_its_first_operand_is_looked_over_for_pitfalls():
+    body = "body=b(int64 i,bool c,float[2] a)=>(bool d,float[2] e){d=Not(c) e=Neg(a)}"
+    result = onnxlower.lower(model("float[2] x, bool go", f'y=Loop<{body}>("",go,x)'), "qnn")
+    assert "Loop" in str(result.report)

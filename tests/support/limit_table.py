@@ -211,7 +211,8 @@ BEYOND = {
         packed("do not fit its blocks", "x,w,W(3)"),
     ],
     "packed_gather_as_gathers": [
-        ("uint8[16,2] x, int64[1] i", f"y={MS}GatherBlockQuantized<block_size=16,bits=8,quantize_axis=0>(x,i,W(1,2))", because("the axis that it gathers"))
+        ("uint8[16,2] x, int64[1] i", f"y={MS}GatherBlockQuantized<block_size=16,bits=8,quantize_axis=0>(x,i,W(1,2))", because("the axis that it gathers")),
+        ("uint8[2,16] x", f"y={MS}GatherBlockQuantized<block_size=16,bits=8>(x,[2],W(2,1))", because("outside the table")),
     ],
     "integer_matmul_to_float_spelled_out": [
         ("uint8[2,2] x", f"y={MS}MatMulIntegerToFloat(x,x,W(2),#1)", because("more than one scale"))

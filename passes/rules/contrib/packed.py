@@ -191,6 +191,11 @@ def packed_gather_as_gathers(
         table.dtype.is_integer and axis != blocked and size > 0,
         "its entries are floats, or its blocks are empty or lie along the axis that it gathers",
     )
+    known = places.tensor.array() if places.tensor else np.zeros(0)
+    require(
+        ((-shape[axis] <= known) & (known < shape[axis])).all(),
+        "an index lies outside the table, which it tolerates and Gather does not",
+    )
     steps, usual = _unpacked(b, table, bits), (1 << bits - 1) * (table.dtype is UINT8)
     points = zeros and _zero_points(b, zeros, steps, static(scales.shape), bits, usual)
     if is_half(scales):
