@@ -9,13 +9,16 @@ from onnxlower.ir import INT64, Tensor, TensorType, Value, static
 # Weights that start alike but differ are rare. Many of them must not cost their number squared.
 _MAX_COMPARED = 4
 
+# An op's kind, attributes, operands and number of results.
+Fold = tuple[Hashable, Hashable, tuple[Value | None, ...], int]
+
 
 class Constants:
     def __init__(self, outer: Constants | None = None) -> None:
         self._outer = outer  # it is asked first, and never added to
         self._alike: dict[Hashable, list[Value]] = {}
         self._first: dict[Value, Value] = {}
-        self.folded: dict[Hashable, list[Value]] = {}  # the results of ops on constants
+        self.folded: dict[Fold, list[Value]] = {}  # the results of ops on constants
 
     def canonical(self, constant: Value) -> Value:
         """The first constant seen with the same bits."""
@@ -58,7 +61,7 @@ class Constants:
                 return other
         return None
 
-    def results_of(self, key: Hashable) -> list[Value] | None:
+    def results_of(self, key: Fold) -> list[Value] | None:
         return self.folded.get(key) or (self._outer.folded.get(key) if self._outer else None)
 
     def adopt(self, inner: Constants, kept: set[Value]) -> None:
@@ -67,6 +70,9 @@ class Constants:
             for value in filter(kept.__contains__, alike):
                 self._alike.setdefault(fingerprint, []).append(value)
                 self._first[value] = value
-        self.folded.update(
-            (key, results) for key, results in inner.folded.items() if kept.issuperset(results)
-        )
+        # Large results are not compared, so a chain of folds is found again only by each of its steps.
+        needed = set(kept)
+        for key, results in reversed(inner.folded.items()):
+            if needed.issuperset(results):
+                self.folded[key] = results
+                needed.update(filter(None, key[2]))

@@ -34,6 +34,17 @@ def test_a_rejected_attempt_leaves_no_trace():
     assert not run.constants.folded and not run.journal.fired
 
 
+def test_a_chain_of_folds_gives_one_large_constant_to_all_who_ask():
+    b, size = onnxlower.Builder(18), 1 << 20
+    hidden = b.constant(np.arange(size) % 3 == 0)
+    masked = {name: b.op("Where", hidden, 0, b.input(f"{name}0", DType.FLOAT, (size,))) for name in "xyz"}
+    module = b.module(masked).granting(assume=["finite", "no-signed-zeros"])
+    lowered = onnxlower.pipeline("lower-booleans")(module)
+    assert lowered.op_counts() == {"Mul": 3}
+    (mask,) = lowered.graph.captures
+    assert np.array_equal(mask.tensor.array(), np.arange(size) % 3 != 0)
+
+
 def test_only_ops_near_a_change_are_tried_again():
     tried = []
 
