@@ -12,6 +12,7 @@ _FLAGS = frozenset(
     layout linear_before_reset noop_with_empty_axes onesided periodic reverse rotary_interleaved saturate select_last_index
     sorted storage_order training_mode transA transB transBatchA transBatchB unidirectional upper""".split()
 )
+_ANY_NUMBER_IS_TRUE = ("Gemm", "GroupedMatMul")  # the standard says so
 _POOLS = "AveragePool Conv ConvInteger ConvTranspose LpPool MaxPool QLinearConv"
 _PREDICTORS = (
     "LinearClassifier LinearRegressor SVMClassifier SVMRegressor TreeEnsembleClassifier TreeEnsembleRegressor"
@@ -41,7 +42,7 @@ _WORDS = {
         ("RoiAlign", "coordinate_transformation_mode", "half_pixel output_half_pixel"),
         ("RoiAlign", "mode", "avg max"),
         ("SVMClassifier SVMRegressor", "kernel_type", "LINEAR POLY RBF SIGMOID"),
-        ("ScatterElements ScatterND", "reduction", "none add mul max min"),
+        ("ScatterElements ScatterND", "reduction", "none add mul max min mean"),
         ("TensorScatter", "mode", "linear circular"),
         ("TfIdfVectorizer", "mode", "TF IDF TFIDF"),
         ("TreeEnsembleRegressor", "aggregate_function", "AVERAGE SUM MIN MAX"),
@@ -57,11 +58,11 @@ def check_attributes(op: Op) -> None:
             raise InputError(f"its attribute {name!r} is missing")
     for name in op.attrs:
         item = op.attrs[name]
-        if name in _FLAGS and isinstance(item, int) and item not in (0, 1):
+        is_flag = name in _FLAGS and op.code not in _ANY_NUMBER_IS_TRUE
+        if is_flag and isinstance(item, int) and item not in (0, 1):
             raise InputError(f"its attribute {name!r} is {item}, but has to be 0 or 1")
-        if (
-            name == "axis" and isinstance(item, int) and abs(item) >= 1 << 31
-        ):  # a runtime may cut it to 32 bits
+        # A runtime may cut it to 32 bits.
+        if name == "axis" and isinstance(item, int) and abs(item) >= 1 << 31:
             raise InputError(f"no tensor has an axis {item}")
         words = _WORDS.get((op.kind.type, name)) if op.kind.version <= op.definition.version else None
         # Exporters write an empty `auto_pad` for NOTSET.

@@ -28,6 +28,7 @@ from onnxlower.ir import (
     Value,
     element_dtype,
     is_static,
+    ops,
 )
 
 from ..plans.shape_constants import shape_deciding_values
@@ -196,7 +197,7 @@ def _never_rounds(op: Op) -> bool:
     if op.has(Trait.CONVERTS):
         source, made = element_dtype(op.input.type), element_dtype(op.output.type)
         return source is not None and made is not None and (made.holds(source) or not made.is_float)
-    scatters = op.has(Trait.SCATTERS) and op.attr("reduction", "none") not in ("add", "mul")
+    scatters = ops.indexing.scatter_selects(op)
     return op.has(Trait.EXACT) or scatters or (op.has(Trait.RANDOM) and op.code != "Dropout")
 
 

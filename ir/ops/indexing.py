@@ -12,11 +12,11 @@ from ..drawing import Draw, Instance
 from ..dtypes import INT64
 from ..errors import NeedsOpset, expect, require
 from ..graph import Op
-from ..intervals import ANYTHING, Lookup, Range, positions, union
+from ..intervals import ANYTHING, Lookup, Range, add, positions, summed, union
 from ..parameters import axis_of, integers, normal_axis, own_axis
 from ..payloads import Array
 from ..shapes import contents
-from ..shapes.dims import Shape, is_static, resized, static, unknown
+from ..shapes.dims import Shape, is_static, product, resized, static, unknown
 from .elementwise import same_range, same_shape
 
 _COMBINE = {"add": np.add, "mul": np.multiply, "min": np.minimum, "max": np.maximum}
@@ -132,9 +132,16 @@ def _scattered(op: Op, x: Array, index: tuple[Array, ...], updates: Array) -> Ar
     return result
 
 
+def scatter_selects(op: Op) -> bool:
+    """Whether the op is a scatter that only picks from its data and its updates."""
+    return op.has(Trait.SCATTERS) and op.attr("reduction", "none") in ("none", "min", "max")
+
+
 def _scattered_range(op: Op, of: Lookup) -> Range:
-    accumulates = op.attr("reduction", "none") in ("add", "mul")
-    return ANYTHING if accumulates else union([of(op.input), of(op.operands[2])])
+    updates, dtype = op.operands[2], op.output.dtype
+    if op.attr("reduction", "none") == "add" and dtype.is_integer:
+        return add(of(op.input), summed(of(updates), product(updates.shape), dtype, partial=True))
+    return union([of(op.input), of(updates)]) if scatter_selects(op) else ANYTHING
 
 
 def _reduction(d: Draw) -> str | None:
@@ -174,7 +181,7 @@ def _as_predecessor(s: Statement) -> None:
 
 
 _SCATTERS = (Trait.SCATTERS, Trait.CAN_FAIL)
-_EXTREMES = Step(18, adds={"reduction": ["min", "max"]})
+_REDUCTIONS = [Step(18, adds={"reduction": ["min", "max"]}), Step(29, adds={"reduction": ["mean"]})]
 _BY_ELEMENTS: dict[str, Any] = {
     "infer": same_shape,
     "fold": lambda op, x, indices, updates: _scattered(op, x, element_index(op, indices), updates),
@@ -183,11 +190,11 @@ _BY_ELEMENTS: dict[str, Any] = {
     "draw": _scatters_of_elements,
 }
 define("Scatter", *_SCATTERS, steps=[Step(11, _as_successor)], **_BY_ELEMENTS)
-define("ScatterElements", *_SCATTERS, steps=[Step(11, down=_as_predecessor), _EXTREMES], **_BY_ELEMENTS)
+define("ScatterElements", *_SCATTERS, steps=[Step(11, down=_as_predecessor), *_REDUCTIONS], **_BY_ELEMENTS)
 define(
     "ScatterND",
     *_SCATTERS,
-    steps=[_EXTREMES],
+    steps=_REDUCTIONS,
     infer=same_shape,
     fold=lambda op, x, indices, updates: _scattered(op, x, tuple(np.moveaxis(indices, -1, 0)), updates),
     ranges=_scattered_range,

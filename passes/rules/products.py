@@ -275,7 +275,7 @@ def matmul_as_grouped_conv(op: Op, left: Value, right: Value, b: Builder) -> Val
 @rule("Gemm", mends=Cause.FORM, rounds=True, within=2)
 def gemm_in_plain_form(op: Op, b: Builder) -> Value | None:
     """Factors, transposes and the bias are taken out, or the second operand is transposed, as the target has it."""
-    left, flipped = _swapped(b, op.input, op.attr("transA")), op.attr("transB")
+    left, flipped = _swapped(b, op.input, op.attr("transA")), bool(op.attr("transB"))
     wanted = flipped != any(each.attribute == "transB" for each in b.refusals)
     right, bias = _swapped(b, op.operands[1], wanted != flipped), _bias(op)
     plain = op.attr("alpha") == op.attr("beta") == 1

@@ -18,6 +18,7 @@ from onnxlower.ir import (
     element_dtype,
     intervals,
     is_static,
+    ops,
     type_string,
 )
 
@@ -27,8 +28,7 @@ from ..engine import Builder
 
 def selects(op: Op) -> bool:
     """Whether the results are elements of the operands, or depend only on their order."""
-    accumulates = op.attr("reduction") in ("add", "mul")
-    return op.has(Trait.SELECTS) or (op.has(Trait.SCATTERS) and not accumulates)
+    return op.has(Trait.SELECTS) or ops.indexing.scatter_selects(op)
 
 
 def is_index(op: Op, variable: str) -> bool:

@@ -9,6 +9,7 @@ import numpy as np
 from onnxlower.backend import Cause
 from onnxlower.ir import (
     BOOL,
+    FLOAT,
     INT32,
     INT64,
     Declined,
@@ -62,6 +63,25 @@ def constant_scatter_as_gather(op: Op, b: Builder) -> Value | None:
         raise Declined("an index is out of range") from None
     both = b.concat([b.reshape(data, (count, row)), b.reshape(updates, (math.prod(written), row))], 0)
     return b.reshape(b.op("Gather", both, index_table(b, sources.reshape(-1))), data.shape)
+
+
+@rule("(ScatterElements | ScatterND)(data, indices, updates, reduction='mean')", mends=Cause, within=4)
+def scattered_mean_from_sums(op: Op, data: Value, indices: Value, updates: Value, b: Builder) -> Value:
+    """The scattered sum, over a scattered count. An integer mean is rounded down."""
+    dtype = data.dtype
+    wide = INT64 if dtype.is_integer else dtype if dtype.bits > 16 else FLOAT
+    if dtype.is_integer:
+        limit = INT64.bounds[1] // (2 * math.prod(static(updates.shape)) + 2)
+        require(all(b.range(each).within(-limit, limit) for each in (data, updates)), "its sums may overflow")
+    else:
+        b.rounds()
+
+    def summed(start: Value, terms: Value) -> Value:
+        return b.like(op, start, indices, terms, reduction="add")[0]
+
+    total = summed(b.cast(data, wide), b.cast(updates, wide))
+    count = summed(*(b.expand(b.constant(1, wide), each.shape) for each in (data, updates)))
+    return b.cast(b.div(b.sub(total, b.op("Mod", total, count)) if dtype.is_integer else total, count), dtype)
 
 
 def _neutral(reduction: str, dtype: DType) -> float:

@@ -2,6 +2,7 @@
 
 import pytest
 from helpers import lowered, model
+from small_targets import limiting
 
 import onnxlower
 
@@ -38,3 +39,9 @@ def test_an_op_without_its_first_operand_is_looked_over_for_pitfalls():
     body = "body=b(int64 i,bool c,float[2] a)=>(bool d,float[2] e){d=Not(c) e=Neg(a)}"
     result = onnxlower.lower(model("float[2] x, bool go", f'y=Loop<{body}>("",go,x)'), "qnn")
     assert "Loop" in str(result.report)
+
+
+@pytest.mark.parametrize("wanted", [0, 1])
+def test_any_number_but_zero_transposes_in_a_gemm(wanted):
+    module = model("float[3,3] x, float[3,3] w", "y=Gemm<transB=2>(x,w)")
+    lowered(module, limiting("Gemm", f"attributes.transB = {wanted}"))

@@ -241,6 +241,7 @@ RULES = {
     "slice_as_gather": ("float[2,8] x", "y=Slice(x,[7],[0],[1],[-2])", {}),
     "pad_as_concat": (X, 'a=Pad(x,[1,-1,0,2],#3) y=Pad<mode="reflect">(a,[0,2,1,0])', {}),
     "constant_gather_as_slices": (X3, "y=Gather<axis=2>(x,[1,2,-1,0])", {"never": (f"{X}, int64[2] i", "y=Gather(x,i)")}),
+    "scattered_mean_from_sums": ("float[5] x, float[3] z", 'y=ScatterElements<reduction="mean">(x,[3,-4,3],z)', {"opset": 29}),
     "constant_scatter_as_gather": ("float[5] x, float[2] z", "y=ScatterElements(x,[3,-4],z)", {"never": 'y=ScatterElements<reduction="add">(x,[3,3],z)'}),
     "range_as_table": (X, "r=Range(#0,#3,#1) y=Add(x,r)", {"never": ("float n", "y=Range(#0,n,#1)")}),
     "flat_gather": (f"{X3}, int64[2,2] i", "y=Gather<axis=1>(x,i)", {"never": ("float[N,2] x, int64[2] i", "y=Gather(x,i)")}),

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from helpers import lowered, model
+from onnx.reference import ReferenceEvaluator
 from small_targets import faults, lacking
 
 import onnxlower
@@ -95,3 +96,17 @@ def test_two_directions_share_their_cells_if_they_are_alike(settings, together):
         module, "dla", ranges={"n": (0, 5), "x": (-4, 4), "h": (-1, 1)}, assume=["finite", "no-signed-zeros"]
     )
     assert result.module.op_counts()["Sigmoid"] == (15 if together else 30)
+
+
+@pytest.mark.parametrize("target", ["onnxruntime", "dla", "qnn"])
+@pytest.mark.parametrize(
+    ("dtype", "expected"), [("float", [-5 / 3, 2.5, 3]), ("float16", [-5 / 3, 2.5, 3]), ("int32", [-2, 2, 3])]
+)
+def test_a_scattered_mean_counts_the_data_and_rounds_integers_down(dtype, expected, target):
+    module = model(
+        f"{dtype}[3] x, {dtype}[3] u", 'y=ScatterElements<reduction="mean">(x,[0,1,0],u)', opset=29
+    )
+    held = module.graph.inputs[0].dtype.numpy
+    feed = {"x": np.array([1, 2, 3], held), "u": np.array([-2, 3, -4], held)}
+    proto = onnxlower.to_proto(lowered(module.granting({"x": (-9, 9), "u": (-9, 9)}), target).module)
+    assert np.allclose(ReferenceEvaluator(proto).run(None, feed)[0], expected, 1e-3)
