@@ -69,7 +69,6 @@ def binarizer_as_comparison(x: Value, threshold: float, b: Builder) -> Value:
 def normalizer_spelled_out(x: Value, norm: str, b: Builder) -> Value:
     """Each row over its norm, unless that is 0."""
     rows = b.cast(as_rows(b, x), FLOAT)
-    require(norm in ("MAX", "L1", "L2"), f"its norm, {norm!r}, is unknown")
     size = b.reduce("ReduceMax" if norm == "MAX" else f"Reduce{norm}", rows, [1])
     return b.reshape(b.div(rows, b.add(size, flag(b, "Equal", size, 0, FLOAT))), x.shape)
 

@@ -101,7 +101,6 @@ def _coordinates(op: Op, axis: _Axis) -> Array:
         return x * last / np.float32(count - 1)
     if mode in ("asymmetric", "tf_half_pixel_for_nn"):
         return (x + half * (mode != "asymmetric")) / scale
-    require("half_pixel" in mode, f"its coordinates, {mode!r}, are unknown")
     symmetric = np.float32(size / 2) * (1 - np.float32(count) / (scale * np.float32(size)))
     return symmetric * np.float32(mode == "half_pixel_symmetric") + (x + half) / scale - half
 
@@ -115,7 +114,6 @@ def _nearest(op: Op, axis: _Axis) -> Array:
         "round_prefer_floor": np.ceil(x - 0.5),
         "round_prefer_ceil": np.floor(x + 0.5),
     }
-    require(mode in found, f"its rounding, {mode!r}, is unknown")
     return np.asarray(np.clip(found[mode], 0, axis.size - 1).astype(int))
 
 

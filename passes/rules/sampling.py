@@ -127,10 +127,6 @@ def grid_sample_as_gather(
 ) -> Value:
     """Gather the pixels around each position, and sum them by their weights."""
     mode = mode.removeprefix("bi")
-    require(
-        mode in ("nearest", "linear", "cubic") and outside in ("zeros", "border", "reflection"),
-        "its mode is unknown",
-    )
     require(image.dtype.is_float or mode == "nearest", "runtimes differ in how they round between integers")
     batch, _, *space = static(image.shape)
     points, axes = b.reshape(_precise(b, grid), (batch, product(grid.shape[1:-1]), len(space))), []

@@ -110,17 +110,14 @@ BEYOND = {
     "nearest_as_gather": [
         resize({}, mode='"linear"'),
         resize(EMPTY, "float[1,1,0,4] x"),
-        resize(because("are unknown"), coordinate_transformation_mode='"other"'),
-        resize(because("is unknown"), nearest_mode='"other"'),
         resize(because("two ends"), operands="x,W(3),,[1,1,8,8]", coordinate_transformation_mode='"tf_crop_and_resize"'),
     ],
     "interpolation_as_gathers": [
         resize(TABLE, operands=f"x,,,[1,1,4,{LONG}]", mode='"linear"'),
-        resize(because("its mode"), mode='"other"'),
+        resize(because("its mode"), mode='"bilinear"'),
     ],
     "interpolation_as_products": [resize(TABLE | {"assume": ["finite"]}, "float[1,1,4,3000] x", "x,,,[1,1,4,6000]", mode='"linear"')],
     "grid_sample_as_gather": [
-        (f"{IMAGE}, float[1,2,2,2] g", 'y=GridSample<padding_mode="other">(x,g)', because("unknown")),
         ("float[1,1,50000,50000] x, float[1,2,2,2] g", "y=GridSample(x,g)", because("the image is")),
     ],
     "affine_grid_as_sums": [
@@ -147,7 +144,6 @@ BEYOND = {
     "dynamic_quantize_as_arithmetic": [("float[0] x", "y,s,z=DynamicQuantizeLinear(x)", EMPTY)],
     "cast_as_dequantize": [(f"{dtype}[2] x", "y=Cast<to=1>(x)", because(why)) for dtype, why in (("int4", "no quantizer"), ("int32", ""))],
     "normalizer_spelled_out": [
-        (ROWS, f'y={ML}Normalizer<norm="L3">(x)', because("is unknown")),
         ("float[2,2,2] x", f'y={ML}Normalizer<norm="L1">(x)', because("is not a t")),
     ],
     "one_hot_encoder_as_comparison": [
@@ -176,7 +172,6 @@ BEYOND = {
         forest("no targets", n_targets=0),
         forest("it h", nodes_modes='["OTHER","LEAF","LEAF"]'),
         forest("base values", base_values="[1.0,2.0]"),
-        forest("", aggregate_function='"OTHER"'),
         forest("a vote is for", target_ids="[0,1]"),
         forest("a table of", n_targets=LONG),
         forest("", "int64[2,2] x"),
