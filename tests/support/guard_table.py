@@ -1,6 +1,7 @@
 """Models for single guards. A row is (inputs, body, options), as in rule_table.py.
 
-The option `reason` is part of what the rule has to say when it declines.
+The option `reason` is part of what the rule has to say when it declines. With `silent` it has to say nothing,
+since a reason from a rule that is not for the op would clutter reports.
 """
 
 from rule_table import CALL, DLA, LOOP, NORM, QDQ, TRUTH, X3, X4, X

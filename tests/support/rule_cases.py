@@ -10,6 +10,7 @@ from guard_table import ALSO, NEVER
 from helpers import model
 from limit_table import BEYOND
 from rule_table import RULES
+from scope_table import OUTSIDE
 
 import onnxlower
 from onnxlower.passes import ALL_RULES
@@ -52,7 +53,7 @@ def must_decline(name):
     inputs, _, options = RULES.get(name, ("", "", {}))
     if never := options.get("never"):
         yield prepared(*((inputs, never) if isinstance(never, str) else never), options), options
-    for row in (*NEVER.get(name, ()), *BEYOND.get(name, ())):
+    for row in (*NEVER.get(name, ()), *BEYOND.get(name, ()), *OUTSIDE.get(name, ())):
         yield prepared(*row), row[2]
     for row in DECLINED.get(name, ()):
         module = onnxlower.load(onnx.parser.parse_model(row["model"]))
@@ -64,6 +65,7 @@ def declines(name):
         reasons = Counter()
         assert not journal_of(name, module, options, reasons).fired[name], str(module)
         assert options.get("reason", "") in " ".join(reasons), f"{list(reasons)} for {module}"
+        assert not (options.get("silent") and reasons), f"{list(reasons)} for {module}"
 
 
 def firing(name):
