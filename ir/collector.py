@@ -4,6 +4,8 @@ import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+_WORTH_AGEING = 20_000  # new objects
+
 
 @contextmanager
 def collector_paused() -> Iterator[None]:
@@ -14,9 +16,8 @@ def collector_paused() -> Iterator[None]:
         yield
     finally:
         if was_enabled:
-            if (
-                not gc.get_freeze_count()
-            ):  # this makes all objects old, or the next allocation would scan them
-                gc.freeze()
+            # Counting the frozen objects walks them all, so it is left out after small jobs.
+            if gc.get_count()[0] > _WORTH_AGEING and not gc.get_freeze_count():
+                gc.freeze()  # this makes all objects old, or the next allocation would scan them
                 gc.unfreeze()
             gc.enable()
