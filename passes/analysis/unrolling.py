@@ -20,6 +20,9 @@ def unrolled_size(op: Op, bounds: Bounds) -> int:
     if op.code == "Loop":
         most = bounds(trips)[1] if (trips := op.optional(0)) else 1
         return (1 + inner) * (int(max(most, 1)) if most <= MAX_ITERATIONS else 1)
+    if op.code == "Scan" and op.kind.version < 9:  # each item of the batch is scanned by itself
+        batch, length = (_size(op.operands[-1], axis, MAX_ITERATIONS) for axis in (0, 1))
+        return (1 + inner) * (batch * length if batch * length <= MAX_ITERATIONS else 1)
     if op.code == "Scan":
         axis = (op.attr("scan_input_axes") or (0,))[-1]
         return (1 + inner) * _size(op.operands[-1], axis, MAX_ITERATIONS)

@@ -263,6 +263,7 @@ RULES = {
     "if_as_where": (f"{X}, bool c", f"y=If<{BRANCHES}>(c)", {"never": (f"{X}, bool c, int64[2] i", f"y=If<{BRANCHES.replace('Neg(x)', 'Gather(x,i)')}>(c)")}),
     # layout
     "flatten_across_boundary": (X5, f"y=Loop<{LOOP}>(@3,yes,x)", {**DLA, "never": (X, f"y=Loop<{LOOP}>(@3,yes,x)"), **TRUTH}),
+    "halve_a_long_axis": ("float[8,2] x", "y=Softmax(x)", {"target": limiting("Softmax", "sizes.input.0 = { max = 4 }"), "never": ("float[4,2] x", "y=Softmax(x)")}),
     "merge_elementwise_axes": (X5, "y=Add(x,W(2,1,2,1,2))", DLA),
     "merge_expanded_axes": ("float[1,2,1,2,1] x", "y=Expand(x,[2,2,3,2,2])", DLA),
     "fill_in_allowed_shape": ("float[N,2,2,2,2] x", "s=Shape(x) y=ConstantOfShape(s)", DLA),

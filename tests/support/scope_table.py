@@ -14,6 +14,8 @@ STEPS = " ".join(f"t{i + 1}=Sin(t{i})" for i in range(400))
 LONG_LOOP = f"body=l(int64 i, bool go, t0)=>(bool on, t400){{on=Identity(go) {STEPS}}}"
 LONG_SCAN = f"y=Scan<num_scan_inputs=1,body=l(t0)=>(t400){{{STEPS}}}>"
 SCANNING = "body=l(int64 i, bool go, s)=>(bool on, t, u){on=Identity(go) t=Add(s,x) u=Neg(t)}"
+UNEVEN = "then_branch=t()=>(a){a=Neg(x)},else_branch=e()=>(b){b=Concat<axis=0>(x,x)}"
+GROWING = "body=l(int64 i, bool go, s)=>(bool on, t){on=Identity(go) t=Concat<axis=0>(x,x)}"
 COUNTED = "float[1] x, int64 n"
 CUBE, RANK_4 = "float[1,1,4,4,4] x", {"target": Narrow(max_rank=4)}
 NORM = "c=Conv(x,W(2,1,1,1)) y{}=BatchNormalization{}(c,W({size}),W({size}),W({size}),W({size}))"
@@ -30,10 +32,10 @@ def within(codes, limits, **options):
 
 OUTSIDE = {
     "known_sequence": [
-        ("float[2] x, int64 i", "s=SequenceConstruct(x,x) y=SequenceAt(s,i)", {}),
-        ("", "s=SequenceEmpty() y=ConcatFromSequence<axis=0>(s)", {}),
+        ("float[2] x, int64 i", "s=SequenceConstruct(x,x) y=SequenceAt(s,i)", {"silent": True}),
+        ("", "s=SequenceEmpty() y=ConcatFromSequence<axis=0>(s)", {"silent": True}),
     ],
-    "batch_norm_into_conv": [(IMAGE, NORM.format("", "<spatial=0>", size="2,4,4"), {"opset": 7}), (IMAGE, NORM.format(",m,v", "<training_mode=1>", size=2), {})],
+    "batch_norm_into_conv": [(IMAGE, NORM.format("", "<spatial=0>", size="2,4,4"), {"opset": 7}), (IMAGE, NORM.format("", "<training_mode=1>", size=2), {})],
     "matmul_add_as_gemm": [("int32[2,2] x, int32[2] z", "m=MatMul(x,x) y=Add(m,z)", {}), (ROWS, "m=MatMul(x,x) y=Add(m,W(2))", {"outputs": "y,m"})],
     "gemm_between_reshapes": [("float[2,3,4] x", "r=Reshape(x,[6,4]) g=Gemm(r,W(4,5),W(6,5)) y=Reshape(g,[2,3,5])", {}), ("float[2,3,4] x", "r=Reshape(x,[6,4]) g=Gemm(r,W(4,5)) y=Reshape(g,[2,3,5])", {"outputs": "y,g"})],
     "equality_from_order": [(inputs, "y=Equal(x,z)", {"silent": True}) for inputs in (TEXT, MASKS)],
@@ -45,8 +47,8 @@ OUTSIDE = {
     "batch_norm_in_training": [(IMAGE, NORM.format("", "<training_mode=1>", size=2), because("three results"))],
     "mean_as_global_pool": [("int32[2,2] x", "y=ReduceMean(x)", {"silent": True}), (ROWS, "y=ReduceMean(x,[0])", {"silent": True})],
     "top_by_sorting": [("float[5000000] x", "y,i=TopK(x,[5000000])", TABLE)],
-    "constant_product_as_conv": [(ROWS, "y=Gemm<alpha=2.0>(x,W(2,2))", {"target": "dla"})],
-    "matmul_in_blocks": [("float[4] x", "y=MatMul(x,W(4,4))", within("MatMul", "sizes.A.-1 = { max = 2 }"))],
+    "constant_product_as_conv": [("float[2,2] x", "y=Gemm<alpha=2.0>(x,k)", {"target": "dla", "silent": True, "constants": "float[2,2] k = {1,2,3,4}"})],
+    "matmul_in_blocks": [("float[4] x", "y=MatMul(x,W(4,4))", within("MatMul", "sizes.A.-1 = { max = 2 }", silent=True))],
     "convolution_as_matmul": [("float[1,1,2000000] x, float[1,1,1000000] w", "y=Conv(x,w)", TABLE)],
     "columns_folded_back": [("float[1,1,2] x", f"y=Col2Im<strides=[{HUGE - 1}]>(x,[{HUGE}],[1])", TABLE)],
     "unpool_by_comparing": [
@@ -56,7 +58,7 @@ OUTSIDE = {
     "gather_by_bisection": [("float[3000000000] x, int64[1] i", "y=Gather(x,i)", because("is the limit"))],
     "gather_as_product": [("float[0] x, int64[1] i", "y=Gather(x,i)", because("the axis is empty", **FINITE))],
     "nearest_as_gather": [
-        resize({}, mode='"linear"', coordinate_transformation_mode='"asymmetric"'),
+        resize({"silent": True}, mode='"linear"', coordinate_transformation_mode='"asymmetric"'),
         (IMAGE, "y=Resize(x,,s)", because("disagree", constants="float[4] s = {1,1,1.1,1}")),
     ],
     "interpolation_as_gathers": [resize({"reason": "a table"}, f"float[1,1,1,{HUGE}] x", "x,,,[1,1,1,2]", mode='"linear"', antialias=1)],
@@ -84,15 +86,21 @@ OUTSIDE = {
     "merge_elementwise_axes": [("float[7,7,7] x", "y=Add(x,x)", {"target": Narrow(max_rank=2, max_dim=8)})],
     "merge_around_axis": [("float[7,7,7,7] x", "y=Softmax<axis=1>(x)", because("do not fit", target=Narrow(max_rank=3, max_dim=8)))],
     "branch_along_axis": [("float[300,300,300] x", "y=Relu(x)", because("no axis of", target=Narrow(max_rank=2)))],
-    "halve_a_long_axis": [("float[2,8] x", "y=Softmax(x)", within("Softmax", "sizes.input.-1 = { max = 4 }"))],
+    "halve_a_long_axis": [("float[2,8] x", "y=Softmax(x)", within("Softmax", "sizes.input.-1 = { max = 4 }", silent=True))],
     "three_dimensions_as_two": [(CUBE, 'y=Conv<auto_pad="SAME_UPPER">(x,W(1,1,3,3,3))', RANK_4 | {"silent": True})],
     "pool_depth_separately": [(CUBE, "y,i=MaxPool<kernel_shape=[2,2,2]>(x)", RANK_4 | {"silent": True, "outputs": "y,i"})],
     "unroll_loop": [("float[1] x", f"y=Loop<{LONG_LOOP}>(@500,,x)", MANY)],
     "unroll_bounded_loop": [
         (COUNTED, f"y=Loop<{LONG_LOOP}>(n,,x)", MANY | {"ranges": {"n": (0, 500)}}),
         (COUNTED, f"z,y=Loop<{SCANNING}>(n,,x)", {"ranges": {"n": (0, 3)}, "silent": True}),
+        (COUNTED, f"y=Loop<{GROWING}>(n,,x)", because("changes shape", ranges={"n": (0, 3)})),
         ("float[1] x, bool go0", f'y=Loop<{LOOP}>("",go0,x)', {"silent": True}),
     ],
+    "unroll_batched_scan": [("float[1,500,1] x", f'{LONG_SCAN}("",x)', MANY | {"opset": 8})],
+    "if_as_where": [("float[1] x", f"c=Less(x,x) y=If<{UNEVEN}>(c)", because("different shapes"))],
+    "reshape_through_padded_rows": [("float[1,1,5000005,3] x", "y=Reshape(x,[1,1,3000003,5])", within("Reshape", 'unless = "data.rank > 0"', **TABLE))],
+    "widen_before_reshape": [(f"{ROWS}, float[2,2] z", "c=Less(x,z) r=Reshape(c,[4]) y=Cast<to=11>(r)", {"target": "dla"})],
+    "sign_from_ramps": [("int32[2] x", "y=Sign(x)", because("wrap around"))],
     "unroll_scan": [("float[500,1] x", f"{LONG_SCAN}(x)", MANY)],
     "bias_of_zeros": [(IMAGE, "y=Conv<strides=[2,2]>(x,W(1,1,1,1))", within("Conv", "attributes.strides = 1"))],
     "reduce_a_unit_axis_too": [(ROWS, "y=ReduceSum(x,[0])", within("ReduceSum", "attributes.keepdims = 0"))],

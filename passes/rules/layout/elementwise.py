@@ -33,7 +33,7 @@ def applied(b: Builder, op: Op, operands: Sequence[Value], axis: int | None = No
     return b.like(op, *inputs, **({"axis": axis} if "axis" in op.kind.attribute_types else {}))[0]
 
 
-@rule(*POINTWISE, mends=Cause.LAYOUT)
+@rule(*sorted(POINTWISE), mends=Cause.LAYOUT)
 def merge_elementwise_axes(op: Op, b: Builder) -> Value:
     """Neighbouring axes merge when every operand broadcasts along both or neither."""
     full, operands, axis = op.output.shape, data_operands(op), quantized_axis(op)

@@ -1,3 +1,7 @@
+import os
+import subprocess
+import sys
+
 import pytest
 from guard_table import NEVER
 from limit_table import BEYOND
@@ -32,3 +36,13 @@ def test_exact_forbids_rounding(name):
     module, options = firing(name)
     assert journal_of(name, module, options).rounding
     assert not journal_of(name, module.granting(exact=True), options).fired
+
+
+def test_the_order_of_a_rules_ops_does_not_depend_on_hashes():
+    """Or a seed would not say which instances are drawn."""
+    program = "from onnxlower.passes import ALL_RULES; print([each.codes for each in ALL_RULES])"
+    first, second = (
+        subprocess.check_output([sys.executable, "-c", program], env=os.environ | {"PYTHONHASHSEED": seed})
+        for seed in "12"
+    )
+    assert first == second
