@@ -7,12 +7,13 @@ from guard_table import NEVER
 from limit_table import BEYOND
 from rule_cases import BY_NAME, DECLINED, declines, journal_of, keeps_results
 from rule_table import RULES
+from scope_table import OUTSIDE
 
 from ...support.rule_cases import firing
 
 
 def test_the_tables_name_rules():
-    assert set(BY_NAME) >= {*RULES, *DECLINED, *NEVER, *BEYOND}
+    assert set(BY_NAME) >= {*RULES, *DECLINED, *NEVER, *BEYOND, *OUTSIDE}
 
 
 # Only onnx.reference runs their instances, and slowly. benchmarks/rules.py draws many more of every rule.
@@ -25,7 +26,8 @@ def test_fires_and_keeps_results(name):
 
 
 @pytest.mark.parametrize(
-    "name", sorted({*DECLINED, *NEVER, *BEYOND, *(name for name in RULES if "never" in RULES[name][2])})
+    "name",
+    sorted({*DECLINED, *NEVER, *BEYOND, *OUTSIDE, *(name for name in RULES if "never" in RULES[name][2])}),
 )
 def test_guards_hold(name):
     declines(name)
