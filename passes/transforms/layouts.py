@@ -49,7 +49,7 @@ def choose_layouts(module: Module, run: Run, spell_norms: bool = True) -> Module
     if not chosen:
         return module
 
-    @rule(*sorted(POINTWISE))
+    @rule(*POINTWISE)
     def change_layout(op: Op, b: Builder) -> Value | None:
         """Do an elementwise op in the order that was chosen for its region."""
         view = chosen.pop(op.output, None)

@@ -244,7 +244,7 @@ def _parallel_axes(op: Op) -> dict[int, int]:
     return {axis: axis if rank == op.input.rank else place for place, axis in enumerate(kept)}
 
 
-@rule("Transpose", *sorted(POINTWISE), Trait.REDUCES, Trait.SOFTMAX, mends=Cause.LAYOUT, last_resort=True)
+@rule("Transpose", *POINTWISE, Trait.REDUCES, Trait.SOFTMAX, mends=Cause.LAYOUT, last_resort=True)
 def branch_along_axis(op: Op, b: Builder) -> Value:
     """Where the merged form is forbidden, do the op on each slice of a short axis and join the results."""
     result: Shape = op.output.shape
@@ -309,7 +309,7 @@ def _objections(b: Builder, value: Value) -> list[Refusal]:
 
 @rule(
     "Transpose",
-    *sorted(POINTWISE),
+    *POINTWISE,
     Trait.REDUCES,
     Trait.SOFTMAX,
     "ArgMax",

@@ -24,7 +24,8 @@ from ...engine import Builder, rule
 from .placement import Placement, estimated, no_room, placed
 from .views import runs
 
-POINTWISE = having(Trait.ELEMENTWISE, Trait.QUANTIZES) | {"Identity"}
+# An ordered set: a seed draws a rule's instances by the order of its ops.
+POINTWISE = dict.fromkeys(sorted(having(Trait.ELEMENTWISE, Trait.QUANTIZES) | {"Identity"})).keys()
 
 
 def applied(b: Builder, op: Op, operands: Sequence[Value], axis: int | None = None) -> Value:
@@ -33,7 +34,7 @@ def applied(b: Builder, op: Op, operands: Sequence[Value], axis: int | None = No
     return b.like(op, *inputs, **({"axis": axis} if "axis" in op.kind.attribute_types else {}))[0]
 
 
-@rule(*sorted(POINTWISE), mends=Cause.LAYOUT)
+@rule(*POINTWISE, mends=Cause.LAYOUT)
 def merge_elementwise_axes(op: Op, b: Builder) -> Value:
     """Neighbouring axes merge when every operand broadcasts along both or neither."""
     full, operands, axis = op.output.shape, data_operands(op), quantized_axis(op)
