@@ -23,6 +23,8 @@ DECLINED = {
     for path in sorted(Path(__file__).parent.glob("declined/*.toml"))
     for name, rows in tomllib.loads(path.read_text(encoding="utf-8")).items()
 }
+GUARD_TABLES = (NEVER, BEYOND, OUTSIDE)
+GUARDED = set(DECLINED).union(*GUARD_TABLES, (name for name in RULES if "never" in RULES[name][2]))
 
 
 def prepared(inputs, body, options):
@@ -53,7 +55,7 @@ def must_decline(name):
     inputs, _, options = RULES.get(name, ("", "", {}))
     if never := options.get("never"):
         yield prepared(*((inputs, never) if isinstance(never, str) else never), options), options
-    for row in (*NEVER.get(name, ()), *BEYOND.get(name, ()), *OUTSIDE.get(name, ())):
+    for row in (row for table in GUARD_TABLES for row in table.get(name, ())):
         yield prepared(*row), row[2]
     for row in DECLINED.get(name, ()):
         module = onnxlower.load(onnx.parser.parse_model(row["model"]))

@@ -3,17 +3,14 @@ import subprocess
 import sys
 
 import pytest
-from guard_table import NEVER
-from limit_table import BEYOND
-from rule_cases import BY_NAME, DECLINED, declines, journal_of, keeps_results
+from rule_cases import BY_NAME, GUARDED, declines, journal_of, keeps_results
 from rule_table import RULES
-from scope_table import OUTSIDE
 
 from ...support.rule_cases import firing
 
 
 def test_the_tables_name_rules():
-    assert set(BY_NAME) >= {*RULES, *DECLINED, *NEVER, *BEYOND, *OUTSIDE}
+    assert set(BY_NAME) >= {*RULES, *GUARDED}
 
 
 # Only onnx.reference runs their instances, and slowly. benchmarks/rules.py draws many more of every rule.
@@ -25,10 +22,7 @@ def test_fires_and_keeps_results(name):
     assert keeps_results(name, 3 if name in SLOW else 12).compared
 
 
-@pytest.mark.parametrize(
-    "name",
-    sorted({*DECLINED, *NEVER, *BEYOND, *OUTSIDE, *(name for name in RULES if "never" in RULES[name][2])}),
-)
+@pytest.mark.parametrize("name", sorted(GUARDED))
 def test_guards_hold(name):
     declines(name)
 
