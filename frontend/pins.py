@@ -8,10 +8,12 @@ from typing import Any
 
 import numpy as np
 import onnx
+from numpy.typing import NDArray
 
 from onnxlower.ir import (
     STRING,
     Dim,
+    DType,
     InputError,
     Symbolic,
     Tensor,
@@ -92,7 +94,7 @@ def fixed_inputs(types: Mapping[str, Type | None], values: Mapping[str, Any]) ->
         except (ValueError, TypeError, OverflowError):
             raise InputError(f"the value for {name!r} is not an array of {type_.dtype}") from None
         numeric = array.dtype.kind in "biuf" or type_.dtype is STRING
-        if not numeric or not (type_.dtype.is_float or np.array_equal(converted, array)):
+        if not numeric or not _holds(type_.dtype, array, converted):
             raise InputError(f"input {name!r} is {type_}, which does not hold the value that it is given")
         if not array.ndim and type_.shape:
             if not is_static(type_.shape):
@@ -106,3 +108,11 @@ def fixed_inputs(types: Mapping[str, Type | None], values: Mapping[str, Any]) ->
             )
         fixed[name] = Tensor.of(converted, type_.dtype)
     return fixed
+
+
+def _holds(dtype: DType, given: NDArray[Any], converted: NDArray[Any]) -> bool:
+    """A float may round, but not to infinity, NaN or zero."""
+    if not dtype.is_float:
+        return np.array_equal(converted, given)
+    kept = converted.astype(np.float64)
+    return np.array_equal(np.isfinite(kept), np.isfinite(given)) and bool(kept.any() or not given.any())

@@ -44,6 +44,7 @@ from .ops.creation import draws_random, is_seeded
 from .ops.elementwise import data_operands
 from .ops.movement import padding, picked, slices
 from .ops.normalisation import softmax_axes
+from .ops.products import equation
 from .ops.quantization import quantized_axis
 from .ops.reductions import reduced_axes
 from .ops.views import permutation
@@ -183,6 +184,7 @@ __all__ = [
     "dim_named",
     "draws_random",
     "element_dtype",
+    "equation",
     "evaluate",
     "every_version",
     "format_graph",

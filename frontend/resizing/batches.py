@@ -25,6 +25,7 @@ from onnxlower.ir import (
     TensorType,
     Trait,
     Value,
+    equation,
     map_dims,
     parameter_operand,
     picked,
@@ -37,12 +38,13 @@ from onnxlower.ir import (
 )
 
 from .retyping import Retyper
+from .tallies import Tallies
 
 _BATCH = symbol("the batch")
 _MAX_RETRIES, _TO_THE_END = 4, 2**63 - 1  # retries for each op
 # Of the ops without `coupled_axes`: those in which a size that reaches the result was not summed over,
 _PRODUCTS = frozenset(
-    "Gemm Einsum Dropout OneHot FusedMatMul FusedGemm QGemm QLinearAdd QLinearMul GatherBlockQuantized".split()
+    "Gemm Dropout OneHot FusedMatMul FusedGemm QGemm QLinearAdd QLinearMul GatherBlockQuantized".split()
 )
 # and those that take the first axis as a batch.
 _BATCHED = frozenset(
@@ -98,6 +100,7 @@ class _Prover(Retyper):
         self.shapes: list[Value] = []  # that become constants once the batch is a number
         self._options: dict[Op, int] = {}
         self._taken: dict[Op, int] = {}
+        self._tallies = Tallies(_has_batch)
 
     def ops(self, ops: Sequence[Op]) -> list[Op]:
         made: list[list[Op]] = []
@@ -134,6 +137,13 @@ class _Prover(Retyper):
         if old.kind.function is not None:
             by_new = {self.new.get(value): place for value, place in self.places.items()}
             self.places |= {v: by_new[self.new[v]] for v in old.results if self.new.get(v, v) in by_new}
+        try:
+            for op in () if old.kind.function else made:
+                self._tallies.follow(op)
+            public = (self.new.get(value, value) for value in old.results if value in self.outputs)
+            require(not any(v in self._tallies for v in public), "an output would count the whole batch")
+        except Declined as declined:
+            raise self.refusal(old, declined.reason) from None
         return made
 
     def refusal(self, old: Op, reason: str) -> InputError:
@@ -198,6 +208,10 @@ class _Prover(Retyper):
             return axes == [None] and found[0] == found[1]
         if op.has(Trait.SCATTERS) and len(set(axes)) > 1:
             return False
+        if op.code == "Einsum":
+            terms, result, _ = equation(op)
+            labels = {term[axis] for term, axis in zip(terms, axes, strict=True) if axis is not None}
+            return len(labels) == 1 and labels <= set(result)
         if op.code == "Transpose" or op.kind.type in _PRODUCTS:
             return True
         if op.has(Trait.RECURRENT):

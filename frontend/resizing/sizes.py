@@ -41,10 +41,10 @@ class Resizer(Retyper):
             known = self._merged.get((wanted, total), set())
             if before == after or len(axes) == 1:
                 sizes = wanted if before == after else (total,)
-            elif len(known) == 1:
-                (sizes,) = known
             elif said is not None and product(sizes := tuple(said[axis] for axis in axes)) == total:
                 pass  # its own target says how, by a -1 or by reading a shape
+            elif len(known) == 1:
+                (sizes,) = known
             elif literal and not all(isinstance(dim, int) for dim in (*before, *wanted)):
                 return literal
             else:

@@ -42,6 +42,12 @@ def drawn(*shape):
             [1, 4, 3],
             "t=Transpose<perm=[1,0,2]>(x) a,h=GRU<hidden_size=2>(t,W(1,6,3),W(1,6,2),,,W(1,1,2)) y=Squeeze(h,[0])",
         ),
+        ([1, 2, 3], 'y=Einsum<equation="iab,iac->ibc">(x,x)'),
+        ([1, 2, 3], "s=Shape(x) n=Gather(s,@2) f=Cast<to=1>(n) d=Div(x,f) y=Reshape(d,s)"),
+        (
+            [1, 2, 4],
+            "p,i=MaxPool<kernel_shape=[2],strides=[2]>(x) y=MaxUnpool<kernel_shape=[2],strides=[2]>(p,i)",
+        ),
         ([1, 2, 3], CALL),
         ([1, 2, 3], BRANCHES),
     ],
@@ -75,6 +81,17 @@ def test_a_batch_changes_beside_an_open_length():
         ("y=ReduceMean(x)", "ReduceMean"),
         ("y=Gather(x,@0)", "Gather"),
         ("y=CumSum(x,@0)", "CumSum"),
+        ('y=Einsum<equation="iab,jab,jcd->icd">(x,x,x)', "Einsum"),
+        ("n=Size(x) f=Cast<to=1>(n) y=Div(x,f)", "Div.*number of samples"),
+        ("s=Shape(x) f=Cast<to=1>(s) y=Expand(f,s)", "Expand.*number of samples"),
+        ("y=Size(x)", "Size.*output"),
+        (
+            "n=Size(x) c=Less(n,@7) y=If(c)<then_branch=t()=>(a){a=Neg(x)}, else_branch=e()=>(b){b=Abs(x)}>",
+            "If.*number of samples",
+        ),
+        ("p,y=MaxPool<kernel_shape=[3]>(x)", "MaxPool.*output"),
+        ("p,i=MaxPool<kernel_shape=[3]>(x) y=Mod(i,@4)", "Mod.*positions"),
+        ("i=Cast<to=7>(x) y=MaxUnpool<kernel_shape=[2],strides=[2]>(x,i)", "MaxUnpool.*positions"),
         ("t=Transpose<perm=[2,1,0]>(x) r=ReduceSum(x,[2]) y=Mul(t,r)", "Mul"),
         ("i=Reshape([0,1],[1,1,2]) y=ScatterElements<axis=2>(x,i,W(1,1,2))", "ScatterElements"),
         ("y=Loop(@2,,x)<body=l(int64 i, bool go, s)=>(bool on, t){on=Identity(go) t=Neg(s)}>", "Loop"),
@@ -96,6 +113,7 @@ def test_what_would_mix_the_samples_is_named(body, named):
         ("float[{0},{1},6] x", "h=Reshape(x,[{0},{1},2,3]) y=Softmax<axis=1>(h)", [(1, 4), (2, 7)]),
         ("float[{0},4] x", "y=ReduceSum(x,[0])", [(3,), (5,)]),
         ("float[1,{0}] x", "y=Reshape(x,[1,-1,2])", [(4,), (6,)]),
+        ("float[1,4,{0}] x", "f=Reshape(x,[1,-1]) w=Reshape(f,[1,-1,4]) y=Softmax(w)", [(4,), (8,)]),
     ],
 )
 def test_a_length_changes_as_if_it_had_been_exported_so(inputs, body, sizes):
@@ -157,3 +175,11 @@ def test_channels_last_edges(body, transposes, tmp_path, cli):
 def test_a_bad_layout_is_named(layouts, cause):
     with pytest.raises(onnxlower.InputError, match=cause):
         reloaded(model("float[1,2,3,4] x", "y=Neg(x)"), layouts=layouts)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "value"), [("float16", 1e5), ("float", -1e39), ("float16", 1e-9), ("int8", 200)]
+)
+def test_a_fixed_value_has_to_fit_its_input(dtype, value):
+    with pytest.raises(onnxlower.InputError, match="does not hold"):
+        reloaded(model(f"{dtype}[2] x", "y=Abs(x)"), fix={"x": value})
