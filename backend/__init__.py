@@ -21,7 +21,7 @@ from .plans.shape_constants import shape_constants, shape_operands
 from .refusals import Cause, Refusal
 from .routing import CompileClass, Traits
 from .runtime.children import Child, end_children
-from .runtime.executors import Chain, execute, get_executor, misevaluated, serialised
+from .runtime.executors import Chain, Outputs, execute, get_executor, misevaluated, serialised
 from .runtime.importing import onnxruntime
 from .runtime.interface import Crashed, ExecutionError, Executor, Feed, Runner
 from .runtime.outside import Outside, outside_executor
@@ -36,6 +36,7 @@ from .validation.checker import checker_fault
 from .validation.compare import Difference, Tolerance, compare
 from .validation.feeds import STYLES, draw_feeds, restyled
 from .validation.given import conformed, read_arrays, read_feed, read_inputs
+from .validation.halving import HalfBackend
 from .validation.head_start import head_start
 from .validation.pair import Shortcuts
 from .validation.probes import inner_values, observed, with_outputs
@@ -71,11 +72,13 @@ __all__ = [
     "ExecutionError",
     "Executor",
     "Feed",
+    "HalfBackend",
     "Layout",
     "Node",
     "NodeResult",
     "Operand",
     "Outcome",
+    "Outputs",
     "Outside",
     "Piece",
     "Plan",

@@ -239,8 +239,8 @@ class Chain(OnnxRuntime):
 
 def opened(module: Module, executor: Executor, stack: ExitStack, file: Path | None = None) -> Runner:
     """A function that runs the module, for as long as the stack is open. A `file` that holds it is used instead."""
-    if isinstance(executor, Chain):
-        return executor.opened(module, stack)
+    if own_way := getattr(executor, "opened", None):  # it needs the module, and not only its bytes
+        return cast(Runner, own_way(module, stack))
 
     def load(part: Module, chosen: Executor = executor, source: Path | None = None) -> Runner:
         worth_mapping = isinstance(chosen, OnnxRuntime) and stored_bytes(part) >= _MAPPED_BYTES
@@ -253,7 +253,27 @@ def opened(module: Module, executor: Executor, stack: ExitStack, file: Path | No
     return load(module, source=file)
 
 
-def execute(module: Module, feed: Feed, executor: str | Executor = "onnxruntime") -> list[Any]:
-    """The outputs of a module for one feed."""
+class Outputs(list[Any]):
+    """A model's results in order. They can also be read by name, as `outputs["logits"]`."""
+
+    def __init__(self, names: Sequence[str], results: Sequence[Any]) -> None:
+        super().__init__(results)
+        self.names = tuple(names)
+
+    def __getitem__(self, key: Any) -> Any:
+        if isinstance(key, str) and key not in self.names:
+            raise KeyError(str(unknown_name("output", key, self.names)))
+        return super().__getitem__(self.names.index(key) if isinstance(key, str) else key)
+
+    def keys(self) -> tuple[str, ...]:
+        return self.names
+
+    def items(self) -> Iterator[tuple[str, Any]]:
+        return zip(self.names, self, strict=True)
+
+
+def execute(module: Module, feed: Feed, executor: str | Executor = "onnxruntime") -> Outputs:
+    """The outputs of a module for one feed: a list that can also be read by name."""
     with ExitStack() as stack:
-        return opened(module, get_executor(executor), stack)(feed)
+        results = opened(module, get_executor(executor), stack)(feed)
+    return Outputs([port.name for port in module.graph.ports], results)

@@ -123,6 +123,10 @@ class Twin(GraphBuilder):
     def widened(self, value: Value) -> Value:
         return self.as_type(value, DOUBLE if value.dtype is DOUBLE else FLOAT)
 
+    def stored(self, half: Value) -> Value:
+        """onnxruntime drops the Casts between float16 ops, but not across a sequence."""
+        return self.op("SequenceAt", self.op("SequenceConstruct", half), 0)
+
     def uniform(self, like: Value, low: float, high: float) -> Value:
         """Noise of the same type and shape. The runtime's own generator is slow, and has no kernel in late opsets."""
         if (key := (like.dtype, low, high)) not in self._tables:
@@ -150,10 +154,7 @@ class Twin(GraphBuilder):
 
 class _Stored(Twin):
     def result(self, op: Op, own: Value, value: Value) -> Value:
-        """onnxruntime drops the Casts between float16 ops, but not across a sequence."""
-        if value.dtype is not FLOAT16:
-            return value
-        return self.op("SequenceAt", self.op("SequenceConstruct", value), 0)
+        return self.stored(value) if value.dtype is FLOAT16 else value
 
 
 def rounding_each_op(module: Module) -> Module:

@@ -163,7 +163,15 @@ def broken_fact(op: Op, seen: Seen, assumed: Collection[str], half: bool) -> str
 def undefined_integers(op: Op, seen: Seen) -> str | None:
     """Why the standard leaves an op's integer result open, for the values that it got."""
     arrays: list[Any] = [value and _array(value, seen) for value in op.inputs]
-    if not arrays or arrays[0] is None or not _is_tensor(op.input) or not op.input.dtype.is_integer:
+    if not arrays or arrays[0] is None or not _is_tensor(op.input):
+        return None
+    if (
+        op.input.dtype.is_float
+        and (op.code == "Hardmax" or op.has(Trait.QUANTIZES))
+        and np.isnan(arrays[0]).any()
+    ):
+        return f"{op.code} {op.label!r} gets a NaN, for which the standard names no result"
+    if not op.input.dtype.is_integer:
         return None
     if op.has(Trait.REDUCES) and not op.has(Trait.SELECTS):
         sizes = np.abs(arrays[0].astype(np.float64))

@@ -17,6 +17,7 @@ from onnxlower.ir import (
     FLOAT,
     FLOAT16,
     HALF,
+    HALF_THROUGHOUT,
     SINGLE,
     UNQUANTIZED,
     Counting,
@@ -71,7 +72,8 @@ class _Noisy(Twin):
         # Sizes are often computed in floats and rounded down.
         self.sizes = shape_deciding_values(module.graph) - from_data
         # Ops with nested graphs are rebuilt, so ops are known by their results.
-        self.counting = {op.outputs for op in Counting(module).ops} if HALF in precision else set()
+        spares = HALF in precision and HALF_THROUGHOUT not in precision
+        self.counting = {op.outputs for op in Counting(module).ops} if spares else set()
 
     def _is_whole(self, value: Value) -> bool:
         if not is_float(value) or value.tensor is None:
@@ -89,6 +91,8 @@ class _Noisy(Twin):
     def _stored_as(self, op: Op, value: Value) -> DType:
         """The narrowest type in which the user lets the value be held."""
         dtype = value.dtype
+        if HALF_THROUGHOUT in self.precision:
+            return FLOAT16
         if dtype is DOUBLE and (SINGLE in self.precision or _is_defined_in_float32(op)):
             dtype = FLOAT
         halved = HALF in self.precision and op.outputs not in self.counting

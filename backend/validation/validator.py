@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from onnxlower.ir import HALF, NO_SIGNED_ZEROS, Declined, Module, giving_up, live
+from onnxlower.ir import HALF, HALF_THROUGHOUT, NO_SIGNED_ZEROS, Declined, Module, giving_up, live
 
 from ..runtime.deadline import OutOfTime, stopped_after
 from ..runtime.executors import EXECUTORS, Chain, get_executor
@@ -69,7 +69,7 @@ def as_granted(original: Module, result: Module, executor: str | Executor | None
     half = executor is not None and getattr(get_executor(executor), "half_precision", False)
     return giving_up(
         original.granting(ranges, result.grants.assumptions, result.grants.exact),
-        [*result.grants.precision, *[HALF] * half],
+        [*result.grants.precision, *[HALF, HALF_THROUGHOUT] * half],
     )
 
 

@@ -190,6 +190,7 @@ def _subject_flags(command: ArgumentParser) -> None:
     subject.add_argument(
         "--command", dest="tool", metavar="'TOOL {input} {output}'", help="test a program; no shell is used"
     )
+    command.add_argument("--fp16", action="store_true", help="narrow to float16 as well")
     _executor_flag(command, "test this runtime, alone or on what the passes make")
     command.add_argument("--timeout", type=_positive, default=60, metavar="SECONDS", help="for each case")
 

@@ -42,7 +42,12 @@ def _subject(arguments: Namespace) -> testing.Subject:
     if arguments.tool is not None and arguments.target is not None:
         raise InputError("--command cannot be combined with --target")
     subject = testing.Subject(
-        arguments.passes, arguments.target, arguments.tool, arguments.timeout, arguments.executor
+        arguments.passes,
+        arguments.target,
+        arguments.tool,
+        arguments.timeout,
+        arguments.executor,
+        arguments.fp16,
     )
     subject.check()
     return subject

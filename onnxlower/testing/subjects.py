@@ -13,21 +13,25 @@ from collections import Counter
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+import numpy as np
+
 from onnxlower.backend import Child, Crashed, ExecutionError, execute, get_executor
 
 from ..api import check, passes_for, run
 from ..backend import (
     BackendHandler,
     Feed,
+    HalfBackend,
     Outcome,
     Validation,
     checker_fault,
     get_target,
+    inner_values,
     save,
     validate,
 )
 from ..frontend import load
-from ..ir import InputError, Module, verify
+from ..ir import FLOAT, FLOAT16, Counting, InputError, Module, element_dtype, verify
 from ..passes import PassLike, pipeline
 from .bisection import bisect
 from .cases import Case
@@ -66,6 +70,7 @@ class Subject:
     command: str | None = None
     timeout: float = 60
     executor: str | None = None
+    fp16: bool = False
 
     def check(self) -> None:
         """Raise InputError now for what would fail on every case."""
@@ -88,7 +93,8 @@ class Subject:
             "--target": self.target and getattr(self.target, "name", str(self.target)),
             "--executor": self.executor,
         }
-        return [word for flag, item in given.items() if item is not None for word in (flag, str(item))]
+        words = [word for flag, item in given.items() if item is not None for word in (flag, str(item))]
+        return words + ["--fp16"] * self.fp16
 
     def _words(self) -> list[str]:
         try:
@@ -100,7 +106,9 @@ class Subject:
         if self.passes is None and self.target is None and self.executor is None:
             raise InputError("give --passes, --target, --command or --executor")
         handler = None if self.target is None else get_target(self.target)
-        return passes_for(handler) if handler and self.passes is None else pipeline(self.passes or "")
+        if handler and self.passes is None:
+            return passes_for(handler, self.fp16)
+        return pipeline(self.passes or "") >> pipeline("to-fp16" * self.fp16)
 
     def judge(self, case: Case, explain: bool = True) -> tuple[Fault | None, Counter[str]]:
         """The fault, if any, and the rules that fired. `explain` also finds what a wrong result is due to."""
@@ -114,17 +122,28 @@ class Subject:
         except _Failed as failure:
             return failure.fault, fired
         found = validate(case.module, result, inputs=case.feeds)
+        if self.target not in (None, "onnxruntime") and "NOT_IMPLEMENTED" in found.cause:
+            found = validate(
+                case.module, result, inputs=case.feeds, executor="reference"
+            )  # the target has that kernel
         if found.outcome is not Outcome.MISMATCH:
             if found and self.executor:
                 return self._on_the_executor(Case(result, case.feeds), fired), fired
+            if found and self._is_halved() and (fault := _fault_in_half(case, result)):
+                return fault, fired
             fired["(compared)"] += bool(found)
             return None, fired
         if found.feed is None:
             return _Failed(INVALID, found.cause).fault, fired
-        if _runtime_is_at_fault(case.module, result, found.feed):
+        if _runtime_is_at_fault(case.module, result, found.feed) or (
+            self.fp16 and _leaves_half(case.module, found.feed)
+        ):
             return None, fired
         fault = Fault(WRONG, "", found.cause, found.feed)
         return self._explained(fault, case.module, result, found) if explain else fault, fired
+
+    def _is_halved(self) -> bool:
+        return self.target is not None and get_target(self.target).half_precision
 
     def _on_the_executor(self, case: Case, fired: Counter[str]) -> Fault | None:
         """To refuse is no fault, unless the target said that the model is legal."""
@@ -209,6 +228,39 @@ class Subject:
                 raise _Failed(INVALID, str(error).replace(str(output), "its output")) from None
             _require_valid(module, output)
             return result
+
+
+def _leaves_half(original: Module, feed: Feed) -> bool:
+    """Whether the original has a value that float16 cannot hold, and that is no count. Then it cannot be narrowed."""
+    counting = Counting(original).ops
+    counts = {value for op in counting for value in op.results}
+    counts -= {value for op in original.graph.ops if op not in counting for value in op.reads}
+    made = [
+        v
+        for op in original.graph.ops
+        for v in op.results
+        if v not in counts and element_dtype(v.type) is FLOAT
+    ]
+    seen = inner_values(original, made, feed, get_executor("onnxruntime")).values() if made else ()
+    floats = (each for each in (*feed.values(), *seen) if getattr(each, "dtype", None) == np.float32)
+    return any((np.isfinite(each) & (np.abs(each) > FLOAT16.bounds[1])).any() for each in floats)
+
+
+def _fault_in_half(case: Case, result: Module) -> Fault | None:
+    """As the target computes. A feed counts only if the original is right there too, or could not run there."""
+    half = HalfBackend()
+    for feed in case.feeds:
+        found = validate(case.module, result, inputs=feed, executor=half)
+        if found.outcome is not Outcome.MISMATCH or found.feed is None:
+            continue
+        if validate(case.module, result, inputs=feed, baseline="reference", executor=half):
+            continue  # the runtimes disagree on the original
+        if validate(case.module, case.module, inputs=feed, executor=half).outcome is not Outcome.MISMATCH:
+            op = located(case.module, result, found, executors=(None, half)).op
+            where = f"the first difference is at {op.code} {op.label!r}; " if op else ""
+            signature = f"{op.code if op else 'unlocated'} in float16"
+            return Fault(WRONG, signature, f"in float16, {where}{found.cause}", feed, op.label if op else "")
+    return None
 
 
 def _require_valid(original: Module, result: Module | Path) -> None:

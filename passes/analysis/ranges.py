@@ -10,6 +10,7 @@ from onnxlower.ir import (
     FINITE,
     PLAIN,
     Declined,
+    DType,
     Module,
     Op,
     Range,
@@ -22,6 +23,8 @@ from onnxlower.ir import (
     is_static,
 )
 
+from .precision import Precision
+
 _INF = math.inf
 _LARGE = 1 << 18
 _SMALL = 64  # elements, which are quicker to scan than to remember
@@ -33,7 +36,10 @@ class Ranges:
     It starts from dtypes, constants and the module's grants. An input's default gives no facts.
     """
 
-    def __init__(self, module: Module, producers: Mapping[Value, Op] | None = None) -> None:
+    def __init__(
+        self, module: Module, producers: Mapping[Value, Op] | None = None, precision: Precision | None = None
+    ) -> None:
+        self._precision = precision or Precision()
         if producers is None:
             producers = {value: op for op in module.graph.walk() for value in op.results}
         self._producers = dict(producers)
@@ -51,9 +57,12 @@ class Ranges:
         dtype = element_dtype(value.type)
         found = intervals.of_dtype(dtype)
         if bounds is not None:
-            found = intervals.in_dtype(Range(*bounds, may_be_nan=False), dtype) if dtype in PLAIN else found
+            found = self._computed(Range(*bounds, may_be_nan=False), dtype) if dtype in PLAIN else found
             found = found._replace(grounds=frozenset({f"--range {value.name}={bounds[0]}:{bounds[1]}"}))
         return self._assumed(value, found, infinite)
+
+    def _computed(self, ideal: Range, dtype: DType | None) -> Range:
+        return intervals.in_dtype(ideal, dtype and self._precision(dtype))
 
     def __getitem__(self, value: Value) -> Range:
         known = self._known
@@ -70,7 +79,9 @@ class Ranges:
                 entries = [int(entry) for entry in current.content if isinstance(entry, int)]
                 known[current] = intervals.whole(min(entries), max(entries))
             elif current.tensor is not None:
-                known[current] = self._of_constant(current)
+                found = self._of_constant(current)
+                halved = current.dtype in self._precision.halved
+                known[current] = self._computed(found, current.dtype) if halved else found
             elif op is None:  # an input of a body, into which anything may flow
                 known[current] = self._assumed(current, intervals.of_dtype(element_dtype(current.type)), True)
             elif missing := [v for v in _sources(op) if v not in known and v.tensor is None]:
@@ -114,7 +125,9 @@ class Ranges:
     def _of_result(self, op: Op, value: Value) -> Range:
         dtype = element_dtype(value.type)
         ideal = self.ideal(op, op.outputs.index(value))
-        found = intervals.in_dtype(ideal, dtype)
+        found = self._computed(ideal, dtype)
+        if dtype in self._precision.halved and found.may_be_infinite and not self._grows(op, ideal):
+            found = intervals.in_dtype(ideal, dtype)
         if found != intervals.of_dtype(dtype):
             found = found._replace(grounds=ideal.grounds)
         if not self._finite or found.finite:
@@ -126,6 +139,11 @@ class Ranges:
             holds_constants or any(self[source].may_be_infinite for source in _sources(op))
         )
         return self._assumed(value, found, infinite)
+
+    def _grows(self, op: Op, ideal: Range) -> bool:
+        """What is no larger than a finite operand is finite too, in whichever precision."""
+        floats = [v for v in _sources(op) if (dtype := element_dtype(v.type)) and dtype.is_float]
+        return all(ideal.magnitude > self[value].magnitude for value in floats)
 
     def _assumed(self, value: Value, found: Range, infinity_flows_in: bool) -> Range:
         if not self._finite or found.finite or value.derived:
@@ -170,6 +188,7 @@ class Ranges:
         """Ranges for values that may be thrown away. What is learnt of them leaves no trace here."""
         above = object.__new__(Ranges)
         above._finite, above._scanned, above._beneath = self._finite, self._scanned, self
+        above._precision = self._precision
         above._producers, above._known, above._equated = {}, {}, {}
         return above
 

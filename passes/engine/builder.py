@@ -37,6 +37,8 @@ class Builder(Scratch):
         if carrier in self.space.made:
             self.space.facts_asked += 1
             self.space.ranges.narrow(carrier, self.space.ranges[original])
+        if carrier.dtype in self.run.precision.halved and not original.dtype.is_float:
+            self.require_fit(carrier.dtype, original)
         return self.cast(carrier, original.dtype)
 
     def cast(self, value: Value, dtype: DType) -> Value:
@@ -55,7 +57,7 @@ class Builder(Scratch):
             return None
         # Out of range, a Cast from an integer wraps, but one from a float is undefined.
         alike = dtype.is_float or dtype is BOOL or source.dtype.is_float == middle.is_float
-        if not (self.fits(source, middle) and (alike or self.fits(source, dtype))):
+        if not (self._holds(middle, source) and (alike or self._holds(dtype, source))):
             return None
         if source.dtype.is_float and dtype.is_float and not middle.is_float:
             source = self.without_negative_zero(source)

@@ -29,6 +29,7 @@ from onnxlower.ir import (
     live,
 )
 
+from ..analysis.decisions import leading_to
 from .attempts import Rewrite, attempt, splice
 from .builder import Builder
 from .driver import rewrite
@@ -141,7 +142,10 @@ class _Search:
 
     def _answered(self, op: Op, refusals: list[Refusal]) -> Solution | DeadEnd:
         """Search, unless that has failed for many ops in this situation."""
-        b, form = self.b, (form_of(op, self._is_constant), *refusals)
+        b, form = (
+            self.b,
+            (form_of(op, self._is_constant), *refusals, *map(self.b.space.is_decisive, op.results)),
+        )
         # Working out a situation reads the weights before it, so that waits until a form keeps failing.
         situation = (
             (form, surroundings(op, b.space)) if self.failed_forms[form] >= _FAILURES_BELIEVED else None
@@ -185,7 +189,7 @@ class _Search:
     def _solved(self, op: Op, refusals: list[Refusal], ways: dict[Hashable, Way]) -> Solution | DeadEnd:
         """The answer from memory if that still works, else from a search. A way found goes into `ways`."""
         turn, space = self.turn, self.b.space
-        form = rough_form(op, refusals, self._is_constant)
+        form = rough_form(op, refusals, self._is_constant), any(map(space.is_decisive, op.results))
         key = self._key(op, form)
         if (way := self.ways.get(key) or turn.ways.get(key)) and (made := self._followed(way, op, refusals)):
             return Solution(made, way)
@@ -339,8 +343,13 @@ class _Search:
         return self.lacked[op.kind] and op.kind.code not in self.bridges
 
     def _attempt(self, each: Rule, op: Op, refusals: list[Refusal]) -> Rewrite | None:
-        self.b.objections = (op, refusals)
-        return attempt(each, op, self.b, lowering=True)
+        b = self.b
+        b.objections = (op, refusals)
+        if made := attempt(each, op, b, lowering=True):
+            # What the rule proved rests on the ops that it made being exact, so their lowerings have to be.
+            ends = filter(None, made.results) if b.decides else ()
+            b.space.decisive |= leading_to(made.ops, ends, decisions=not made.rounded)
+        return made
 
     def _declined(self, each: Rule, declined: Declined, declines: list[tuple[Rule, Declined]]) -> None:
         if isinstance(declined, Misspelt) and not each.is_built_in:

@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Any
 from onnxlower.backend import BackendHandler, Remembering
 from onnxlower.ir import Dialect, Module, Op, Value
 
+from ..analysis.decisions import decisive_values
+from ..analysis.precision import Precision
 from ..analysis.ranges import Ranges
 from .constants import Constants
 from .journal import Application, Journal, Note
@@ -28,6 +30,7 @@ class Run(Remembering):
 
     def __init__(self, module: Module, handler: BackendHandler | None = None) -> None:
         self.handler = handler
+        self.precision = Precision.of(handler)
         self.memo: dict[Hashable, Any] = {}  # answers about the handler, which may change after the run
         self.journal = Journal()
         self.pass_name = ""
@@ -55,18 +58,27 @@ class Run(Remembering):
         self.grants = module.grants
         self.dialect: Dialect = module.dialect
         self.constants = Constants()
-        self.ranges = Ranges(module)
+        self.ranges = Ranges(module, precision=self.precision)
+        self._decisive: set[Value] | None = None
         self.workspace = Workspace(module.graph)
         self._conditions: Hashable = None  # under which the workspace's ops were judged
+
+    def compute_in(self, precision: Precision, module: Module) -> None:
+        """What was proved for another precision no longer holds."""
+        if precision != self.precision:
+            self.precision = precision
+            self.adopt(module)
 
     def trial(self, module: Module) -> Run:
         """A run with the same choices, whose work does not count."""
         other = Run(module, self.handler)
         other.own_rules, other.disabled, other.memo = self.own_rules, self.disabled, self.memo
+        other.compute_in(self.precision, module)
         return other
 
     def focus(self, module: Module) -> None:
         """Go on with a module that was made from this run's values, but perhaps not by the driver."""
+        self._decisive = None
         if module.graph is not self.workspace.main.graph:
             self.workspace = Workspace(module.graph)
             for op in module.graph.walk():
@@ -80,6 +92,14 @@ class Run(Remembering):
     def producer(self, value: Value) -> Op | None:
         node = self.workspace.definers.get(value)
         return node.op if node else None
+
+    @property
+    def decisive(self) -> set[Value]:
+        """The values that no rewrite may round otherwise. A replacement keeps an op's results, so this lasts a pass."""
+        if self._decisive is None:
+            ops = [node.op for node in self.workspace.nodes()]
+            self._decisive = decisive_values(ops, lambda value: self.ranges[value].integral)
+        return self._decisive
 
     def bounds(self, value: Value) -> tuple[float, float]:
         self.bounds_asked = True

@@ -132,10 +132,25 @@ class Scratch(GraphBuilder):
         return granted
 
     def rounds(self) -> None:
-        """Declare that the rewrite may change rounding. Declines under `--exact`."""
+        """Declare that the rewrite may change rounding. Declines under `--exact`, and before an exact decision."""
+        if self.root and self.root.has(Trait.CORRECTLY_ROUNDED) and not self.root.has(Trait.QUANTIZES):
+            self.require_undecided()
+        self.narrows()
+
+    def narrows(self) -> None:
+        """Declare that the rewrite gives up precision which the user or the target has given up already."""
         if self.run.grants.exact:
             raise Declined("it may change rounding", "drop --exact")
         self.rounded = True
+
+    @property
+    def decides(self) -> bool:
+        """Whether every runtime gives the op's result alike, and a decision or an integer depends on its last bit."""
+        return self.root is not None and any(map(self.space.is_decisive, self.root.results))
+
+    def require_undecided(self) -> None:
+        if self.decides:
+            raise Declined("it would round a value that is exact, and on which a decision depends")
 
     def note(self, topic: str, text: str) -> None:
         self.notes.append(Note(topic, text))
@@ -180,10 +195,18 @@ class Scratch(GraphBuilder):
             if not self.fits(value, dtype):
                 found = self.space.range(value)
                 raise Declined(
-                    f"{value.name!r} is {found}, which {dtype} does not hold", self.range_hint(value)
+                    f"{value.name!r} is {found}, which {self.precision(dtype)} does not hold",
+                    self.range_hint(value),
                 )
 
     def fits(self, value: Value, dtype: DType) -> bool:
+        """Whether every element stays the same in `dtype`, as that is really computed."""
+        real = self.precision(dtype)
+        if dtype.holds(value.dtype) and real.holds(self.precision(value.dtype)):
+            return True
+        return self._holds(real, value)
+
+    def _holds(self, dtype: DType, value: Value) -> bool:
         if dtype.holds(value.dtype):
             return True
         return dtype in PLAIN and self.space.range(value).fits(dtype) and bool(self.range(value))
@@ -193,6 +216,10 @@ class Scratch(GraphBuilder):
     @property
     def handler(self) -> BackendHandler | None:
         return self.run.handler
+
+    def precision(self, of: Value | DType) -> DType:
+        """The type in which it is really computed. Every bound and every proof of exactness is for that one."""
+        return self.run.precision(of.dtype if isinstance(of, Value) else of)
 
     @property
     def real(self) -> DType:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from onnxlower.backend import Remembering
-from onnxlower.ir import Dialect, Op, Range, Symbolic, Value
+from onnxlower.ir import Dialect, Op, Range, Symbolic, Value, element_dtype
 
 from ..analysis.ranges import Ranges
 from .constants import Constants
@@ -22,6 +22,7 @@ class Space(Remembering):
         self.producers_asked: list[Value] = []
         self.readers_asked: list[Value] = []
         self.facts_asked = 0
+        self.decisive: set[Value] = set()  # among the values made here
         self._constants: Constants | None = None
         self._ranges: Ranges | None = None
         self._unseen: list[Op] = []  # ops that the ranges have not been told of yet
@@ -70,6 +71,10 @@ class Space(Remembering):
     def bounds(self, value: Value) -> tuple[float, float]:
         found = self.range(value)
         return found.low, found.high
+
+    def is_decisive(self, value: Value) -> bool:
+        dtype = element_dtype(value.type)
+        return dtype is not None and dtype.is_float and (value in self.decisive or value in self.run.decisive)
 
     def is_shared(self, value: Value) -> bool:
         if value in self.made:

@@ -26,6 +26,7 @@ from onnxlower.ir import (
 
 from ..engine import PassRecord, Rule, RuleSet, Run, rewrite
 from ..engine.journal import Journal
+from ..transforms.half import to_fp16
 from ..transforms.upgrading import upgraded
 
 MAX_ROUNDS = 32
@@ -47,6 +48,11 @@ class Pass:
 
     def apply(self, module: Module, run: Run) -> Module:
         raise NotImplementedError
+
+    @property
+    def narrows(self) -> bool:
+        """Whether it turns float32 into float16, which the passes before it have to know."""
+        return False
 
     def __call__(self, module: Module) -> Module:
         if not isinstance(module, Module):
@@ -83,6 +89,10 @@ class Step(Pass):
     @property
     def summary(self) -> str:
         return (self.function.__doc__ or "").strip().partition("\n")[0]
+
+    @property
+    def narrows(self) -> bool:
+        return self.function is to_fp16 and not self.options.get("lossless")
 
     @property
     def defaults(self) -> dict[str, Any]:
@@ -142,7 +152,13 @@ class Pipeline(Pass):
 
     steps: tuple[Pass, ...] = ()
 
+    @property
+    def narrows(self) -> bool:
+        return any(step.narrows for step in self.steps)
+
     def apply(self, module: Module, run: Run) -> Module:
+        if self.narrows:
+            run.compute_in(run.precision.before_narrowing(), module)
         for step in self.steps:
             module = step.apply(module, run)
         return module
@@ -167,6 +183,10 @@ class Repeat(Pass):
     body: Pass
     limit: int = MAX_ROUNDS
 
+    @property
+    def narrows(self) -> bool:
+        return self.body.narrows
+
     def apply(self, module: Module, run: Run) -> Module:
         for _ in range(self.limit):
             before, module = module, self.body.apply(module, run)
@@ -185,6 +205,10 @@ class When(Pass):
 
     condition: str | Callable[[Module], bool]
     body: Pass
+
+    @property
+    def narrows(self) -> bool:
+        return self.body.narrows
 
     def apply(self, module: Module, run: Run) -> Module:
         test = self.condition

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -15,6 +15,8 @@ from onnxlower.backend import (
     without_adapters,
 )
 from onnxlower.ir import (
+    FLOAT,
+    FLOAT16,
     INT64,
     KNOWN_OPSET,
     NEWEST_OPSET,
@@ -24,17 +26,21 @@ from onnxlower.ir import (
     InputError,
     Module,
     NeedsOpset,
+    Op,
     Range,
     Trait,
     Value,
+    element_dtype,
     live,
     ordered,
     product,
     static,
+    type_string,
 )
 
 from ..engine import Builder, Legality, Rule, RuleSet, Run, attempt, legalise, rewrite
-from ..rules import bounded, catalogue
+from ..engine.attempts import Rewrite
+from ..rules import bounded, catalogue, half_range
 from ..rules.contrib.packed import reads_packed
 from ..rules.layout.placement import layout_of, placements
 from ..rules.simplify import BRIDGES, FUSE, composites, identities
@@ -42,12 +48,13 @@ from ..transforms import promotion
 from ..transforms.opsets import keeps_calls, with_opset, without_unused_functions
 from .built_in import BEFORE_LAYOUT, PASSES, built_in
 from .checking import with_its_facts
-from .composition import Pipeline
+from .composition import Pipeline, Step
 
 # It has every op that the rules use, and onnxruntime has a kernel for all of its ops.
 _ROOMY_OPSET = 18
 _RICH_OPSET = 13
 _PACKING_OPSET = 21  # the first whose DequantizeLinear reads 4 bits
+_RMS_NORMS = ("ai.onnx.SimplifiedLayerNormalization", "com.microsoft.SkipSimplifiedLayerNormalization")
 
 
 _CANCELLING = BRIDGES + RuleSet(identities.decided_where)
@@ -137,17 +144,50 @@ def fuse(module: Module, run: Run) -> Module:
     return rewrite(module, run, FUSE, guard=Legality(handler, BEFORE_LAYOUT).takes_all)
 
 
-def _lacks_opset(each: Rule, module: Module, run: Run) -> bool:
-    """Whether the rule matches somewhere, and only the opset stands in its way."""
+def _attempts(each: Rule, module: Module, run: Run) -> Iterator[Rewrite | NeedsOpset]:
+    """Where the rule would fire, or only the opset stands in its way."""
     run.focus(module)
     b = Builder(run.dialect, run)
     for op in (op for op in module.graph.walk() if op.code in each.codes):
         try:
-            attempt(each, op, b, lowering=False)
+            if made := attempt(each, op, b, lowering=False):
+                yield made
         except Declined as declined:
             if isinstance(declined, NeedsOpset):
-                return True
-    return False
+                yield declined
+
+
+def _lacks_opset(each: Rule, module: Module, run: Run) -> bool:
+    return any(isinstance(found, NeedsOpset) for found in _attempts(each, module, run))
+
+
+@built_in("keep-in-range")
+def keep_in_range(module: Module, run: Run) -> Module:
+    """Where float32 is computed as float16 with no way out, give norms, factors and counts a form that fits."""
+    precision = run.precision
+    if not precision.halved or (precision.mixed and not (run.handler and run.handler.half_precision)):
+        return module
+    if run.handler and _has_rms_norms(module, run):
+        module = _with_own_norm(module, run, run.handler)
+    for rules in catalogue.IN_RANGE:
+        module = rewrite(module, run, rules, lowering=True)
+    return module
+
+
+def _has_rms_norms(module: Module, run: Run) -> bool:
+    refused = Legality(run.handler, BEFORE_LAYOUT).refused(module, run)
+    return any(op.code in _RMS_NORMS for op in refused) or any(
+        _attempts(half_range.rms_norm_in_range, module, run)
+    )
+
+
+def _with_own_norm(module: Module, run: Run, handler: BackendHandler) -> Module:
+    """In an opset that has a norm of the target's own, which takes its squares in a wider type."""
+    for since, code in ((23, "RMSNormalization"), (17, "LayerNormalization")):
+        if handler.supported_dtypes(code, "X") and since <= handler.opsets[1]:
+            with suppress(Declined):
+                return with_opset(module, run, since) if _may_move_up(module, run, since) else module
+    return module
 
 
 @built_in("retype-regions")
@@ -157,26 +197,45 @@ def retype_regions(module: Module, run: Run) -> Module:
     return promotion.retype_regions(module, run)
 
 
+def _has_only_parts_to_narrow(op: Op) -> bool:
+    """A quantized product with scales of its own, or a function that has no float16 form, as Celu has not."""
+    dtypes = [dtype for each in op.operands if (dtype := element_dtype(each.type))]
+    if op.has(Trait.CONTRACTS) or op.has(Trait.UNPACKS):
+        return any(each.bits <= 8 for each in dtypes) and any(each.is_float for each in dtypes)
+    function = op.kind.standard and op.has(Trait.UNARY) and not op.has(Trait.DECIDES) and dtypes == [FLOAT]
+    return function and type_string(FLOAT16) not in op.kind.operand(0).allowed
+
+
 @built_in("legalise-ops")
-def legalise_ops(module: Module, run: Run) -> Module:
+def legalise_ops(module: Module, run: Run, before_fp16: bool = False) -> Module:
     """Mend ops, dtypes and attributes that the target refuses, whatever their ranks."""
     handler = _target(run)
     legality = Legality(handler, BEFORE_LAYOUT)
 
     def mended(start: Module, borrow: bool = False) -> Module:
+        wanted = _has_only_parts_to_narrow if before_fp16 else bool
         return _legalised(
-            start, run, legality, catalogue.MENDING, _CANCELLING, bridges={"Cast"}, borrow=borrow
+            start,
+            run,
+            legality,
+            catalogue.MENDING,
+            _CANCELLING,
+            bridges={"Cast"},
+            borrow=borrow,
+            wanted=wanted,
         )
 
     def left(result: Module) -> int:
         return sum(op.code != "Cast" for op in legality.refused(result, run))
 
-    for patterns in catalogue.QUANTIZED_PATTERNS:
+    for patterns in catalogue.QUANTIZED_PATTERNS[: 1 if before_fp16 else None]:
         module = rewrite(module, run, patterns, lowering=True)
     packs = any(op.has(Trait.UNPACKS) for op in legality.refused(module, run))
     if packs and reads_packed(handler) and _may_move_up(module, run, _PACKING_OPSET):
         with suppress(Declined):
             module = with_opset(module, run, _PACKING_OPSET)
+    if before_fp16:
+        return mended(module, borrow=True)
     run.needs_opset = False
     module = mended(module)
     if run.needs_opset and _may_move_up(module, run, _ROOMY_OPSET) and (before := left(module)):
@@ -296,27 +355,20 @@ def adapt_io(module: Module, run: Run) -> Module:
 
 def lowering_pipeline(fp16: bool = False, half_first: bool = False) -> Pipeline:
     """The passes that `lower` runs. `half_first` is for a target that computes only in float16."""
-    narrow = ["to-fp16"] * fp16
-    names = [
-        "simplify",
-        "move-opset",
-        "fuse",
-        *narrow * half_first,
-        "retype-regions",
-        "legalise-ops",
-        "simplify",
-    ]
-    names += [
-        "choose-layouts",
-        "simplify",
-        *narrow * (not half_first),
-        "legalise-layout",
-        "clean-up",
-        "regroup-qdq",
-        "finish",
-    ]
-    # The squares in a norm that is spelled out would overflow float16.
-    steps = PASSES | (
-        {"choose-layouts": PASSES["choose-layouts"].with_options(spell_norms=False)} if fp16 else {}
+
+    def steps(names: str) -> list[Step]:
+        return [PASSES[name] for name in names.split()]
+
+    # The model is narrowed before it is lowered, so that each rule sees the type that it is for. What lowering
+    # then carries in float32 stays there, unless float16 holds it.
+    early = [PASSES["legalise-ops"].with_options(before_fp16=True), PASSES["to-fp16"]] * fp16
+    late = [PASSES["to-fp16"].with_options(lossless=True)] * (fp16 and not half_first)
+    return Pipeline(
+        (
+            *steps("simplify move-opset fuse keep-in-range"),
+            *early,
+            *steps("retype-regions legalise-ops simplify"),
+            *late,
+            *steps("choose-layouts simplify legalise-layout clean-up regroup-qdq finish"),
+        )
     )
-    return Pipeline(tuple(steps[name] for name in names))

@@ -12,7 +12,8 @@ from onnxlower.ir import DOUBLE, FLOAT, Op, Value, require
 from ..engine import Builder, rule
 from .facts import LACKED
 from .powers import odd_polynomial
-from .precision import is_half, note_narrowing, rounded_down
+from .precision import largest, note_narrowing, rounded_down
+from .scaling import times
 
 # erf(x) = tanh(x P(x^2)) to within 6e-8 on [-3.9, 3.9], beyond which it is 1 in float32.
 _ERF_COEFFICIENTS = (
@@ -22,9 +23,9 @@ _ERF_COEFFICIENTS = (
 
 def _log1p(b: Builder, x: Value, moderate: bool = False) -> Value:
     """log(u), less the error that rounding u = 1 + x made. `moderate` promises that x is finite and not negative."""
-    finite = x if moderate else b.op("Min", x, x.dtype.bounds[1])
+    finite = x if moderate else b.op("Min", x, largest(b, x))
     u = b.add(finite, 1)
-    lost = b.div(b.sub(b.sub(u, 1), finite), u if moderate else b.op("Max", u, x.dtype.epsilon))
+    lost = b.div(b.sub(b.sub(u, 1), finite), u if moderate else b.op("Max", u, b.precision(x).epsilon))
     return b.sub(b.op("Log", u if moderate else b.add(x, 1)), lost)
 
 
@@ -46,7 +47,7 @@ def _expm1(b: Builder, x: Value) -> Value:
 @rule("LeakyRelu(x, alpha=alpha)", within=1)
 def leaky_relu_as_parts(x: Value, alpha: float, b: Builder) -> Value:
     """max(x, 0) + alpha min(x, 0)."""
-    if is_half(x):  # alpha is a float32
+    if x.dtype.bits < 32:  # alpha is a float32
         b.rounds()
     return b.add(b.op("Max", x, 0), b.mul(b.op("Min", x, 0), alpha))
 
@@ -139,7 +140,7 @@ def shrink_as_where(x: Value, limit: float, bias: float, b: Builder) -> Value:
     if not x.dtype.is_float:
         b.require_fit(FLOAT, x)
         real = b.cast(x, FLOAT)
-    elif is_half(x):  # the bias is a float32
+    elif x.dtype.bits < 32:  # the bias is a float32
         b.rounds()
     limit = rounded_down(limit, real.dtype)
     above = b.op("Where", b.op("Greater", real, limit), b.sub(real, bias), 0)
@@ -178,10 +179,14 @@ def sigmoid_from_exp(x: Value, b: Builder) -> Value:
 
 @rule("Tanh(x)", rounds=True, within=4)
 def tanh_from_exp(x: Value, b: Builder) -> Value:
-    """m / (m + 2) for m = exp(2x) - 1."""
+    """m / (m + 2) for m = exp(2x) - 1. If that could overflow, the argument is halved, and doubled back."""
     limit = _saturation(x)
-    m = _expm1_by_logarithm(b, b.mul(b.op("Clip", x, min=-limit, max=limit), 2))
-    return b.div(m, b.add(m, 2))
+    halvings = max(math.ceil(math.log2(2 * limit / math.log(largest(b, x) / 2))), 0)
+    m = _expm1_by_logarithm(b, times(b, b.op("Clip", x, min=-limit, max=limit), 2 / 2**halvings))
+    tanh = b.div(m, b.add(m, 2))
+    for _ in range(halvings):
+        tanh = b.div(b.add(tanh, tanh), b.add(b.mul(tanh, tanh), 1))
+    return tanh
 
 
 @rule("Tanh(x)", rounds=True, within=4, last_resort=True)

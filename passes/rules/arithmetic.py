@@ -9,6 +9,7 @@ from onnxlower.ir import Op, Trait, Value
 
 from ..engine import Builder, rule
 from .facts import LACKED
+from .precision import is_half
 
 
 @rule("(Add | Mul)(const(c), x)", mends=Cause.FORM)
@@ -41,7 +42,7 @@ def sum_as_chain(op: Op, b: Builder) -> Value:
 def mean_as_chain(op: Op, b: Builder) -> Value:
     """The sum over the count. In half precision the division comes first, so that the sum fits."""
     count = len(op.operands)
-    if op.input.dtype.bits < 32:
+    if is_half(b, op.input):
         return reduce(b.add, (b.div(each, count) for each in op.operands))
     return b.div(reduce(b.add, op.operands), count)
 

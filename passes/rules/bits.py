@@ -8,11 +8,11 @@ from functools import reduce
 
 import numpy as np
 
-from onnxlower.ir import DOUBLE, FLOAT, FLOAT16, INT32, INT64, PLAIN, DType, Op, Value
+from onnxlower.ir import DOUBLE, FLOAT, FLOAT16, INT32, INT64, PLAIN, DType, Op, Value, require
 
 from ..engine import Builder, rule
 from .extremes import in_reverse_order
-from .facts import counted, delicate, flag
+from .facts import counted, flag
 from .powers import normalised
 from .precision import smallest_normal
 from .tables import with_axis
@@ -59,7 +59,6 @@ def complement_as_difference(x: Value, b: Builder) -> Value:
     return in_reverse_order(b, x)
 
 
-@delicate
 @rule("BitwiseAnd(x, scalar(mask))")
 def low_bits_as_remainder(op: Op, x: Value, mask: Value, b: Builder) -> Value | None:
     """A mask of the lowest bits takes the remainder by a power of two."""
@@ -69,7 +68,6 @@ def low_bits_as_remainder(op: Op, x: Value, mask: Value, b: Builder) -> Value | 
     return b.reshape(b.carries(b.op("Mod", b.cast(x, INT64), modulus), op.output), op.output.shape)
 
 
-@delicate
 @rule("(BitwiseAnd | BitwiseOr | BitwiseXor)(x, y)")
 def bits_as_digits(op: Op, x: Value, y: Value, b: Builder) -> Value:
     """Multiply the digits for `and`. Then `or` is the sum less that, and `xor` the sum less twice that."""
@@ -90,7 +88,6 @@ def _looked_up(b: Builder, amount: Value, table: Sequence[int], beyond: int, dty
     return b.op("Gather", b.constant(entries.astype(np.uint64).astype(dtype.numpy)), b.cast(places, INT32))
 
 
-@delicate
 @rule("BitShift(x, amount, direction=direction)")
 def shift_as_product(op: Op, x: Value, amount: Value, direction: str, b: Builder) -> Value:
     """Multiply by a power of two, or divide by one and round down."""
@@ -121,13 +118,13 @@ def _fields(dtype: DType) -> tuple[int, int]:
     return unit, (1 << dtype.bits - 2) // unit - 1
 
 
-@delicate
 @rule("BitCast(x)")
 def float_from_fields(op: Op, x: Value, b: Builder) -> Value | None:
     """Sign times mantissa times a power of two from a table."""
     dtype = op.output.dtype
     if not x.dtype.is_integer or dtype not in (FLOAT16, FLOAT, DOUBLE):
         return None
+    require(b.precision(dtype) is dtype, f"the target does not compute in {dtype}")
     (unit, bias), word = _fields(dtype), b.cast(b.cast(x, DType.parse(f"int{dtype.bits}")), INT64)
     negative = _is_negative(b, word)
     size = b.sub(word, b.mul(negative, -(1 << dtype.bits - 1)))
@@ -140,7 +137,6 @@ def float_from_fields(op: Op, x: Value, b: Builder) -> Value | None:
     return b.mul(found, b.sub(1, b.mul(b.cast(negative, dtype), 2)))
 
 
-@delicate
 @rule("BitCast(x)")
 def fields_of_float(op: Op, x: Value, b: Builder) -> Value | None:
     """Find the exponent by comparisons. The bits of a NaN cannot be read by arithmetic."""

@@ -96,7 +96,7 @@ def retypable_variables(op: Op) -> dict[str, DType]:
     }
 
 
-def _retype(op: Op, b: Builder, narrow: bool) -> Sequence[Value | None] | None:
+def _retype(op: Op, b: Builder, last_resort: bool) -> Sequence[Value | None] | None:
     handler = b.handler
     if handler is None:
         return None
@@ -109,12 +109,13 @@ def _retype(op: Op, b: Builder, narrow: bool) -> Sequence[Value | None] | None:
         options = [each for each in destinations(b.run, source) if takes(handler, op, variable, each)]
         if source.is_float and not refused:  # the neighbours keep this type, so the Casts would stay
             options = [each for each in options if _routes(b.run, source, each)]
-        if not options and not handler.supported_dtypes(op.code, op.kind.operand(0).role):
+        lacked = not handler.supported_dtypes(op.code, op.kind.operand(0).role)
+        if not options and lacked and (last_resort or not (source.is_float and source.bits < 32)):
             wide = source.is_integer and handler.is_dtype_supported("Add", "A", DOUBLE)
             options = [each for each in (b.real, *[DOUBLE] * wide) if each is not source]
             options *= not is_index(op, variable)  # in a float, rules can take the op apart
-        if narrow and source is DOUBLE and FLOAT in options:
-            b.rounds()
+        if last_resort and source is DOUBLE and FLOAT in options:
+            b.narrows()
             if huge := next(
                 (v for v in op.operands if v.tensor and v.dtype is DOUBLE and _overflows(v.tensor)), None
             ):
@@ -123,9 +124,7 @@ def _retype(op: Op, b: Builder, narrow: bool) -> Sequence[Value | None] | None:
             chosen[variable] = FLOAT
         elif dtype := _first_proved(op, variable, options, b):
             chosen[variable] = dtype
-    if not chosen or (narrow and DOUBLE not in wrong.values()):
-        return None
-    return retyped(op, b, chosen)
+    return retyped(op, b, chosen) if chosen else None
 
 
 def _overflows(tensor: Tensor) -> bool:
@@ -152,16 +151,23 @@ def _first_proved(op: Op, variable: str, options: list[DType], b: Builder) -> DT
 @rule(mends=(Cause.DTYPE, Cause.OP), within=1)
 def change_dtype(op: Op, b: Builder) -> Sequence[Value | None] | None:
     """Do the op in a legal type that is proved to hold its values."""
-    return _retype(op, b, narrow=False)
+    return _retype(op, b, last_resort=False)
 
 
 @rule(mends=(Cause.DTYPE, Cause.OP), last_resort=2, within=4)
 def narrow_double(op: Op, b: Builder) -> Sequence[Value | None] | None:
     """As a last resort, compute the model's own float64 in float32."""
-    narrowed = _retype(op, b, narrow=True)
+    narrowed = _retype(op, b, last_resort=True) if DOUBLE in retypable_variables(op).values() else None
     if narrowed and op.origin and op.origin.node in _nodes_without_double(b.run):
         raise Declined("a lowering chose float64 here because float32 would round")
     return narrowed
+
+
+@rule(mends=(Cause.DTYPE, Cause.OP), last_resort=2, within=1)
+def widen_half(op: Op, b: Builder) -> Sequence[Value | None] | None:
+    """As a last resort, take an op on half precision apart in float32."""
+    halves = any(each.is_float and each.bits < 32 for each in retypable_variables(op).values())
+    return _retype(op, b, last_resort=True) if halves else None
 
 
 def _nodes_without_double(run: Run) -> frozenset[str]:

@@ -17,6 +17,7 @@ from . import (
     extremes,
     features,
     functions,
+    half_range,
     indexing,
     integer_products,
     logic,
@@ -69,6 +70,12 @@ QUANTIZED_PATTERNS = (
     RuleSet(integer_products.integer_product_read_as_float),
 )
 RESTATING = RuleSet(versions.change_opset)
+# A whole norm goes before its root, and that before its epsilon.
+IN_RANGE = (
+    RuleSet(half_range.rms_norm_in_range),
+    RuleSet(half_range.root_of_squares_in_range, half_range.count_in_integers),
+    RuleSet(half_range.factor_in_steps, half_range.epsilon_stays_positive),
+)
 
 _TRIVIAL = RuleSet(identities.identity, identities.dropout_at_inference, identities.cast_like_as_cast)
 _FAMILIES = RuleSet(
@@ -91,5 +98,11 @@ DECOMPOSITIONS = _without(
 )
 MENDING = _without(RuleSet(casts), LEFTOVER_CASTS) + DECOMPOSITIONS + _LAYOUT + RuleSet(control, spellings)
 ALL_RULES = (
-    RuleSet(*QUANTIZED_PATTERNS) + SIMPLIFY + FUSE + MENDING + LEFTOVER_CASTS + _ON_REQUEST + RESTATING
+    RuleSet(*QUANTIZED_PATTERNS, *IN_RANGE)
+    + SIMPLIFY
+    + FUSE
+    + MENDING
+    + LEFTOVER_CASTS
+    + _ON_REQUEST
+    + RESTATING
 )

@@ -5,14 +5,15 @@ from __future__ import annotations
 import math
 
 from onnxlower.backend import Cause
-from onnxlower.ir import DOUBLE, FLOAT, Op, Value, require
+from onnxlower.ir import Op, Value
 
 from ..engine import Builder, rule
-from .facts import LACKED, delicate
+from .facts import LACKED
 from .powers import odd_polynomial, series
-from .precision import note_narrowing
+from .precision import is_half, note_narrowing, require_full
 
 _PI_IN_PARTS = (3.140625, 0.0009675025939941406, 1.509957990978376e-07)
+_STEEP = 1e7  # beyond it, atan hardly changes
 # atan(x) = x P(x^2) to within 2e-7 on [-1, 1].
 _ATAN_COEFFICIENTS = (
     0.999999415, -0.333302194, 0.19951074, -0.139330271, 0.0970878901, -0.0568726209, 0.0225606759, -0.00425559349,
@@ -23,11 +24,12 @@ _ATAN_COEFFICIENTS = (
 def arctangent_as_polynomial(op: Op, x: Value, b: Builder) -> Value:
     """A fit that is as good as float32, after halving the angle has brought x into [-1, 1]."""
     note_narrowing(op, b)
-    limit = min(
-        1e7, math.sqrt(x.dtype.bounds[1]) - 1
-    )  # beyond it the result hardly changes, and x^2 overflows
-    x = b.op("Clip", x, min=-limit, max=limit)
-    half = b.div(x, b.add(b.op("Sqrt", b.add(b.mul(x, x), 1)), 1))
+    if is_half(b, x):  # x^2 would overflow, so the triangle is shrunk until no side is above 1
+        rise, run = b.op("Clip", x, min=-1, max=1), b.op("Reciprocal", b.op("Max", b.op("Abs", x), 1))
+        half = b.div(rise, b.add(b.op("Sqrt", b.add(b.mul(rise, rise), b.mul(run, run))), run))
+    else:
+        x = b.op("Clip", x, min=-_STEEP, max=_STEEP)
+        half = b.div(x, b.add(b.op("Sqrt", b.add(b.mul(x, x), 1)), 1))
     return odd_polynomial(b, half, [2 * each for each in _ATAN_COEFFICIENTS])
 
 
@@ -70,11 +72,10 @@ def sine_from_cosine(x: Value, b: Builder) -> Value:
     return b.op("Where", b.op("Less", b.op("Abs", x), 1), _sine_series(b, step, 1), far)
 
 
-@delicate
 @rule("Sin(x)", mends=Cause.OP, rounds=True, within=4, last_resort=True)
 def sine_as_series(x: Value, b: Builder) -> Value:
     """Take off whole half turns, with pi in short parts whose multiples are exact, and sum the series."""
-    require(x.dtype in (FLOAT, DOUBLE), "the series is for float32 and float64")
+    require_full(b, x)
     turns = b.op("Floor", b.add(b.mul(x, 1 / math.pi), 0.5))
     for part in _PI_IN_PARTS:
         x = b.sub(x, b.mul(turns, part))

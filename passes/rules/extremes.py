@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import math
-from functools import reduce
+from collections.abc import Callable
+from functools import partial, reduce
 
 import numpy as np
 
 from onnxlower.backend import Cause
-from onnxlower.ir import BOOL, DOUBLE, FLOAT, Op, Range, Value, parameter_operand, product, require
+from onnxlower.ir import BOOL, DOUBLE, Op, Range, Value, parameter_operand, product, require
 
 from ..engine import Builder, rule
-from .facts import LACKED, delicate, proved
-from .precision import smallest_normal
+from .facts import LACKED, proved
+from .precision import is_half, largest, require_full, smallest_normal
 
 OPPOSITE = {"Max": "Min", "Min": "Max"}
 
@@ -130,34 +131,43 @@ def clip_as_extremes(op: Op, x: Value, b: Builder) -> Value:
     return result
 
 
-def _magnified(b: Builder, x: Value) -> Value:
-    """So much larger that even the least positive float passes 1."""
+def _magnified(b: Builder, x: Value, between: Callable[[Value], Value]) -> Value:
+    """So much larger that even the least positive float passes 1.
+
+    In half precision, an op that keeps the sign stands between the factors, or a compiler would merge them.
+    """
     require(x.dtype.is_float, "an integer would wrap around")
-    factor = 2.0 ** math.ceil(-math.log2(smallest_normal(x.dtype) * x.dtype.epsilon) / 2)
-    return b.mul(b.mul(x, factor), factor)
+    require(x.dtype is not DOUBLE or not is_half(b, x), "it would take too many factors")
+    exponent = -math.log2(smallest_normal(x.dtype) * x.dtype.epsilon)
+    count = math.ceil(exponent / math.floor(math.log2(largest(b, x))))
+    factor = 2.0 ** math.ceil(exponent / count)
+    for _ in range(count - 1):
+        x = between(b.mul(x, factor)) if is_half(b, x) else b.mul(x, factor)
+    return b.mul(x, factor)
 
 
-@delicate
 @rule("Sign(x)", mends=LACKED)
 def sign_by_saturating(x: Value, b: Builder) -> Value:
     """Magnify, and clip to [-1, 1]."""
-    large = x if b.range(x).integral else _magnified(b, x)
+    large = x if b.range(x).integral else _magnified(b, x, partial(b.op, "Clip", min=-1, max=1))
     return b.without_negative_zero(b.op("Clip", large, min=max(-1, x.dtype.bounds[0]), max=1))
 
 
-@delicate
 @rule("Sign(x)", mends=Cause.OP, last_resort=True)
 def sign_from_ramps(x: Value, b: Builder) -> Value:
     """relu(1 - relu(x)) is 0 for a large x, and 1 for one that is not positive."""
-    large = _magnified(b, x)
-    return b.sub(*(b.op("Relu", b.sub(1, b.op("Relu", each))) for each in (b.op("Neg", large), large)))
+    ramp = partial(b.op, "Relu")
+    if is_half(b, x):
+        sides = [_magnified(b, each, ramp) for each in (b.op("Neg", x), x)]
+    else:
+        sides = [b.op("Neg", large := _magnified(b, x, ramp)), large]
+    return b.sub(*(ramp(b.sub(1, ramp(each))) for each in sides))
 
 
-@delicate
 @rule("Sign(x)", mends=Cause.OP, last_resort=True)
 def sign_as_quotient(x: Value, b: Builder) -> Value:
     """x / (|x| + tiny), twice. The second time, tiny is lost in the sum."""
-    require(x.dtype in (FLOAT, DOUBLE), "its type has too few exponents")
+    require_full(b, x)
     b.require_finite(x)
     for _ in range(2):
         quotient = b.div(x, b.add(b.op("Abs", x), smallest_normal(x.dtype)))

@@ -6,9 +6,9 @@ import math
 from typing import Any
 
 from onnxlower.backend import Cause
-from onnxlower.ir import INT32, DType, Operand, Range, Value, intervals
+from onnxlower.ir import INT32, INT64, DType, Operand, Range, Value, intervals, require
 
-from ..engine import Builder, Rule
+from ..engine import Builder
 
 # For the rules that connect the core: an op is made from its kin only where the target lacks it.
 LACKED = (Cause.OP, Cause.DTYPE)
@@ -24,8 +24,21 @@ def proved(b: Builder, value: Value, found: Range) -> Value:
 
 
 def counted(b: Builder, value: Value, low: float, high: float) -> Value:
-    """The rule vouches that these are whole numbers from `low` to `high`."""
-    return proved(b, value, intervals.whole(low, high))
+    """The rule vouches that these are whole numbers from `low` to `high`. Declines if their type rounds those."""
+    found, real = intervals.whole(low, high), b.precision(value)
+    require(not real.is_float or found.fits(real), f"{real} does not hold every whole number in {found}")
+    return proved(b, value, found)
+
+
+def counter(b: Builder, largest: int) -> DType:
+    """A type that holds the whole numbers up to `largest`."""
+    return (
+        b.real
+        if largest <= b.precision(b.real).exact_bounds[1]
+        else INT32
+        if largest <= INT32.bounds[1]
+        else INT64
+    )
 
 
 def without_nan(b: Builder, x: Value, instead: float) -> Value:
@@ -39,7 +52,7 @@ def without_nan(b: Builder, x: Value, instead: float) -> Value:
 def as_position(b: Builder, whole: Value, low: int, high: int) -> Value:
     """Whole floats as integers within bounds. Even a NaN gives one, since it is to be an index."""
     inside = without_nan(b, b.op("Clip", whole, min=low, max=high), low)
-    return b.cast(counted(b, inside, low, high), INT32)
+    return b.cast(proved(b, inside, intervals.whole(low, high)), INT32)
 
 
 def flag(b: Builder, code: str, x: Operand, y: Operand, dtype: DType) -> Value:
@@ -56,15 +69,6 @@ def objects_to(b: Builder, *attributes: str) -> bool:
     """Whether the target may have refused the op for one of these. A handler need not say for which."""
     vague = [each for each in b.refusals if each.cause is Cause.FORM and not each.attribute and not each.role]
     return not b.refusals or bool(vague) or any(each.attribute in attributes for each in b.refusals)
-
-
-# The rules whose ops count, or rely on the width of their type. Conversion to float16 leaves those ops alone.
-DELICATE: set[str] = set()
-
-
-def delicate(each: Rule) -> Rule:
-    DELICATE.add(each.name)
-    return each
 
 
 def not_negative(b: Builder, value: Value) -> Value:

@@ -28,7 +28,7 @@ from onnxlower.ir import (
 
 from ..engine import Builder, rule
 from . import bounded
-from .facts import delicate, flag
+from .facts import counter, flag
 from .retyping import truncated
 from .tables import gathered, require_room, require_table, with_axis
 
@@ -105,7 +105,7 @@ def one_hot_encoder_as_comparison(op: Op, x: Value, b: Builder) -> Value:
     keys = np.array(op.attr("cats_int64s", ()), np.int64)
     require(_numbers(x) and len(set(keys)) == len(keys) > 0, "it has no categories, or one twice")
     require(
-        not x.dtype.is_float or np.abs(keys).max() < x.dtype.exact_bounds[1],
+        not x.dtype.is_float or np.abs(keys).max() < b.precision(x).exact_bounds[1],
         "a category is too large for a float",
     )
     return b.cast(_matches(b, truncated(b, x) if x.dtype.is_float else b.cast(x, INT64), keys), FLOAT)
@@ -138,7 +138,6 @@ def listed(op: Op, *names: str) -> Array:
     )
 
 
-@delicate
 @rule("ai.onnx.ml.LabelEncoder(x)", mends=Cause, ignores="default_string")
 def label_encoder_as_lookup(op: Op, x: Value, b: Builder) -> Value:
     """Find the key by comparing, and gather its value."""
@@ -158,7 +157,7 @@ def label_encoder_as_lookup(op: Op, x: Value, b: Builder) -> Value:
     )
     found = b.reduce(
         "ReduceMax",
-        b.mul(b.cast(_matches(b, x, keys), FLOAT), bounded.arange(len(keys)) + 1),
+        b.mul(b.cast(_matches(b, x, keys), counter(b, len(keys))), bounded.arange(len(keys)) + 1),
         [-1],
         keep=False,
     )

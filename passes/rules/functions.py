@@ -99,7 +99,7 @@ def expand_call(op: Op, b: Builder) -> Results:
 @rule(Trait.SOUND_BODY, mends=Cause, last_resort=True, rounds=True, within=8)
 def expand_function(op: Op, b: Builder) -> Results:
     """Replace an op by the standard's body for it, where that is known to be as accurate as the op."""
-    halves = [value for value in op.operands if op.has(Trait.CONTRACTS) and is_half(value)]
+    halves = [value for value in op.operands if op.has(Trait.CONTRACTS) and is_half(b, value)]
     wide = {value: widened(b, value) for value in halves}  # the body would store sums that the op never does
     if all(new is old for old, new in wide.items()):
         return inlined(op, b)

@@ -30,7 +30,7 @@ from onnxlower.ir import (
 
 from ..engine import Builder, rule
 from . import bounded
-from .facts import BUT_LAYOUT, counted, delicate, flag
+from .facts import BUT_LAYOUT, counted, flag
 from .layout.placement import around
 from .tables import MAX_TABLE, along, gathered, moved, require_room, require_table, with_axis
 
@@ -57,8 +57,8 @@ def _arithmetic_dtype(b: Builder, index: DType, largest: int) -> DType:
     """The index type itself, unless the target computes only in floats."""
     if b.handler is None or b.handler.is_dtype_supported("Add", "A", index):
         return index
-    if largest > b.real.exact_bounds[1]:
-        raise Declined(f"its positions reach {largest}, beyond the whole numbers of {b.real}")
+    if largest > (real := b.precision(b.real)).exact_bounds[1]:
+        raise Declined(f"its positions reach {largest}, beyond the whole numbers of {real}")
     return b.real
 
 
@@ -289,7 +289,6 @@ def _bisected(b: Builder, data: Value, places: Value) -> Value:
     return data
 
 
-@delicate
 @rule("(Gather | GatherElements)(data, indices)", mends=BUT_LAYOUT, last_resort=True)
 def gather_by_bisection(op: Op, data: Value, indices: Value, b: Builder) -> Value:
     """Choose the half that each index is in, again and again."""

@@ -12,7 +12,7 @@ from onnxlower.ir import FLOAT, INT32, DType, NeedsOpset, Op, Value, product, qu
 
 from ..engine import Builder, rule
 from .convolutions import patches_of, weighed
-from .facts import counted, delicate
+from .facts import counted
 from .quantization import as_steps
 from .simplify.identities import uniform
 from .tables import MAX_BRANCHES
@@ -48,7 +48,9 @@ def centred(b: Builder, op: Op, dtype: DType) -> list[Value]:
 def _stays_exact(b: Builder, op: Op, sides: Sequence[Value]) -> bool:
     assert op.definition.terms is not None
     (terms,) = static([op.definition.terms(op)])
-    return terms * math.prod(b.range(each).magnitude for each in sides) <= sides[0].dtype.exact_bounds[1]
+    return (
+        terms * math.prod(b.range(each).magnitude for each in sides) <= b.precision(sides[0]).exact_bounds[1]
+    )
 
 
 @rule("MatMulInteger")
@@ -57,14 +59,13 @@ def integer_matmul_widened(op: Op, b: Builder) -> Value:
     return b.op("MatMul", *centred(b, op, INT32))
 
 
-@delicate
 @rule("MatMulInteger", "ConvInteger", mends=Cause)
 def integer_product_in_float(op: Op, b: Builder) -> Value:
     """In floats, where no sum can be too large for them to count."""
     sides = centred(b, op, b.real)
-    require(_stays_exact(b, op, sides), f"its sums may be too large to be exact in {b.real}")
+    require(_stays_exact(b, op, sides), f"its sums may be too large to be exact in {b.precision(b.real)}")
     total = b.op(op.code.removesuffix("Integer"), *sides, **op.attrs)
-    return b.cast(counted(b, total, *b.real.exact_bounds), INT32)
+    return b.cast(counted(b, total, *b.precision(b.real).exact_bounds), INT32)
 
 
 @rule("ConvInteger(x, ...)", mends=Cause, last_resort=True)
@@ -85,7 +86,8 @@ def whole_product_in_halves(op: Op, left: Value, right: Value, b: Builder) -> Va
         return None
     (depth,), largest = static(left.shape[-1:]), math.prod(b.range(each).magnitude for each in (left, right))
     require(
-        depth > 1 and depth * largest <= MAX_BRANCHES * b.real.exact_bounds[1], "its integers are too large"
+        depth > 1 and depth * largest <= MAX_BRANCHES * b.precision(b.real).exact_bounds[1],
+        "its integers are too large",
     )
     spans = ((0, depth // 2), (depth // 2, depth))
     return b.add(*(b.op("MatMul", b.slice(left, -1, *span), b.slice(right, -2, *span)) for span in spans))
@@ -132,7 +134,6 @@ def quantized_product_as_group(op: Op, b: Builder) -> Value | None:
     )
 
 
-@delicate
 @rule("QLinearConv", "QLinearMatMul", mends=Cause, rounds=True, within=1, last_resort=True)
 def quantized_product_as_integers(op: Op, b: Builder) -> Value:
     """Sum in integers, and round once to the result's steps."""
@@ -145,6 +146,7 @@ def quantized_product_as_integers(op: Op, b: Builder) -> Value:
         lined_up(b, b.cast(each, FLOAT), total, axis)
         for each, axis in ((x_scale, first), (scale, last), (y_scale, first), (y_zero, first))
     )
+    require(b.range(total).magnitude <= b.precision(FLOAT).bounds[1], "its sums may overflow half precision")
     level = b.op("Round", b.mul(b.cast(total, FLOAT), b.div(b.mul(x_scale, scale), y_scale)))
     return as_steps(b, b.add(level, y_zero), op.output)
 
@@ -190,7 +192,6 @@ def scaled_integer_product(op: Op, inner: Op, first: Value, second: Value, b: Bu
     return b.mul(_shrunk(b, inner), b.mul(first, b.mul(second, SHRINKAGE)))
 
 
-@delicate
 @rule(_INTEGER_PRODUCT, rounds=True, within=4)
 def integer_product_read_as_float(op: Op, inner: Op, b: Builder) -> Value | None:
     """A product of integers that is only read as a float can be summed in floats."""

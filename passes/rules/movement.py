@@ -31,7 +31,7 @@ from onnxlower.ir import (
 
 from ..engine import Builder, rule
 from . import bounded
-from .facts import LACKED, counted, delicate, objects_to
+from .facts import LACKED, counted, objects_to
 from .layout.placement import around
 from .layout.views import View, refine
 from .tables import MAX_TABLE, along, gathered, index_table, require_table
@@ -341,7 +341,6 @@ def transpose_as_gather(op: Op, b: Builder) -> Value:
     return b.reshape(gathered(b, rows, table.reshape(-1), 1), op.output.shape)
 
 
-@delicate
 @rule("ReverseSequence(x, lengths, time_axis=time, batch_axis=batch)", mends=Cause)
 def reversal_as_gather(x: Value, lengths: Value, time: int, batch: int, b: Builder) -> Value:
     """Within its length, step t reads step length - 1 - t."""

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 
@@ -24,9 +26,10 @@ from onnxlower.ir import (
 
 from ..engine import Builder, rule
 from . import bounded
-from .facts import BUT_LAYOUT, counted, delicate, flag, not_negative, objects_to
+from .facts import BUT_LAYOUT, counted, counter, flag, not_negative, objects_to
 from .indexing import valid_positions
-from .precision import wide_enough
+from .precision import is_half, may_overflow, smallest_normal, widened
+from .scaling import norm
 from .scatters import scattered
 from .tables import along, gathered, require_table
 from .windows import geometry, merged_positions, patches, sources_of, taps_of, with_padding
@@ -73,8 +76,7 @@ def global_average_as_reduction(x: Value, b: Builder) -> Value:
 @rule("GlobalLpPool(x, p=p)", mends=_NOT_FOR_LAYOUT, rounds=True, within=4)
 def global_norm_as_reduction(x: Value, p: int, b: Builder) -> Value:
     """The p-th root of the sum of |x|^p over the spatial axes."""
-    powers = b.op("Pow", b.op("Abs", wide_enough(b, x, p, product(x.shape[2:]))), p)
-    return b.cast(b.op("Pow", b.reduce("ReduceSum", powers, range(2, x.rank)), 1 / p), x.dtype)
+    return norm(b, x, range(2, x.rank), p)
 
 
 def _lowest(x: Value) -> float:
@@ -120,7 +122,20 @@ def _counts(op: Op, with_pads: bool) -> Array:
 def _as_mean_of(b: Builder, op: Op, mean: Value, divisors: Array | int) -> Value:
     """The op's own mean, from one that was taken with other divisors."""
     factors = divisors / _counts(op, bool(op.attr("count_include_pad")))
-    return mean if (factors == 1).all() else b.mul(mean, factors)
+    if (factors == 1).all():
+        return mean
+    if _sums_first(b, op):
+        b.require_undecided()
+    return b.mul(mean, factors)
+
+
+def _sums_first(b: Builder, op: Op) -> bool:
+    """Before a decision, a mean is a sum over a count, which is exact on whole numbers."""
+    return b.decides and not may_overflow(b, op.input, math.prod(op.attr("kernel_shape")))
+
+
+def _over_counts(b: Builder, op: Op, sums: Value) -> Value:
+    return b.div(sums, _counts(op, bool(op.attr("count_include_pad"))))
 
 
 @rule("MaxPool(x, ceil_mode=1)", mends=Cause.FORM, ignores="storage_order")
@@ -197,7 +212,6 @@ def max_pool_as_reduction(op: Op, b: Builder) -> Value | None:
     return x
 
 
-@delicate
 @rule("MaxPool(x)", mends=Cause)
 def max_pool_positions(op: Op, x: Value, b: Builder) -> list[Value] | None:
     """The first position in each window at which its maximum is reached."""
@@ -209,7 +223,7 @@ def max_pool_positions(op: Op, x: Value, b: Builder) -> list[Value] | None:
         instead = np.where(bounded.arange(static(columns.shape)[2]), -math.inf, math.inf)[:, None]
         keys = b.op("Where", b.op("Equal", columns, columns), columns, instead)
     best, last, first = b.reduce("ReduceMax", keys, [2]), math.prod(space) - 1, b.slice(columns, 2, 0, 1)
-    hit = flag(b, "Equal", keys, best, b.real if last <= b.real.exact_bounds[1] else INT64)
+    hit = flag(b, "Equal", keys, best, counter(b, last))
     best = best if keys is columns else b.op("Where", b.op("Equal", first, first), best, first)
     from_the_end = b.reduce("ReduceMax", b.mul(hit, last - merged_positions(tables, space)), [2], keep=False)
     places = b.cast(b.sub(last, from_the_end), INT64)
@@ -231,7 +245,6 @@ def _covering_windows(pool: Op) -> list[Array]:
     return tables
 
 
-@delicate
 @rule("MaxUnpool(x, places, ...)", mends=Cause, ignores="kernel_shape strides pads output_shape")
 def unpool_by_comparing(op: Op, x: Value, places: Value, b: Builder) -> Value:
     """A scatter into zeros. If a MaxPool found the positions, each pixel has to ask only the windows that cover it."""
@@ -259,24 +272,36 @@ def average_pool_as_conv(op: Op, x: Value, b: Builder) -> Value:
     found, (channels,) = _covered(op), static(x.shape[1:2])
     require_table(channels * (taps := math.prod(found.kernel)), "weights")
     settings = {"strides": found.strides, "dilations": found.dilations, "pads": found.pads}
-    mean = b.op("Conv", x, bounded.full((channels, 1, *found.kernel), 1 / taps), group=channels, **settings)
+    require(
+        1 / taps >= smallest_normal(b.precision(x)), f"{b.precision(x)} does not hold the share of one tap"
+    )
+    exact = _sums_first(b, op)
+    weights = bounded.full((channels, 1, *found.kernel), 1 if exact else 1 / taps)
+    made = b.op("Conv", x, weights, group=channels, **settings)
     for axis, size in enumerate(static(op.output.shape[2:]), 2):
-        mean = b.slice(mean, axis, 0, size)
-    return _as_mean_of(b, op, mean, taps)
+        made = b.slice(made, axis, 0, size)
+    return _over_counts(b, op, made) if exact else _as_mean_of(b, op, made, taps)
 
 
-def _window_means(b: Builder, op: Op, x: Value) -> Value:
-    """Over all taps, with zeros in the padding."""
+def _over_windows(b: Builder, op: Op, x: Value, reduced: Callable[[Value, list[int]], Value]) -> Value:
+    """Reduce the taps one axis at a time, with zeros in the padding."""
     found = _covered(op)
     x, unpadded = with_padding(b, x, found.pads), found._replace(before=(0,) * len(found.kernel))
     for axis, table in enumerate(taps_of(unpadded, static(op.output.shape[2:])), 2):
-        x = b.reduce("ReduceMean", gathered(b, x, table, axis), [axis], keep=False)
+        taps = gathered(b, x, table, axis)
+        x = b.reshape(reduced(taps, [axis]), (*taps.shape[:axis], *taps.shape[axis + 1 :]))
     return x
+
+
+def _window_means(b: Builder, op: Op, x: Value) -> Value:
+    return _over_windows(b, op, x, partial(b.reduce, "ReduceMean", keep=False))
 
 
 @rule("AveragePool(x)", mends=BUT_LAYOUT, rounds=True, within=4)
 def average_pool_as_reduction(op: Op, x: Value, b: Builder) -> Value:
     """Gather the taps of each window and take their mean, one axis at a time."""
+    if _sums_first(b, op):
+        return _over_counts(b, op, _over_windows(b, op, x, partial(b.reduce, "ReduceSum", keep=False)))
     return _as_mean_of(b, op, _window_means(b, op, x), math.prod(op.attr("kernel_shape")))
 
 
@@ -284,7 +309,10 @@ def average_pool_as_reduction(op: Op, x: Value, b: Builder) -> Value:
 def lp_pool_as_average(op: Op, x: Value, p: int, b: Builder) -> Value:
     """The p-th root of the window's size times its mean of |x|^p."""
     found = _covered(op)
-    powers = b.op("Pow", b.op("Abs", wide_enough(b, x, p, taps := math.prod(found.kernel))), p)
+    taps = math.prod(found.kernel)
+    if is_half(b, wide := widened(b, x)):  # the norm of the norms of the rows
+        return _over_windows(b, op, x, partial(norm, b, p=p))
+    powers = b.op("Pow", b.op("Abs", wide), p)
     if op.attr("ceil_mode") or found.reach != found.kernel:
         mean = _window_means(b, op, powers)
     else:

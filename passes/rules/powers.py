@@ -8,11 +8,11 @@ from functools import reduce
 from typing import Any
 
 from onnxlower.backend import Cause
-from onnxlower.ir import DOUBLE, FLOAT, INT32, NO_SIGNED_ZEROS, Declined, DType, Op, Value, require
+from onnxlower.ir import DOUBLE, FLOAT, INT32, NO_SIGNED_ZEROS, Declined, DType, Op, Trait, Value, require
 
 from ..engine import Builder, rule
-from .facts import DELICATE, LACKED, choice, delicate
-from .precision import is_half, smallest_normal
+from .facts import LACKED, choice
+from .precision import require_full, smallest_normal
 
 _MAX_SQUARED_EXPONENT = 16
 
@@ -42,28 +42,54 @@ def reciprocal_as_division(x: Value, b: Builder) -> Value:
     return b.div(1, x)
 
 
-def _has_to_round_correctly(b: Builder, x: Value) -> bool:
-    """A quotient that a quantizer rounds to a step is worth float64, if the target has that."""
-    decides = b.root and b.root.origin and not DELICATE.isdisjoint(b.root.origin.rules)
-    return bool(
-        decides and x.dtype is FLOAT and b.handler and b.handler.is_dtype_supported("Mul", "A", DOUBLE)
-    )
+def _wider(b: Builder, x: Value) -> DType | None:
+    """A type with twice the digits, if the target really computes in one."""
+    wide = FLOAT if x.dtype.bits < 32 else DOUBLE
+    usable = x.dtype is not DOUBLE and b.precision(wide) is wide
+    return wide if usable and (b.handler is None or b.handler.is_dtype_supported("Mul", "A", wide)) else None
+
+
+@rule("Div", "Reciprocal", "Sqrt", "Pow", "ReduceSum", mends=Cause.OP, last_resort=True, within=1)
+def decisive_in_wider_type(op: Op, b: Builder) -> Value | None:
+    """Before a decision, an approximation with twice the digits rounds back to the exact result."""
+    if not b.decides:
+        return None
+    wide = _wider(b, op.output)
+    require(wide is not None, "the target has no wider type")
+    assert wide is not None
+    if not op.has(Trait.CORRECTLY_ROUNDED):
+        b.rounds()
+    operands = (b.cast(each, wide) if each and each.dtype.is_float else each for each in op.inputs)
+    return b.cast(b.like(op, *operands)[0], op.output.dtype)
 
 
 @rule("Div(x, y)", rounds=True, within=4, mends=Cause.OP)
 def division_as_product(x: Value, y: Value, b: Builder) -> Value:
     """x / y = x (1 / y). A y so small that its reciprocal would overflow is scaled up first."""
-    require(
-        not (b.range(x).integral and b.range(y).integral),
-        "a whole quotient could come out just below itself, and then be truncated",
-    )
-    if _has_to_round_correctly(b, x):
-        return b.cast(b.mul(b.cast(x, DOUBLE), b.op("Reciprocal", b.cast(y, DOUBLE))), x.dtype)
-    tiny, found = smallest_normal(x.dtype), b.range(y)
+    # A quantizer's step is worth a wider type, where the target has one.
+    if b.space.node and b.space.node.op.has(Trait.QUANTIZES) and (wide := _wider(b, x)):
+        return b.cast(b.mul(b.cast(x, wide), b.op("Reciprocal", b.cast(y, wide))), x.dtype)
+    return _near_quotient(b, x, y)
+
+
+def _near_quotient(b: Builder, x: Value, y: Value) -> Value:
+    require(x.dtype.is_float, "an integer has no reciprocal")
+    real, found = b.precision(x), b.range(y)
+    tiny = smallest_normal(real)
     if found.integral or found.low >= tiny or found.high <= -tiny:
         return b.mul(x, b.op("Reciprocal", y))
-    scale = b.op("Clip", b.op("Abs", b.mul(b.op("Reciprocal", y), tiny)), min=1, max=1 / x.dtype.epsilon)
+    scale = b.op("Clip", b.op("Abs", b.mul(b.op("Reciprocal", y), tiny)), min=1, max=1 / real.epsilon)
     return b.mul(b.mul(x, b.op("Reciprocal", b.mul(y, scale))), scale)
+
+
+@rule("Div(x, scalar(y))", mends=Cause.OP)
+def division_by_power_of_two(op: Op, x: Value, y: Value, b: Builder) -> Value | None:
+    """Its reciprocal is exact."""
+    if not x.dtype.is_float or abs(math.frexp(y.scalar)[0]) != 0.5:
+        return None
+    tiny = smallest_normal(b.precision(x))
+    require(tiny <= abs(y.scalar) <= 1 / tiny, "its reciprocal is out of range")
+    return b.reshape(b.mul(x, 1 / y.scalar), op.output.shape)
 
 
 @rule("Pow(x, 0.5)")
@@ -96,14 +122,25 @@ def exp_as_power(x: Value, b: Builder) -> Value:
     return b.op("Pow", b.constant(math.e, x.dtype), x)
 
 
-@rule("Div(x, y)", rounds=True, within=4, mends=Cause.OP)
+def _halves(b: Builder, x: Value) -> tuple[Value, Value]:
+    """Veltkamp's split, into two numbers whose products with such others are exact."""
+    spread = b.mul(x, 2 ** math.ceil((1 - math.log2(x.dtype.epsilon)) / 2) + 1)
+    high = b.sub(spread, b.sub(spread, x))
+    return high, b.sub(x, high)
+
+
+@rule("Div(x, y)", within=1, mends=Cause.OP, last_resort=True)
 def whole_division_as_product(x: Value, y: Value, b: Builder) -> Value | None:
-    """x (1 / y), but a whole quotient exactly, since it may be truncated next."""
-    if not (x.dtype.is_float and b.range(x).integral and b.range(y).integral):
+    """x (1 / y), corrected by its exact remainder. So a quotient that the type holds comes out exactly."""
+    if not x.dtype.is_float or not b.decides:
         return None
-    near = b.mul(x, b.op("Reciprocal", y))
-    whole = b.op("Round", near)
-    return b.op("Where", b.op("Equal", b.mul(whole, y), x), whole, near)
+    require_full(b, x)
+    b.narrows()
+    near = _near_quotient(b, x, y)
+    (high, low), (first, second) = _halves(b, near), _halves(b, y)
+    terms = b.mul(high, first), b.mul(high, second), b.mul(low, first), b.mul(low, second)
+    step = b.mul(reduce(b.sub, terms, x), b.op("Reciprocal", y))
+    return b.op("Where", b.op("Less", b.op("Abs", step), b.op("Abs", near)), b.add(near, step), near)
 
 
 @rule("Reciprocal(x)", mends=LACKED, rounds=True, within=1)
@@ -119,10 +156,10 @@ def root_as_power(x: Value, b: Builder) -> Value:
     return b.add(root, b.mul(b.op("Min", x, 0), 0)) if b.range(x).low == -math.inf else root
 
 
-@delicate
 @rule("Sqrt(x)", mends=LACKED, rounds=True, within=32, last_resort=True)
 def root_from_logarithm(x: Value, b: Builder) -> Value:
     """exp(log(x) / 2)."""
+    require_full(b, x)
     return b.op("Exp", b.mul(b.op("Log", x), 0.5))
 
 
@@ -170,13 +207,13 @@ def _has_sign_bit(b: Builder, x: Value) -> Value:
 
 
 # The error of the logarithm is magnified by its size, which is up to 88 in float32.
-@delicate
 @rule("Pow(x, y)", mends=LACKED, rounds=True, within=128, last_resort=True)
 def power_from_logarithm(x: Value, y: Value, b: Builder) -> Value | None:
     """exp(y log |x|), with the sign and the special cases that C gives it."""
     if not x.dtype.is_float or y.dtype is not x.dtype:
         return None
-    require(not is_half(x), "a logarithm in half precision has too few digits")
+    require_full(b, x)
+    b.require_undecided()
     base, exponent = b.range(x), b.range(y)
     # With a fraction in the exponent, the logarithm itself makes NaN of a negative base.
     fractional = isinstance(y.scalar, float) and y.scalar % 1 > 0 and base.low > -math.inf
@@ -201,18 +238,17 @@ def power_from_logarithm(x: Value, y: Value, b: Builder) -> Value | None:
     return b.op("Where", negative, b.op("Where", whole, power, math.nan), power)
 
 
-def _rungs(x: Value) -> list[int]:
+def _rungs(b: Builder, x: Value) -> list[int]:
     """Powers of two, from half of the type's greatest exponent down. Their sum passes its least exponent too."""
-    require(x.dtype in (FLOAT, DOUBLE), "the series is for float32 and float64")
+    require_full(b, x)
     top = round(math.log2(x.dtype.bounds[1])) // 2
     return [top, *(top >> step for step in range(top.bit_length()))]
 
 
-@delicate
 @rule("Exp(x)", mends=Cause.OP, rounds=True, within=8, last_resort=True)
 def exp_as_series(x: Value, b: Builder) -> Value:
     """Take 64, 32, 16 and so on off |x| as constant factors, and sum the series for what is left."""
-    rungs = _rungs(x)[1:]
+    rungs = _rungs(b, x)[1:]
     negative, rest = b.op("Less", x, 0), b.op("Min", b.op("Abs", x), sum(rungs))
     factors = []
     for rung in rungs:
@@ -228,7 +264,7 @@ def exp_as_series(x: Value, b: Builder) -> Value:
 def normalised(b: Builder, size: Value) -> tuple[Value, list[Value], Value]:
     """For a positive finite number: its mantissa in [1/2, 2), the factors that gave that, and their exponent."""
     factors, exponent = [], b.constant(0, size.dtype)
-    for rung in _rungs(size):
+    for rung in _rungs(b, size):
         small, moderate = b.op("Less", size, 2.0**-rung), b.op("Less", size, 2.0**rung)
         factors.append(b.op("Where", small, 2.0**rung, choice(b, moderate, 1, 2.0**-rung, size.dtype)))
         exponent = b.add(exponent, b.op("Where", small, -rung, choice(b, moderate, 0, rung, size.dtype)))
@@ -236,7 +272,6 @@ def normalised(b: Builder, size: Value) -> tuple[Value, list[Value], Value]:
     return size, factors, exponent
 
 
-@delicate
 @rule("Log(x)", mends=Cause.OP, rounds=True, within=4, last_resort=True)
 def log_as_series(x: Value, b: Builder) -> Value:
     """The exponent by comparisons, and 2 atanh((m - 1) / (m + 1)) for the mantissa."""
@@ -256,15 +291,13 @@ def _with_sign_of(b: Builder, x: Value, size: Value) -> Value:
     return b.op("Where", b.op("Less", x, 0), b.op("Neg", size), size) if found.low < 0 else size
 
 
-@delicate
 @rule("Reciprocal(x)", mends=Cause.OP, rounds=True, within=64, last_resort=True)
 def reciprocal_from_logarithm(x: Value, b: Builder) -> Value:
     """exp(-log |x|), with the sign of x."""
-    require(not is_half(x), "a logarithm in half precision has too few digits")
+    require_full(b, x)
     return _with_sign_of(b, x, b.op("Exp", b.op("Neg", b.op("Log", b.op("Abs", x)))))
 
 
-@delicate
 @rule("Reciprocal(x)", mends=Cause.OP, rounds=True, within=2, last_resort=True)
 def reciprocal_by_iteration(x: Value, b: Builder) -> Value:
     """Newton's r (2 - m r) on the mantissa. Each step squares an error that starts at a third."""

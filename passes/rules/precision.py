@@ -5,7 +5,7 @@ from __future__ import annotations
 import ml_dtypes
 import numpy as np
 
-from onnxlower.ir import DOUBLE, FLOAT, Declined, Dim, DType, Op, Value
+from onnxlower.ir import DOUBLE, FLOAT, Dim, DType, Op, Value, require
 
 from ..engine import Builder
 
@@ -26,24 +26,30 @@ def rounds_floats(op: Op, b: Builder) -> None:
         b.rounds()
 
 
-def is_half(value: Value) -> bool:
-    return value.dtype.is_float and value.dtype.bits < 32
+def is_half(b: Builder, value: Value) -> bool:
+    return value.dtype.is_float and b.precision(value).bits < 32
+
+
+def require_full(b: Builder, x: Value) -> None:
+    require(x.dtype.is_float and not is_half(b, x), "it needs the digits and exponents of float32")
+
+
+def largest(b: Builder, x: Value) -> float:
+    return b.precision(x).bounds[1]
 
 
 def widened(b: Builder, x: Value) -> Value:
     """Half precision as float32, in which runtimes take statistics, where the target can."""
-    mixed = b.handler is None or b.handler.mixed_precision
-    return b.cast(x, FLOAT) if is_half(x) and b.real is FLOAT and mixed else x
+    return b.cast(x, FLOAT) if is_half(b, x) and b.real is FLOAT and b.run.precision.widens else x
 
 
-def wide_enough(b: Builder, x: Value, power: float, count: Dim) -> Value:
-    """`x` in a type that holds a sum of `count` of its powers."""
-    wide = widened(b, x)
-    if is_half(wide) and not (
-        isinstance(count, int) and b.range(x).magnitude <= (x.dtype.bounds[1] / max(count, 1)) ** (1 / power)
-    ):
-        raise Declined(f"a sum over {x.name!r} may overflow {x.dtype}", b.range_hint(x))
-    return wide
+def may_overflow(b: Builder, x: Value, count: Dim, power: float = 1) -> bool:
+    """Whether half precision may not hold a sum of `count` powers of x."""
+    if not is_half(b, x):
+        return False
+    return not (
+        isinstance(count, int) and b.range(x).magnitude <= (largest(b, x) / max(count, 1)) ** (1 / power)
+    )
 
 
 def note_narrowing(op: Op, b: Builder) -> None:

@@ -13,6 +13,8 @@ from . import bounded
 from .facts import flag
 from .layout.placement import layout_of
 from .precision import rounds_floats, widened
+from .reductions import exactly_reduced
+from .scaling import scaled_product, times
 from .tables import MAX_BRANCHES, require_room, with_axis
 
 MAX_ELIMINATED_ROWS = 256
@@ -25,7 +27,7 @@ def _swapped(b: Builder, x: Value, swaps: int) -> Value:
 def _scaled(b: Builder, x: Value, factor: float) -> Value:
     if factor != 1 and not x.dtype.is_float:
         raise Declined("it scales integers by a float")
-    return x if factor == 1 else b.mul(x, factor)
+    return times(b, x, factor) if factor != 1 else x
 
 
 def _bias(op: Op) -> Value | None:
@@ -37,7 +39,7 @@ def _bias(op: Op) -> Value | None:
 def gemm_as_matmul(op: Op, b: Builder) -> Value:
     """alpha A' B' + beta C."""
     left, right = _swapped(b, op.input, op.attr("transA")), _swapped(b, op.operands[1], op.attr("transB"))
-    total = _scaled(b, b.op("MatMul", left, right), op.attr("alpha"))
+    total = scaled_product(b, partial(b.op, "MatMul"), left, right, op.attr("alpha"))
     return b.add(total, _scaled(b, bias, op.attr("beta"))) if (bias := _bias(op)) else total
 
 
@@ -119,14 +121,11 @@ def matmul_as_sum_of_products(op: Op, b: Builder) -> Value | None:
     if left.rank < 2 or right.rank < 2:
         return None
     require_room(product(op.output.shape), left.shape[-1])
-    if left.dtype.is_float:
-        b.rounds()
-    elif b.range(op.output)[:2] == left.dtype.bounds:  # a ReduceSum may saturate instead
-        raise Declined(f"its sums may wrap around in {left.dtype}", b.range_hint(op.output))
+    rounds_floats(op, b)
     terms = b.mul(
         b.reshape(left, (*left.shape, 1)), b.reshape(right, (*right.shape[:-2], 1, *right.shape[-2:]))
     )
-    return b.reduce("ReduceSum", terms, [-2], keep=False)
+    return exactly_reduced(b, "ReduceSum", terms, -2)
 
 
 @rule("MatMul", mends=(Cause.LAYOUT, Cause.OP))
@@ -155,7 +154,11 @@ def _diagonals(b: Builder, x: Value, labels: str) -> tuple[Value, str]:
 
 def _summed_out(b: Builder, x: Value, labels: str, needed: str) -> tuple[Value, str]:
     axes = [axis for axis, label in enumerate(labels) if label not in needed]
-    return b.reduce("ReduceSum", x, axes, keep=False), "".join(label for label in labels if label in needed)
+    if x.dtype.is_float:
+        x = b.reduce("ReduceSum", x, axes, keep=False)
+    else:
+        x = reduce(partial(exactly_reduced, b, "ReduceSum"), reversed(axes), x)
+    return x, "".join(label for label in labels if label in needed)
 
 
 def _contracted(b: Builder, left: Value, p: str, right: Value, q: str, needed: str) -> tuple[Value, str]:
@@ -285,7 +288,9 @@ def gemm_in_plain_form(op: Op, b: Builder) -> Value | None:
     if (left, right, inside) == (op.input, op.operands[1], bias) and plain:
         return None
     zero = [0] if b.opset < 11 else None
-    total = _scaled(b, b.op("Gemm", left, right, inside or zero, transB=int(wanted)), op.attr("alpha"))
+    total = scaled_product(
+        b, lambda x, y: b.op("Gemm", x, y, inside or zero, transB=int(wanted)), left, right, op.attr("alpha")
+    )
     return b.add(total, _scaled(b, bias, op.attr("beta"))) if bias and not inside else total
 
 

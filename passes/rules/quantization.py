@@ -27,7 +27,7 @@ from onnxlower.ir import (
 
 from ..engine import Builder, rule
 from . import bounded
-from .facts import counted, delicate, flag
+from .facts import counted, flag
 from .precision import is_half
 from .simplify.identities import uniform
 from .tables import gathered
@@ -56,7 +56,6 @@ def as_steps(b: Builder, level: Value, like: Value) -> Value:
     return b.cast(counted(b, b.op("Clip", level, min=low, max=high), low, high), like.dtype)
 
 
-@delicate
 @rule(
     "(QuantizeLinear | com.microsoft.QuantizeLinear)(x, scale, optional(zero))",
     last_resort=True,
@@ -67,8 +66,11 @@ def as_steps(b: Builder, level: Value, like: Value) -> Value:
 def quantize_as_arithmetic(op: Op, x: Value, scale: Value, zero: Value | None, b: Builder) -> Value:
     """clip(round(x / scale) + zero)."""
     steps, divisor = op.output.dtype, _per_element(op, b, scale)
-    require(steps.is_integer and divisor.dtype.holds(steps), f"{divisor.dtype} does not hold {steps}")
-    if is_half(divisor) or is_half(scale):
+    require(
+        steps.is_integer and b.precision(divisor).holds(steps),
+        f"{b.precision(divisor)} does not hold {steps}",
+    )
+    if min(divisor.dtype.bits, scale.dtype.bits) < 32:
         b.rounds()
     level = b.op("Round", b.div(b.cast(x, divisor.dtype), divisor))
     level = b.add(level, _per_element(op, b, zero)) if zero else level
@@ -85,8 +87,11 @@ def dequantize_as_arithmetic(op: Op, x: Value, scale: Value, zero: Value | None,
     """(x - zero) scale."""
     require(x.dtype.is_integer, "its operand is not made of integers")
     factor = _per_element(op, b, scale)
-    if is_half(factor):
+    if is_half(b, factor) and (
+        x.tensor is None or factor.dtype.bits < 32
+    ):  # a constant is folded in its own type
         b.require_fit(factor.dtype, x)
+    if factor.dtype.bits < 32:
         b.rounds()
     steps = b.cast(x, factor.dtype)
     return b.cast(b.mul(b.sub(steps, _per_element(op, b, zero)) if zero else steps, factor), op.output.dtype)
@@ -199,7 +204,6 @@ def blocks_as_rows(
     )
 
 
-@delicate
 @rule("DynamicQuantizeLinear(x)", mends=Cause, rounds=True, within=1)
 def dynamic_quantize_as_arithmetic(op: Op, x: Value, b: Builder) -> list[Value]:
     """The scale spreads the range of x, with 0, over 255 steps."""

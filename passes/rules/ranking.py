@@ -5,21 +5,16 @@ from __future__ import annotations
 import math
 
 from onnxlower.backend import Cause
-from onnxlower.ir import INT32, INT64, DType, Op, Value, axis_of, product, require, static
+from onnxlower.ir import INT32, INT64, Op, Value, axis_of, product, require, static
 
 from ..engine import Builder, rule
 from . import bounded
 from .extremes import in_reverse_order
-from .facts import choice, counted, delicate, flag, without_nan
+from .facts import choice, counted, counter, flag, without_nan
 from .tables import along, gathered, moved, require_room, require_table, with_axis
 
 # Up to this length every pair is compared. A longer axis goes through a sorting network.
 MAX_COMPARED_IN_PAIRS = 512
-
-
-def _counter(b: Builder, length: int) -> DType:
-    """A type that holds the positions along an axis."""
-    return b.real if length <= b.real.exact_bounds[1] else INT32 if length <= INT32.bounds[1] else INT64
 
 
 @rule("ArgMin(x)")
@@ -34,13 +29,12 @@ def greatest_as_least(op: Op, x: Value, b: Builder) -> Value:
     return b.op("ArgMin", in_reverse_order(b, x), **op.attrs)
 
 
-@delicate
 @rule("ArgMax", "ArgMin")
 def position_by_comparing(op: Op, b: Builder) -> Value:
     """The extreme of the positions at which the extreme is reached."""
     x, axis, last = op.input, axis_of(op), op.attr("select_last_index")
     (length,) = static(x.shape[axis : axis + 1])
-    hit = flag(b, "Equal", x, b.reduce(f"Reduce{op.code[3:]}", x, [axis]), _counter(b, length))
+    hit = flag(b, "Equal", x, b.reduce(f"Reduce{op.code[3:]}", x, [axis]), counter(b, length))
     require_table(length)
     ranks = along(bounded.arange(length)[:: 1 if last else -1], axis, x.rank)
     best = b.reduce("ReduceMax", b.mul(hit, ranks), [axis], bool(op.attr("keepdims")))
@@ -100,7 +94,6 @@ def _order_by_network(b: Builder, keys: Value, turns: Value, length: int, count:
     return b.sub(order, b.mul(flag(b, "Less", length - 1, order, order.dtype), length))
 
 
-@delicate
 @rule("TopK(x)", last_resort=True, ignores="sorted")
 def top_by_sorting(op: Op, x: Value, b: Builder) -> list[Value]:
     """Rank a short axis by comparing every pair, and sort a long one in a network of log^2 stages."""
@@ -110,7 +103,7 @@ def top_by_sorting(op: Op, x: Value, b: Builder) -> list[Value]:
     flat = b.reshape(rows, (product(rows.shape[:-1]), length))
     keys, largest = without_nan(b, flat, math.inf), op.attr("largest", 1)
     turns = b.constant(
-        bounded.arange(length)[None], _counter(b, 2 * length)
+        bounded.arange(length)[None], counter(b, 2 * length)
     )  # of equal keys, the lower turn wins
     if keys is not flat:  # a NaN counts as above infinity
         turns = b.add(

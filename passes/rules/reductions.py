@@ -4,19 +4,20 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from functools import partial
+from functools import partial, reduce
 
 import numpy as np
 
 from onnxlower.backend import Cause
-from onnxlower.ir import Declined, Op, Trait, Value, axis_of, product, reduced_axes, require, static
+from onnxlower.ir import DOUBLE, Declined, Op, Trait, Value, axis_of, product, reduced_axes, require, static
 
 from ..engine import Builder, rule
 from . import bounded
 from .extremes import OPPOSITE, in_reverse_order
 from .facts import LACKED, objects_to
 from .layout.placement import around
-from .precision import is_half, rounds_floats, smallest_normal, wide_enough, widened
+from .precision import is_half, largest, may_overflow, rounds_floats, widened
+from .scaling import logarithm_of_fractions, mean_in_range, norm, over_peak
 
 MAX_TRIANGLE = 1024
 _COMBINED_BY = {"ReduceProd": "Mul", "ReduceSum": "Add", "ReduceMax": "Max", "ReduceMin": "Min"}
@@ -55,16 +56,17 @@ def mean_as_global_pool(op: Op, b: Builder) -> Value | None:
 
 @rule("ReduceMean", within=2)
 def mean_as_sum(op: Op, b: Builder) -> Value:
-    """The sum divided by the count. In half precision the division comes first, so that the sum fits."""
+    """The sum divided by the count. In half precision it is widened or scaled, so that the sum fits."""
     rounds_floats(op, b)
     x, count = op.input, _count(op)
-    if x.dtype.is_float and (x.dtype.bits < 32 or count > x.dtype.bounds[1]):
-        return _like(b, op, "ReduceSum", b.mul(x, 1 / count))
+    if may_overflow(b, x, count) or (is_half(b, x) and count > largest(b, x)):
+        if is_half(b, x := widened(b, x)):
+            return b.reshape(mean_in_range(b, x, reduced_axes(op), count), op.output.shape)
     if count > x.dtype.bounds[1]:
         raise Declined(f"its count does not fit {x.dtype}")
     if not x.dtype.is_float and not b.range(x).magnitude * count <= x.dtype.bounds[1]:
         raise Declined(f"its sum may wrap around in {x.dtype}", b.range_hint(x))
-    return b.div(_like(b, op, "ReduceSum", x), count)
+    return b.cast(b.div(_like(b, op, "ReduceSum", x), count), op.output.dtype)
 
 
 @rule("ReduceL1(x)", within=2)
@@ -84,22 +86,17 @@ def sum_of_squares(op: Op, x: Value, b: Builder) -> Value:
 @rule("ReduceL2(x)", rounds=True, within=4)
 def l2_norm_as_sum(op: Op, x: Value, b: Builder) -> Value:
     """sqrt(sum x^2). In half precision x is scaled first, or its squares would overflow or vanish."""
-    wide = widened(b, x)
-    if not is_half(wide):
-        return b.cast(b.op("Sqrt", _like(b, op, "ReduceSum", b.mul(wide, wide))), x.dtype)
-    _count(op)
-    peak = b.reduce("ReduceMax", b.op("Abs", x), reduced_axes(op))
-    scale = b.op("Clip", peak, min=smallest_normal(x.dtype), max=x.dtype.bounds[1])
-    scaled = b.div(x, scale)
-    root = b.op("Sqrt", _like(b, op, "ReduceSum", b.mul(scaled, scaled)))
-    return b.mul(root, b.reshape(scale, root.shape))
+    return b.reshape(norm(b, x, reduced_axes(op), 2), op.output.shape)
 
 
 @rule("ReduceLogSum(x)", rounds=True, within=2)
 def logarithm_of_sum(op: Op, x: Value, b: Builder) -> Value:
     """log(sum x)."""
-    wide = wide_enough(b, x, 1, product(x.shape[axis] for axis in reduced_axes(op)))
-    return b.cast(b.op("Log", _like(b, op, "ReduceSum", wide)), x.dtype)
+    wide, axes = widened(b, x), reduced_axes(op)
+    if not may_overflow(b, wide, product(x.shape[axis] for axis in axes)):
+        return b.cast(b.op("Log", _like(b, op, "ReduceSum", wide)), x.dtype)
+    fractions, peak = over_peak(b, x, axes, least=1)
+    return b.reshape(b.add(logarithm_of_fractions(b, fractions, axes), b.op("Log", peak)), op.output.shape)
 
 
 @rule("ReduceLogSumExp", rounds=True, within=4)
@@ -108,8 +105,8 @@ def log_sum_exp_shifted(op: Op, b: Builder) -> Value:
     x, (low, high) = op.input, op.input.dtype.bounds
     _count(op)
     peak = b.op("Clip", b.reduce("ReduceMax", x, reduced_axes(op)), min=low, max=high)
-    total = _like(b, op, "ReduceSum", b.op("Exp", b.sub(x, peak)))
-    return b.add(b.op("Log", total), b.reshape(peak, op.output.shape))
+    logarithm = logarithm_of_fractions(b, b.op("Exp", b.sub(x, peak)), reduced_axes(op))
+    return b.reshape(b.add(logarithm, peak), op.output.shape)
 
 
 def _as_opposite(op: Op, b: Builder) -> Value:
@@ -134,6 +131,7 @@ def maximum_as_minimum(op: Op, b: Builder) -> Value:
 def maximum_as_global_pool(op: Op, b: Builder) -> Value:
     """Each row is the plane of a pooling."""
     require(op.input.dtype.is_float and 0 not in op.input.shape, "a pooling takes floats, and no empty axis")
+    require(op.input.dtype is not DOUBLE, "runtimes have no such pooling in float64")
     rows = _last(b, op)
     if b.range(rows).low == -math.inf:
         b.require_finite(rows)  # of nothing but minus infinity, a pooling may give the lowest finite value
@@ -146,7 +144,8 @@ def sum_as_mean(op: Op, b: Builder) -> Value:
     require(
         op.input.dtype.is_float and not b.range(op.input).integral, "a sum of whole numbers has to stay whole"
     )
-    require(_count(op) <= op.input.dtype.bounds[1], f"its count does not fit {op.input.dtype}")
+    require(_count(op) <= largest(b, op.input), f"its count does not fit {b.precision(op.input)}")
+    b.require_undecided()
     return b.mul(_like(b, op, "ReduceMean", op.input), _count(op))
 
 
@@ -158,21 +157,34 @@ def sum_as_product_with_ones(op: Op, b: Builder) -> Value | None:
     return b.reshape(b.op("MatMul", _last(b, op), bounded.ones((_count(op), 1))), op.output.shape)
 
 
+def _by_halves(b: Builder, code: str, x: Value, axis: int) -> Value:
+    (count,) = static([x.shape[axis]])
+    odd: list[Value] = []
+    while count > 1:
+        half = count // 2
+        odd += [b.slice(x, axis, count - 1, count)] * (count % 2)
+        x, count = b.op(code, b.slice(x, axis, 0, half), b.slice(x, axis, half, 2 * half)), half
+    return reduce(partial(b.op, code), odd, x)
+
+
+def exactly_reduced(b: Builder, code: str, x: Value, axis: int) -> Value:
+    """Without the axis. Runtimes reduce integers in float64 and saturate, where Add and Mul wrap around."""
+    made = b.reduce(code, x, [axis], keep=False)
+    if x.dtype.is_float or code in ("ReduceMax", "ReduceMin") or not x.shape[axis]:
+        return made
+    found = b.range(made)
+    if found[:2] != x.dtype.bounds and found.fits(DOUBLE):
+        return made
+    return b.reshape(_by_halves(b, _COMBINED_BY[code], x, axis % x.rank), made.shape)
+
+
 @rule("ReduceProd", "ReduceMax", "ReduceMin", "ReduceSum", last_resort=True, within=2)
 def reduce_by_halves(op: Op, b: Builder) -> Value:
     """Combine one half with the other until one element is left."""
     code = _COMBINED_BY[op.code]
     if code in ("Mul", "Add"):
         rounds_floats(op, b)
-    rows, count = _last(b, op), _count(op)
-    odd: list[Value] = []
-    while count > 1:
-        half = count // 2
-        odd += [b.slice(rows, 1, count - 1, count)] * (count % 2)
-        rows, count = b.op(code, b.slice(rows, 1, 0, half), b.slice(rows, 1, half, 2 * half)), half
-    for each in odd:
-        rows = b.op(code, rows, each)
-    return b.reshape(rows, op.output.shape)
+    return b.reshape(_by_halves(b, code, _last(b, op), 1), op.output.shape)
 
 
 @rule("CumSum", within=2)
@@ -183,7 +195,7 @@ def cumulative_sum_as_product(op: Op, b: Builder) -> Value | None:
     if not x.dtype.is_float or not isinstance(length, int) or not 0 < length <= MAX_TRIANGLE:
         return None
     b.require_finite(x)
-    if not b.range(op.output).fits(x.dtype):
+    if not b.range(op.output).fits(b.precision(x)):
         b.rounds()
     triangle = np.triu(bounded.ones((length, length)), op.attr("exclusive"))
     rows = b.transpose(b.reshape(x, (before, length, after)), (0, 2, 1))

@@ -72,7 +72,7 @@ def _stays_whole(op: Op, dtype: DType, b: Builder) -> bool:
 
 def _prove_order(operands: list[Value], dtype: DType, b: Builder) -> None:
     """Rounding keeps any integer on its side of a constant strictly inside the exact range."""
-    low, high = dtype.exact_bounds
+    low, high = b.precision(dtype).exact_bounds
     if not any(each.tensor and b.space.ranges[each].within(low + 1, high - 1) for each in operands):
         b.require_fit(dtype, *operands)
 
@@ -104,8 +104,8 @@ def _prove_whole(
         )
     else:
         wraps = not ideal.within(*source.exact_bounds)
-    if wraps or not (ideal.integral and ideal.within(*dtype.exact_bounds)):
-        what = f"may wrap around in {source}" if wraps else f"may not fit {dtype}"
+    if wraps or not (ideal.integral and ideal.within(*b.precision(dtype).exact_bounds)):
+        what = f"may wrap around in {source}" if wraps else f"may not fit {b.precision(dtype)}"
         raise Declined(f"{results[0].name!r} {what}", b.range_hint(results[0]))
     if dtype is DOUBLE and _stands_for_int32(op, b) and not ideal.within(*INT32.bounds):
         raise Declined("onnxruntime merges the Casts back through int64, and then does not wrap around")

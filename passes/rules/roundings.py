@@ -5,11 +5,11 @@ from __future__ import annotations
 import math
 
 from onnxlower.backend import Cause
-from onnxlower.ir import DOUBLE, FLOAT, INT32, INT64, NO_SIGNED_ZEROS, Declined, Op, Range, Value, require
+from onnxlower.ir import DOUBLE, INT32, INT64, NO_SIGNED_ZEROS, Declined, Op, Range, Value, require
 
 from ..engine import Builder, rule
-from .facts import LACKED, counted, delicate, flag, proved
-from .precision import smallest_normal
+from .facts import LACKED, counted, flag, proved
+from .precision import require_full, smallest_normal
 from .retyping import carrier_of, truncated
 
 
@@ -59,12 +59,11 @@ def round_from_floor(x: Value, b: Builder) -> Value:
     return _signed_like(b, b.add(b.op("Floor", x), b.add(up, b.mul(tie, odd))), near)
 
 
-@delicate
 @rule("Mod")
 def integer_modulo_in_float(op: Op, b: Builder) -> Value:
     """a - b floor(a / b), where the values are small enough for the quotient to be exact."""
     dtype = op.input.dtype if op.input.dtype.is_float else b.real
-    limit = dtype.exact_bounds[1] // 2
+    limit = b.precision(dtype).exact_bounds[1] // 2
     for each in op.operands:
         if not (b.range(each).fits(dtype) and b.range(each).magnitude <= limit):
             raise Declined(
@@ -105,12 +104,11 @@ def floor_from_round(x: Value, b: Builder) -> Value:
     return b.sub(nearest, flag(b, "Less", x, nearest, x.dtype))
 
 
-@delicate
 @rule("Round(x)", mends=Cause.OP, last_resort=True)
 def round_by_addition(x: Value, b: Builder) -> Value:
     """Beside 2^23, float32 has no room for a fraction. So adding that and taking it off again rounds."""
     # Runtimes keep float32 between ops in half precision, so there the sum would not round.
-    require(x.dtype in (FLOAT, DOUBLE), "it needs float32 or float64")
+    require_full(b, x)
     limit = x.dtype.exact_bounds[1] / 2
     small = b.op("Clip", x, min=-limit, max=limit)
     shift = b.mul(b.op("Clip", b.mul(small, 4), min=-1, max=1), limit)  # the limit, with the sign of x
@@ -138,7 +136,6 @@ def integer_modulo_by_division(x: Value, y: Value, truncates: int, b: Builder) -
     return b.cast(rest, dtype)
 
 
-@delicate
 @rule("Mod(x, y, fmod=1)", mends=LACKED, last_resort=True)
 def modulo_by_long_division(x: Value, y: Value, b: Builder) -> Value | None:
     """Take off each doubling of |y| that fits, the largest first. Every such difference is exact."""

@@ -14,10 +14,10 @@ from onnxlower.ir import INT32, Array, Declined, Dim, Op, Range, Value, ops, pro
 from ..engine import Builder, rule
 from . import bounded
 from .convolutions import weighed
-from .facts import as_position, counted, delicate, flag, proved
+from .facts import as_position, counted, flag, proved
 from .indexing import valid_positions
 from .powers import polynomial
-from .precision import is_half, widened
+from .precision import widened
 from .tables import along, moved, require_room, require_table, with_axis
 from .windows import merged_positions, taps_of, with_padding
 
@@ -105,8 +105,11 @@ def _each_item(b: Builder, count: Dim, rank: int) -> Value:
     return b.constant(along(bounded.arange(static([count])[0]), 0, rank), INT32)
 
 
-def _precise(b: Builder, positions: Value) -> Value:
-    require(not is_half(wide := widened(b, positions)), "half precision is too coarse for positions")
+def _precise(b: Builder, positions: Value, image: Value) -> Value:
+    """A backend that has nothing but half precision has rounded the positions itself, but must tell pixels apart."""
+    wide, extent = widened(b, positions), max(static(image.shape[2:]), default=0)
+    fine = wide.dtype.bits >= 32 and 2 * extent <= b.precision(wide).exact_bounds[1]
+    require(fine, "half precision is too coarse for positions")
     return wide
 
 
@@ -114,7 +117,6 @@ def _with_border(b: Builder, image: Value) -> Value:
     return with_padding(b, image, (1,) * 2 * (image.rank - 2))
 
 
-@delicate
 @rule(
     "GridSample(image, grid, mode=mode, padding_mode=outside, align_corners=aligned)",
     mends=Cause,
@@ -129,7 +131,7 @@ def grid_sample_as_gather(
     mode = mode.removeprefix("bi")
     require(image.dtype.is_float or mode == "nearest", "runtimes differ in how they round between integers")
     batch, _, *space = static(image.shape)
-    points, axes = b.reshape(_precise(b, grid), (batch, product(grid.shape[1:-1]), len(space))), []
+    points, axes = b.reshape(_precise(b, grid, image), (batch, product(grid.shape[1:-1]), len(space))), []
     for column, size in zip(reversed(range(len(space))), space, strict=True):
         unit = b.add(b.reshape(b.slice(points, 2, column, column + 1), points.shape[:2]), 1)
         x = b.mul(unit, (size - 1) / 2) if aligned else b.sub(b.mul(unit, size / 2), 0.5)
@@ -157,7 +159,6 @@ def affine_grid_as_sums(op: Op, theta: Value, aligned: int, b: Builder) -> Value
     return total
 
 
-@delicate
 @rule("DeformConv(x, _, offsets, optional(bias), optional(mask))", mends=Cause, rounds=True, within=8)
 def deformed_conv_as_sampling(
     op: Op, x: Value, offsets: Value, bias: Value | None, mask: Value | None, b: Builder
@@ -170,7 +171,7 @@ def deformed_conv_as_sampling(
     )
     counts, taps = static(op.output.shape[2:]), math.prod(found.kernel)
     shape = (batch * groups, taps, math.prod(counts))
-    shifts, axes = b.reshape(_precise(b, offsets), (*shape[:2], len(space), shape[2])), []
+    shifts, axes = b.reshape(_precise(b, offsets, x), (*shape[:2], len(space), shape[2])), []
     tables = taps_of(found, counts)
     for axis, size in enumerate(space):
         plain = merged_positions([each * (i == axis) for i, each in enumerate(tables)], [1] * len(space))
@@ -217,7 +218,6 @@ def _bins(b: Builder, op: Op, start: Value, end: Value, size: int, count: int) -
     return _Bins(_Taps(places, b.mul(taps.weights, used)), divisor)
 
 
-@delicate
 @rule("RoiAlign(image, boxes, items, mode=mode, spatial_scale=scale)", mends=Cause, rounds=True, within=8)
 def roi_align_as_sampling(
     op: Op, image: Value, boxes: Value, items: Value, mode: str, scale: float, b: Builder
@@ -228,7 +228,7 @@ def roi_align_as_sampling(
         regions and (mode == "avg" or op.attr("sampling_ratio") > 0),
         "it has no box, or a maximum over a varying number",
     )
-    corners = b.mul(_precise(b, boxes), scale)
+    corners = b.mul(_precise(b, boxes, image), scale)
     corners = b.sub(corners, 0.5) if op.attr("coordinate_transformation_mode") == "half_pixel" else corners
     left, top, right, bottom = b.split(corners, 1, [1] * 4)
     sizes = static(image.shape[2:])
@@ -253,15 +253,16 @@ def roi_align_as_sampling(
     return moved(b, pooled, -1, 1)
 
 
-@delicate
 @rule("MaxRoiPool(image, boxes, spatial_scale=scale)", mends=Cause)
 def roi_pool_as_masks(op: Op, image: Value, boxes: Value, scale: float, b: Builder) -> Value:
     """For each axis, mask what is outside each bin and take the maximum. An empty bin gives 0."""
     (regions, channels, *counts), (batch, _, *space) = static(op.output.shape), static(image.shape)
     require_room(regions, channels, *space, max(counts))
-    boxes = _precise(b, boxes)
+    boxes = _precise(b, boxes, image)
     scaled = b.mul(b.slice(boxes, 1, 1, 5), scale)
-    corners = b.split(b.mul(b.op("Sign", scaled), b.op("Floor", b.add(b.op("Abs", scaled), 0.5))), 1, [1] * 4)
+    below = b.op("Floor", size := b.op("Abs", scaled))  # to add a half first would round
+    nearest = b.add(below, b.op("Floor", b.mul(b.sub(size, below), 2)))
+    corners = b.split(b.mul(b.op("Sign", scaled), nearest), 1, [1] * 4)
     x = b.op(
         "Gather",
         image,

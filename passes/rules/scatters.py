@@ -26,8 +26,9 @@ from onnxlower.ir import (
 
 from ..engine import Builder, rule
 from . import bounded
-from .facts import counted, delicate
+from .facts import counted, counter
 from .indexing import row_positions, valid_positions
+from .reductions import exactly_reduced
 from .tables import along, index_table, moved, require_room, require_table, with_axis
 
 _REDUCED_BY = {
@@ -101,7 +102,7 @@ def scattered(b: Builder, data: Value, places: Value, updates: Value, reduction:
     (batch, size, width), count = static(data.shape), static(places.shape)[1]
     hits = _hits(b, places, size)
     if reduction == "none":
-        dtype = b.real if size + count <= b.real.exact_bounds[1] else INT32
+        dtype = counter(b, size + count)
         last = b.reduce("ReduceMax", b.mul(b.cast(hits, dtype), size + bounded.arange(count)), [2])
         sources = b.cast(b.op("Max", last, bounded.arange(size)[:, None]), INT32)
         both = b.concat([data, updates], 1)
@@ -118,10 +119,9 @@ def scattered(b: Builder, data: Value, places: Value, updates: Value, reduction:
     require_room(batch, size, count, width)
     terms = b.op("Where", with_axis(b, hits, 3), with_axis(b, updates, 1), _neutral(reduction, data.dtype))
     combine, reduce_all = _REDUCED_BY[reduction]
-    return b.op(combine, data, b.reduce(reduce_all, terms, [2], keep=False))
+    return b.op(combine, data, exactly_reduced(b, reduce_all, terms, 2))
 
 
-@delicate
 @rule("ScatterND(data, _, updates)", mends=Cause, last_resort=True, within=2)
 def scatter_rows_by_comparing(op: Op, data: Value, updates: Value, b: Builder) -> Value:
     """Compare each row's number with every index, to find the updates that reach it."""
@@ -136,7 +136,6 @@ def scatter_rows_by_comparing(op: Op, data: Value, updates: Value, b: Builder) -
     return b.reshape(scattered(b, *operands, op.attr("reduction", "none")), data.shape)
 
 
-@delicate
 @rule("(ScatterElements | Scatter)(data, indices, updates)", mends=Cause, last_resort=True, within=2)
 def scatter_elements_by_comparing(op: Op, data: Value, indices: Value, updates: Value, b: Builder) -> Value:
     """Along the axis, compare each position with every index. What the indices do not cover is joined on again."""
@@ -181,7 +180,6 @@ def written_from(
     return b.op("Where", b.op("Equal", places, offsets), update, cache)
 
 
-@delicate
 @rule("TensorScatter(cache, update, optional(starts), mode=mode)", mends=Cause)
 def cache_update_as_choice(
     op: Op, cache: Value, update: Value, starts: Value | None, mode: str, b: Builder

@@ -44,8 +44,7 @@ def _default(op: Op, name: str) -> Any:
         case ("Pad", "value") | ("Trilu", "k"):
             return 0
         case "Clip", "min" | "max":
-            ends = (-np.inf, np.inf) if op.input.dtype.is_float else op.input.dtype.bounds
-            return ends[name == "max"]
+            return op.input.dtype.bounds[name == "max"]
     return None
 
 

@@ -19,7 +19,7 @@ from onnxlower.ir import DOUBLE, FLOAT, INT32, Array, DType, Op, Value, ops, req
 
 from ..engine import Builder, rule
 from . import bounded
-from .facts import counted, delicate
+from .facts import counted, counter
 from .features import as_rows, listed
 from .predictors import labelled, transformed, two_classes
 from .tables import gathered, require_room, require_table
@@ -146,9 +146,10 @@ def _successors(b: Builder, rows: Value, forest: _Forest) -> Value:
         (partial(b.op, "Equal", x, splits), np.isin(forest.modes, (_LEQ, _GTE, _EQ)) * 1 - unequal),
         (partial(b.op, "IsNaN", x), forest.missing_is_true & ~unequal & b.range(rows).may_be_nan),
     ]
-    total = b.constant(forest.if_false + jump * unequal, FLOAT)
+    dtype = counter(b, 2 * len(jump))
+    total = b.constant(forest.if_false + jump * unequal, dtype)
     for test, counts in outcomes:
-        total = b.add(total, b.mul(b.cast(test(), FLOAT), jump * counts)) if (jump * counts).any() else total
+        total = b.add(total, b.mul(b.cast(test(), dtype), jump * counts)) if (jump * counts).any() else total
     return b.cast(counted(b, b.expand(total, x.shape), 0, len(jump) - 1), INT32)
 
 
@@ -199,7 +200,6 @@ _ENSEMBLE: dict[str, Any] = {
 }
 
 
-@delicate
 @rule("ai.onnx.ml.TreeEnsemble(x, n_targets=count)", **_ENSEMBLE)
 def tree_ensemble_as_gathers(op: Op, x: Value, count: int, b: Builder) -> Value:
     """Make every test, follow the successors to the leaves, and combine their weights."""
@@ -209,7 +209,6 @@ def tree_ensemble_as_gathers(op: Op, x: Value, count: int, b: Builder) -> Value:
     return _scores(b, _leaves(b, x, forest), forest, count, _AGGREGATES[aggregate], x.dtype)
 
 
-@delicate
 @rule("ai.onnx.ml.TreeEnsembleRegressor(x, n_targets=count)", **_ENSEMBLE)
 def tree_regressor_as_gathers(op: Op, x: Value, count: int, b: Builder) -> Value:
     """The same for the older regressor, which has base values."""
@@ -219,7 +218,6 @@ def tree_regressor_as_gathers(op: Op, x: Value, count: int, b: Builder) -> Value
     return transformed(b, _with_base(b, op, scores), op.attr("post_transform"))
 
 
-@delicate
 @rule("ai.onnx.ml.TreeEnsembleClassifier(x)", **_ENSEMBLE)
 def tree_classifier_as_gathers(op: Op, x: Value, b: Builder) -> list[Value]:
     """The same, and then the class with the highest score among those that a leaf voted for."""

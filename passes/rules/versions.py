@@ -8,7 +8,6 @@ from onnxlower.backend import Cause
 from onnxlower.ir import FLOAT, INT32, INT64, Op, Trait, Value, product, restated, softmax_axes
 
 from ..engine import Builder, is_stale, rule
-from .precision import is_half
 
 Results = Sequence[Value | None]
 
@@ -35,7 +34,7 @@ def half_precision_in_float32(op: Op, b: Builder) -> Results | None:
     halves = {
         value: b.cast(value, FLOAT)
         for value in op.operands
-        if value.known_shape is not None and is_half(value)
+        if value.known_shape is not None and value.dtype.is_float and value.dtype.bits < 32
     }
     if (
         not halves

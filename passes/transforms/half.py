@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
 from onnxlower.ir import (
+    DEFINITIONS,
     FLOAT,
     FLOAT16,
     PLAIN,
@@ -21,21 +22,18 @@ from onnxlower.ir import (
     Trait,
     Value,
     element_dtype,
-    having,
     type_string,
 )
 
-from ..analysis.type_groups import bound_values, type_groups, why_fixed
+from ..analysis.overflow import overflowing_ops
+from ..analysis.precision import Precision
+from ..analysis.type_groups import bound_values, why_fixed
 from ..engine import Builder, RuleSet, Run, rewrite, rule
-from ..rules.facts import DELICATE
 from ..rules.retyping import retyped
 from ..rules.simplify import BRIDGES
 
 _LARGEST = FLOAT16.bounds[1]
 _SMALLEST, _SMALLEST_NORMAL = 2.0**-24, 2.0**-14
-_HEAVY = frozenset({"Conv", "ConvTranspose", "MatMul", "Gemm", "Einsum", *having(Trait.RECURRENT)})
-_SUMS = frozenset({"ReduceSum", "ReduceMean", "GlobalAveragePool", "CumSum"})
-_LIGHT = having(Trait.ELEMENTWISE) | having(Trait.REARRANGES) | _SUMS | {"Concat", "ReduceMax", "ReduceMin"}
 
 
 def saturated(array: Array, dtype: DType) -> Array:
@@ -74,113 +72,76 @@ def _filled(ops: Sequence[Op], kept: set[Op]) -> set[Value]:
     return found
 
 
-def _overflowing_ops(module: Module, ops: Sequence[Op], counting: Counting, run: Run) -> dict[Op, str]:
-    """Ops whose results may pass float16's largest value though their operands do not, and what follows them."""
-    summed = {op.input: op for op in ops if op.code in _SUMS}
-    for op in reversed(ops):
-        if op.code in having(Trait.RESHAPES) | {"Transpose"} and op.output in summed:
-            summed[op.input] = summed[op.output]
-    large = {v: "is bounded beyond float16" for v in module.graph.inputs if v.name in module.grants.ranges}
-    large = {
-        v: why
-        for v, why in large.items()
-        if element_dtype(v.type) is FLOAT and run.ranges[v].magnitude > _LARGEST
-    }
-    kept: dict[Op, str] = {}
-    for op in ops:
-        if (
-            op.code in _HEAVY
-            or op.code == "Cast"
-            or not op.results
-            or element_dtype(op.results[0].type) is not FLOAT
-        ):
-            continue
-        reason = next((large[v] for v in op.operands if v in large), None) or _starts_overflow(
-            op, summed, counting, run
-        )
-        if reason is not None:
-            kept[op] = reason
-            shrinks = op.code not in _LIGHT or op.code in (
-                "Sqrt",
-                "Log",
-                "Div",
-                "Reciprocal",
-                "Tanh",
-                "Sigmoid",
-            )
-            if not shrinks and run.ranges[op.results[0]].magnitude > _LARGEST:
-                large.update(dict.fromkeys(op.results, reason))
-    return kept
-
-
-def _starts_overflow(op: Op, summed: Mapping[Value, Op], counting: Counting, run: Run) -> str | None:
-    factor = (
-        next((abs(v.scalar) for v in op.operands if v.scalar), None) if op.code in ("Mul", "Div") else None
-    )
-    mask = op.code == "Mul" and any(map(counting.is_mask, op.operands))
-    if factor and not mask and not _SMALLEST_NORMAL <= factor <= _LARGEST and np.isfinite(factor):
-        return f"scales by {factor:g}"
-    squares = (op.code == "Pow" and op.operands[1].scalar == 2) or (
-        op.code == "Mul" and len(set(op.inputs)) == 1
-    )
-    if (squares or op.code == "Exp") and op.output in summed:
-        total = summed[op.output]
-        terms = total.definition.terms(total) if total.definition.terms and total.input.known_shape else None
-        fits = isinstance(terms, int) and run.ranges[op.output].magnitude * terms <= _LARGEST
-        return None if fits else "feeds a sum and may overflow"
-    if op.code in ("ReduceSumSquare", "ReduceL2"):
-        return "squares its operand and may overflow"
-    if op.code in ("Mul", "Pow", "Exp", "Add", "Sub", "ReduceSum") and run.grants.ranges:
-        fits = all(run.ranges[v].magnitude <= _LARGEST for v in op.operands)
-        return "may overflow" if fits and run.ranges[op.output].magnitude > _LARGEST else None
-    return None
-
-
-def to_fp16(module: Module, run: Run) -> Module:
-    """Compute in float16, but for indices, and for what would overflow where the target allows."""
+def to_fp16(module: Module, run: Run, lossless: bool = False) -> Module:
+    """Compute in float16, but for indices and what would overflow. With `lossless`, only where that is exact."""
     if run.grants.exact:
         raise InputError("float16 changes rounding, which --exact forbids")
+    run.compute_in(Precision.of(run.handler), module)
+    run.focus(module)
     ops = list(module.graph.walk())
-    counting = Counting(module)
-    delicate = {op for op in ops if op.origin and not DELICATE.isdisjoint(op.origin.rules)}
-    kept = {op for op in counting.ops | delicate if not _is_exact_in_half(op, run)}
-    mixed = run.handler is None or run.handler.mixed_precision
-    for op, reason in _overflowing_ops(module, ops, counting, run).items():
-        if op not in kept:
-            where = "it stays float32" if mixed else "the target has no float32 to keep it in"
-            run.note("overflow", f"{op.code} {op.label!r}: it, or what it reads, {reason}; {where}")
-            kept.update([op] * mixed)
+    kept = {op for op in ops if not _is_exact_in_half(op, run)} if lossless else _kept(module, ops, run)
     filled = _filled(ops, kept)
-    chosen: dict[Value, dict[str, DType]] = {}
-    for group in type_groups(module.graph, lambda dtype: dtype is FLOAT):
-        for op, variable in group.members:
-            if op not in kept and _has_half_form(op, variable, run):
-                chosen[op.results[0]] = {
-                    v: FLOAT16 for v in _float_variables(op) if _has_half_form(op, v, run)
-                }
+    chosen = {
+        op.results[0]: dtypes
+        for op in ops
+        if op not in kept and op.results and (dtypes := dict.fromkeys(_half_variables(op, run), FLOAT16))
+    }
 
-    @rule(rounds=True)
+    @rule()
     def compute_in_half(op: Op, b: Builder) -> Sequence[Value | None] | None:
         """Do an op in float16."""
         if not op.results or (dtypes := chosen.pop(op.results[0], None)) is None:
             return None
+        b.narrows()
         b.faithful = True
-        return retyped(
-            op, b, dtypes, lambda value, _: _entering(_clipped(value, b) if value in filled else value, b)
-        )
+        made = retyped(op, b, dtypes, lambda v, _: _entering(_clipped(v, b) if v in filled else v, b))
+        for old, new in zip(op.outputs, made, strict=True):
+            if lossless and old and new and (bridge := b.producer(new, "Cast")):
+                b.space.ranges.equate(bridge.input, old)
+        return made
 
+    if not chosen:
+        return module
     module = rewrite(module, run, RuleSet(compute_in_half), tidy=False, lowering=True, once=True)
-    run.adopt(module)
+    if not lossless:
+        run.adopt(module)
     return rewrite(module, run, BRIDGES, lowering=True)
 
 
-def _float_variables(op: Op) -> list[str]:
-    bound = bound_values(op).items()
+def _kept(module: Module, ops: Sequence[Op], run: Run) -> set[Op]:
+    counting = Counting(module, Counting(run.original))
+    kept = {op for op in counting.ops if not _is_exact_in_half(op, run)}
+    for op, (reason, certain) in overflowing_ops(module, ops, counting, run.ranges).items():
+        if op not in kept:
+            stays = certain or run.precision.mixed
+            where = "it stays float32" if stays else "the target has no float32 to keep it in"
+            run.note("overflow", f"{op.code} {op.label!r}: it, or what it reads, {reason}; {where}")
+            kept.update([op] * stays)
+    return kept
+
+
+def _half_variables(op: Op, run: Run) -> list[str]:
     return [
-        v
-        for v, (operands, _) in bound
-        if operands and element_dtype(operands[0].type) is FLOAT and not why_fixed(op, v)
+        variable
+        for variable, (operands, _) in bound_values(op).items()
+        if operands and element_dtype(operands[0].type) is FLOAT
+        if (_is_taken_apart(op, run) or not why_fixed(op, variable)) and _has_half_form(op, variable, run)
     ]
+
+
+def _is_taken_apart(op: Op, run: Run) -> bool:
+    """Such a fused op of another domain is narrowed too, so that its parts are."""
+    fused = (
+        "." in op.code
+        and op.code in DEFINITIONS
+        and not op.has(Trait.DECIDES)
+        and not op.has(Trait.QUANTIZES)
+    )
+    return (
+        fused
+        and run.handler is not None
+        and not run.handler.supported_dtypes(op.code, op.kind.operand(0).role)
+    )
 
 
 def _has_half_form(op: Op, variable: str, run: Run) -> bool:

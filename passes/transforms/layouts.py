@@ -39,9 +39,7 @@ def choose_layouts(module: Module, run: Run, spell_norms: bool = True) -> Module
     dearness = run.handler.cost(transpose) / Costs().cost(transpose) if run.handler else 1
     # The wider search knows nothing of quantized groups.
     if run.handler and dearness > 1 and not any(op.code == "QuantizeLinear" for op in graph.ops):
-        return choose_orders(
-            module, run, run.handler, dearness, spell_norms and not run.handler.half_precision
-        )
+        return choose_orders(module, run, run.handler, dearness, spell_norms and not run.precision.halved)
     chosen: dict[Value, View] = {}
     for region in _regions(graph):
         if view := _best_view(graph, region, b):

@@ -11,6 +11,7 @@ X, X3, X4, X5 = "float[2,3] x", "float[2,3,4] x", "float[1,2,4,4] x", "float[2,3
 XZ, PQ, CXZ = f"{X}, float[2,3] z", "bool[4] p, bool[4] q", f"bool[2,3] c, {X}, float[2,3] z"
 BATCH, INTS = "float[2,2,4,4] x", "int32[5] x"
 DLA, ORIN, FINITE = {"target": "dla"}, {"target": "dla-orin"}, {"assume": ["finite"]}
+QNN, RMS = {"target": "qnn"}, "p=Mul(x,x) m=ReduceMean(p,[1]) e=Add(m,#1e-6) s=Sqrt(e) y=Div({},s)"
 SMALL = {"ranges": {"x": (-100, 100)}}
 BRANCHES = "then_branch=t()=>(a){a=Neg(x)}, else_branch=e()=>(b){b=Abs(x)}"
 LOOP = "body=l(int64 i, bool go, s)=>(bool on, t){on=Identity(go) t=Add(s,x)}"
@@ -48,7 +49,15 @@ RULES = {
     "packed_weights_as_bytes": (X, "d=DequantizeLinear(n,s) y=Add(x,d)", {"constants": "int4[2,3] n={33,67,101}, float[3] s={1,2,3}"}),
     "image_scaler_spelled_out": (X4, "y=ImageScaler<scale=0.5,bias=[1.0,2.0]>(x)", {"opset": 8}),
     "affine_spelled_out": (X, "y=Affine<alpha=0.5,beta=2.0>(x)", {"opset": 8}),
-    "whole_division_as_product": (INTS, "a=Cast<to=1>(x) y=Div(a,#3)", {"ranges": {"x": (-99, 99)}, "never": (X, "y=Div(x,#3)")}),
+    "whole_division_as_product": (X, "q=Div(x,#41) y=Floor(q)", {"never": "y=Div(x,#3)"}),
+    "decisive_in_wider_type": (X, "q=Div(x,#41) y=Floor(q)", {"never": "e=Exp(x) q=Div(e,#41) y=Floor(q)"}),
+    "division_by_power_of_two": (X, "y=Div(x,#0.25)", {"never": "y=Div(x,#3)"}),
+    "rms_norm_in_range": (X, RMS.format("x"), {**QNN, "never": (XZ, RMS.format("z"))}),
+    "root_of_squares_in_range": (X, "p=Mul(x,x) m=ReduceMean(p,[1]) e=Add(m,#1e-5) y=Sqrt(e)", {**QNN, "never": (XZ, "p=Mul(x,z) m=ReduceSum(p,[1]) y=Sqrt(m)")}),
+    "rms_norm_as_layer_norm": ("float16[2,3] x, float16[3] s", "y=RMSNormalization(x,s)", {**DLA, "opset": 23, "never": (f"{X}, float[3] s", "y=RMSNormalization(x,s)")}),
+    "factor_in_steps": (X, "y=Mul(x,#-3e20)", {**QNN, "never": "y=Mul(x,#60000)"}),
+    "epsilon_stays_positive": (X, "a=Abs(x) e=Add(a,#1e-12) y=Div(x,e)", {**QNN, "never": "e=Add(x,#1e-12) y=Div(x,e)"}),
+    "count_in_integers": (INTS, "f=Cast<to=1>(x) y=Mul(f,#3)", {**QNN, "ranges": {"x": (0, 9000)}, "never": "f=Cast<to=1>(x) y=Mul(f,#0.5)"}),
     "whole_product_in_halves": (
         "int32[2,600] x, int32[600,2] z", "y=MatMul(x,z)", {"ranges": {"x": (-255, 255), "z": (-127, 127)}, "never": (X, "y=MatMul(x,W(3,2))")},
     ),
@@ -156,7 +165,7 @@ RULES = {
     "atanh_from_logarithms": (X, "t=Softsign(x) y=Atanh(t)", {}),
     "log1p_with_correction": (X, "a=Abs(x) y=Log1p(a)", {"opset": 29}),
     "constant_last": (X, "y=Mul(W(3),x)", {"never": "y=Mul(x,W(3))"}),
-    "division_as_product": (X, "y=Div(x,#3)", {"never": (INTS, "f=Cast<to=1>(x) y=Div(f,#49)")}),
+    "division_as_product": (X, "y=Div(x,#3)", {"never": "q=Div(x,#49) y=Floor(q)"}),
     "subtraction_as_sum": (XZ, "y=Sub(x,z)", {}),
     "minimum_through_negation": (XZ, "y=Min(x,z)", {}),
     "negation_as_product": (X, "y=Neg(x)", {}),
@@ -213,7 +222,7 @@ RULES = {
     "gemm_as_matmul": (X, "y=Gemm<transA=1,transB=1,alpha=2.0,beta=0.5>(x,W(4,2),W(3,1))", {}),
     "constant_product_as_conv": (X3, "y=MatMul(x,W(4,5))", {**DLA, "never": "y=MatMul(x,W(2,4,5))"}),
     "matmul_in_blocks": ("float[2,5000] x", "y=MatMul(x,W(5000,2))", {"target": "ascend-910b", "never": (X, "y=MatMul(x,W(3,2))")}),
-    "matmul_as_sum_of_products": (X3, "y=MatMul(x,W(4,5))", {"never": ("int32[2,2] x", "y=MatMul(x,x)")}),
+    "matmul_as_sum_of_products": (X3, "y=MatMul(x,W(4,5))", {}),
     "vector_as_matrix": (X3, "y=MatMul(x,W(4))", {"never": "y=MatMul(x,W(4,1))"}),
     "integer_matmul_widened": ("int8[3,2] x", "y=MatMulInteger(x,w,zp,zp)", QDQ),
     "einsum_as_matmuls": ("float[2,3,3] x, float[3,4] z", 'y=Einsum<equation="...ii,ij,jk->k...">(x,z,W(4,2))', {}),

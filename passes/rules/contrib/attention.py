@@ -14,6 +14,7 @@ from onnxlower.ir import FLOAT, INT32, Declined, Op, Value, ops, product, requir
 from ...engine import Builder, rule
 from .. import bounded
 from ..facts import choice, counted
+from ..precision import largest
 from ..tables import require_table, with_axis
 
 
@@ -133,7 +134,7 @@ def _attended(b: Builder, op: Op, parts: Sequence[Value], mask: Value | None, bi
     added = _padding(b, op, mask, scores) if mask else None
     if op.attr("unidirectional") and length > 1:
         require_table(length * total)
-        seen, lowest = np.tri(length, total, total - length, dtype=bool), scores.dtype.bounds[0]
+        seen, lowest = np.tri(length, total, total - length, dtype=bool), -largest(b, scores)
         added = (
             b.op("Where", seen, added, lowest)
             if added
@@ -342,6 +343,6 @@ def grouped_attention_spelled_out(op: Op, x: Value, b: Builder) -> list[Value]:
     if bias := op.optional(10):
         scores = b.add(scores, b.op("Pad", bias, pads=[0] * 7 + [room - static(bias.shape)[3]]))
     visible = _visible(b, op, steps, lasts, room)
-    weights = _with_sink(b, op, b.add(scores, choice(b, visible, 0, x.dtype.bounds[0], x.dtype)))
+    weights = _with_sink(b, op, b.add(scores, choice(b, visible, 0, -largest(b, x), x.dtype)))
     weights = b.mul(weights, b.cast(visible, x.dtype)) if _slides_over_padding(op) else weights
     return [_mixed(b, weights, values), keys, values]

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 from onnxlower.backend import Cause
-from onnxlower.ir import FLOAT, INT32, Op, Value, ops, require, static
+from onnxlower.ir import INT32, Op, Value, ops, require, static
 
 from ...engine import Builder, rule
 from ..activations import gelu_of
-from ..facts import BUT_LAYOUT, flag
+from ..facts import BUT_LAYOUT, counter, flag
 from ..integer_products import in_floats
-from ..normalisation import over_root_mean_square
+from ..normalisation import rms_norm
+from ..scaling import scaled_product
 from ..tables import along
 
 
@@ -46,9 +47,7 @@ def simplified_skip_norm_as_sum(
 ) -> list[Value | None]:
     """Add, and divide by the root of the mean square."""
     total = _summed(b, x, skip, bias)
-    if b.opset >= 23:
-        return [b.op("RMSNormalization", total, scale, epsilon=epsilon), None, None, total]
-    return [over_root_mean_square(b, total, scale, [x.rank - 1], epsilon), None, None, total]
+    return [rms_norm(b, total, scale, -1, epsilon), None, None, total]
 
 
 def _normalised(b: Builder, x: Value, scale: Value, shift: Value | None, epsilon: float) -> Value:
@@ -97,7 +96,8 @@ def embeddings_as_gathers(op: Op, b: Builder) -> list[Value | None]:
     )
     count = b.expand(b.constant(0, INT32), ids.shape[:1])
     if mask is not None:
-        count = b.cast(b.reduce("ReduceSum", flag(b, "Equal", mask, 1, FLOAT), [1], keep=False), INT32)
+        ones = flag(b, "Equal", mask, 1, counter(b, static(mask.shape[1:])[0]))
+        count = b.cast(b.reduce("ReduceSum", ones, [1], keep=False), INT32)
     return [_normalised(b, total, scale, shift, op.attr("epsilon")), count, total]
 
 
@@ -192,5 +192,4 @@ def fused_matmul_taken_apart(op: Op, left: Value, right: Value, alpha: float, b:
     sides = [
         b.transpose(x, ops.contrib.fused.matrix_order(op, side)) for x, side in ((left, "A"), (right, "B"))
     ]
-    made = b.op("MatMul", *sides)
-    return made if alpha == 1 else b.mul(made, alpha)
+    return scaled_product(b, partial(b.op, "MatMul"), sides[0], sides[1], alpha)

@@ -25,7 +25,6 @@ from onnxlower.ir import (
 from ...engine import Builder, rule
 from .. import bounded
 from ..facts import counted
-from ..precision import is_half
 from ..quantization import WORTH_PACKING, note_widening
 from ..tables import gathered, with_axis
 
@@ -198,7 +197,7 @@ def packed_gather_as_gathers(
     )
     steps, usual = _unpacked(b, table, bits), (1 << bits - 1) * (table.dtype is UINT8)
     points = zeros and _zero_points(b, zeros, steps, static(scales.shape), bits, usual)
-    if is_half(scales):
+    if scales.dtype.bits < 32:
         b.rounds()
 
     def rows_of(each: Value, zero: int = 0) -> Value:

@@ -22,6 +22,7 @@ from onnxlower.ir import (
 from ...engine import Builder, rule
 from .. import bounded
 from ..layout.views import regrouped, traced
+from ..precision import smallest_normal
 
 # The rule that names these finds the op again, and passes all its settings on.
 _TOLD_BY_TRACING = "B auto_pad dilations group output_padding output_shape pads perm strides"
@@ -35,6 +36,12 @@ def _array(value: Value | None) -> Array:
     return value.tensor.array().astype(np.float64)
 
 
+def _keeps_in_range(b: Builder, weights: Value, factor: Array) -> bool:
+    """Whether the largest weight, once it is scaled, is still a normal number."""
+    peak, real = b.range(weights).magnitude * np.abs(factor).max(initial=0), b.precision(weights)
+    return bool(smallest_normal(real) <= peak <= real.bounds[1])
+
+
 def _rescaled(b: Builder, conv: Op, factor: Array | None, shift: Array) -> Value | None:
     """The convolution times `factor` plus `shift`, both per output channel."""
     weights, bias = conv.operands[1], conv.optional(2)
@@ -46,10 +53,11 @@ def _rescaled(b: Builder, conv: Op, factor: Array | None, shift: Array) -> Value
     ):
         return None
     total = (_array(bias) if bias else 0) * (1 if factor is None else factor) + shift
-    if not (np.abs([total, total if factor is None else factor]) <= weights.dtype.bounds[1]).all():
+    if not (np.abs([total, total if factor is None else factor]) <= b.precision(weights).bounds[1]).all():
         return None
     if factor is not None:
-        if b.is_shared(weights):
+        halved = b.precision(weights) is not weights.dtype
+        if b.is_shared(weights) or (halved and not _keeps_in_range(b, weights, factor)):
             return None
         shape, groups = weights.tensor.shape, conv.attr("group")
         if conv.code == "Conv":
@@ -166,7 +174,7 @@ def one_scale_for_a_product(
     first: Op, left: Value, p: Value, second: Op, right: Value, q: Value, b: Builder
 ) -> Value | None:
     """(p x) (q z) = (p q x) z. Exporters split attention's scale in two, which only half precision needs."""
-    if left.dtype not in (FLOAT, DOUBLE) or b.is_shared(first.output) or b.is_shared(second.output):
+    if b.precision(left) not in (FLOAT, DOUBLE) or b.is_shared(first.output) or b.is_shared(second.output):
         return None
     if right.rank != second.output.rank or not all(_LEAST_SCALE <= abs(each.scalar) <= 1 for each in (p, q)):
         return None
