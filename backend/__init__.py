@@ -2,7 +2,7 @@
 
 from .costs import Costs
 from .export.adapters import adapt, edge_adapters, io_recipe, without_adapters
-from .export.destinations import atomic_file, claim, require_writable
+from .export.destinations import atomic_file, claim, require_ours, require_writable
 from .export.exporter import to_proto
 from .export.facts import stored_facts, with_facts
 from .export.naming import UniqueNames, exported_names
@@ -14,7 +14,7 @@ from .handler import BackendHandler
 from .limits import Layout, Remembering, Surroundings, form_of, is_parameter, roles
 from .plans.data import Attribute, Node, Operand, Plan, Source, Subgraph, data_file
 from .plans.data import Result as NodeResult
-from .plans.manifest import save_pieces
+from .plans.manifest import is_part_of_a_split, save_pieces
 from .plans.partitions import Piece, make_pieces, stages
 from .plans.planner import make_plan
 from .plans.shape_constants import shape_constants, shape_operands
@@ -39,7 +39,7 @@ from .validation.given import conformed, read_arrays, read_feed, read_inputs
 from .validation.halving import HalfBackend
 from .validation.head_start import head_start
 from .validation.pair import Shortcuts
-from .validation.probes import inner_values, observed, with_outputs
+from .validation.probes import inner_values, observed, outside_ranges, with_outputs
 from .validation.validator import (
     Outcome,
     Validation,
@@ -50,6 +50,7 @@ from .validation.validator import (
     validate_within,
 )
 from .validation.yardstick import Yardstick
+from .workloads import Workload, by_source, peak_bytes, workload
 
 __all__ = [
     "CONDITIONS",
@@ -97,10 +98,12 @@ __all__ = [
     "Traits",
     "UniqueNames",
     "Validation",
+    "Workload",
     "Yardstick",
     "adapt",
     "as_granted",
     "atomic_file",
+    "by_source",
     "checker_fault",
     "claim",
     "compare",
@@ -122,6 +125,7 @@ __all__ = [
     "inner_values",
     "io_recipe",
     "is_parameter",
+    "is_part_of_a_split",
     "isolated",
     "make_pieces",
     "make_plan",
@@ -129,11 +133,14 @@ __all__ = [
     "observed",
     "onnxruntime",
     "outside_executor",
+    "outside_ranges",
+    "peak_bytes",
     "plain",
     "read_arrays",
     "read_feed",
     "read_inputs",
     "region",
+    "require_ours",
     "require_writable",
     "restyled",
     "roles",
@@ -154,4 +161,5 @@ __all__ = [
     "with_facts",
     "with_outputs",
     "without_adapters",
+    "workload",
 ]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +28,9 @@ from . import wire
 
 # Each file that is held takes two descriptors, or its whole size in memory.
 _MAX_HELD_FILES = 64
+_HEAD_BYTES = 4096
+# The formats of other runtimes, which no library of signatures has.
+_FLATBUFFERS = {b"ORTM": "onnxruntime's own ORT format", b"TFL3": "TensorFlow Lite", b"ET12": "ExecuTorch"}
 
 
 def text_format(path: Path) -> str | None:
@@ -128,9 +132,27 @@ def open_model(path: Path, mapped: bool) -> tuple[onnx.ModelProto, Weights]:
         try:
             proto = onnx.ModelProto.FromString(wire.without_payloads(file))
         except (InputError, DecodeError) as error:
-            raise InputError(f"{path} is truncated or not an ONNX model: {error}") from None
+            raise not_a_model(file, str(error)) from None
         file.release(0, file.size)
     return proto, Weights(file, path.parent, mapped)
+
+
+def not_a_model(file: SourceFile, cause: str) -> InputError:
+    """Names what the file is instead, if that can be told from its first bytes."""
+    import puremagic
+
+    path, head = file.path, bytes(file.view(0, _HEAD_BYTES))
+    kind = _FLATBUFFERS.get(head[4:8])
+    with suppress(puremagic.PureError, ValueError):
+        signed = (
+            each
+            for each in puremagic.magic_string(head.lstrip())
+            if len(each.byte_match) > 1 and each.offset >= 0
+        )
+        kind = kind or next((f"{each.name} ({each.mime_type or each.extension})" for each in signed), None)
+    if kind:
+        return InputError(f"{path} is not an ONNX model, but another kind of file: {kind}")
+    return InputError(f"{path} is truncated or not an ONNX model: {cause}")
 
 
 def _parse_text(path: Path, spelling: str) -> onnx.ModelProto:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping, Sequence
+from copy import deepcopy
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -11,17 +12,19 @@ from typing import Any, TypeAlias
 import onnx
 
 from onnxlower.ir import (
+    IO_METADATA,
     Dialect,
     FrozenMap,
     InputError,
     Module,
+    NotText,
     Value,
     collector_paused,
     dim_named,
     require_text,
 )
 
-from .files import Weights, open_model
+from .files import Weights, not_a_model, open_model
 from .functions import read_functions
 from .layouts import channels_last
 from .pins import fixed_inputs, pinned_inputs
@@ -30,6 +33,7 @@ from .resizing import with_sizes
 
 ModelSource: TypeAlias = str | os.PathLike[str] | onnx.ModelProto
 
+_REMARKS = {"doc_string", "producer_name", "producer_version", "denotation"}
 _HELD_BY_THE_IR = {"graph", "functions", "opset_import", "ir_version", "metadata_props"}
 
 
@@ -41,29 +45,38 @@ def load(
     mapped: bool = True,
     fix: Mapping[str, Any] | None = None,
     layouts: Mapping[str, str] | None = None,
+    freeze_weights: bool = False,
 ) -> Module:
     """Import a `.onnx` file, an `.onnxtxt` file or a ModelProto.
 
     `shapes` pins inputs, or changes what the model fixes, and `dims` pins named dimensions. `fix` gives inputs
-    a value, which makes them constants. `layouts` makes inputs and outputs channels-last.
+    a value, which makes them constants. `freeze_weights` does so for each input with a default.
+    `layouts` makes inputs and outputs channels-last.
     Weights stay in the file unless `mapped` is false, so it may be replaced or deleted, but not overwritten in place.
     """
+    pins = shapes or {}, dims or {}, fix or {}, freeze_weights
     with collector_paused():
         if isinstance(source, onnx.ModelProto):
-            module = _import(source, Weights(None, None, mapped), shapes or {}, dims or {}, fix or {})
+            module = _import(source, Weights(None, None, mapped), *pins)
         else:
             path = Path(source)
             proto, weights = open_model(path, mapped)
             if not proto.HasField("graph"):
-                raise InputError(f"{path} is truncated or not an ONNX model: it has no graph")
-            module = _import(proto, weights, shapes or {}, dims or {}, fix or {})
-            module = replace(module, source=None if fix else path.resolve())
+                assert weights.model_file is not None
+                raise not_a_model(weights.model_file, "it has no graph")
+            module = _import(proto, weights, *pins)
+            module = replace(module, source=None if fix or freeze_weights else path.resolve())
         wanted = {name: tuple(map(int, shape)) for name, shape in (shapes or {}).items()}
         changed = {
             v.name: wanted[v.name]
             for v in module.graph.inputs
             if wanted.get(v.name, v.known_shape) != v.known_shape
         }
+        if IO_METADATA in module.metadata and (changed or layouts or fix):
+            raise InputError(
+                f"this model's metadata entry {IO_METADATA!r} says how to feed it, which would no longer be true; "
+                "change the interface of the model that it was compiled from"
+            )
         module = with_sizes(module, changed) if changed else module
         return channels_last(module, layouts) if layouts else module
 
@@ -71,18 +84,34 @@ def load(
 def _import(proto: onnx.ModelProto, *arguments: Any) -> Module:
     try:
         return _read(proto, *arguments)
-    except (UnicodeError, TypeError):  # to look at every name beforehand would take as long as reading does
-        _require_all_text(proto)
-        raise
+    except (
+        UnicodeError,
+        TypeError,
+        NotText,
+    ):  # to look at every string beforehand would take as long as reading does
+        proto = deepcopy(proto)
+        if not _decode_remarks(proto):
+            raise
+    return _read(proto, *arguments)
 
 
-def _require_all_text(message: Any) -> None:
+def _decode_remarks(message: Any) -> bool:
+    """Whether some remark was not UTF-8. It is read as Latin-1, which loses no byte. A name has to be UTF-8."""
+    found = False
     for field, item in message.ListFields():
-        several = not isinstance(item, str | bytes | int | float) and not hasattr(item, "ListFields")
-        for each in (
-            (item if several else [item]) if field.type in (field.TYPE_STRING, field.TYPE_MESSAGE) else ()
+        if (
+            isinstance(item, bytes)
+            and field.type == field.TYPE_STRING
+            and (field.name in _REMARKS or isinstance(message, onnx.StringStringEntryProto))
         ):
-            _require_all_text(each) if field.message_type else require_text(each)
+            setattr(message, field.name, item.decode("latin-1"))
+            found = True
+        elif field.type == field.TYPE_STRING:
+            require_text(*([item] if isinstance(item, str | bytes) else item))
+        elif field.message_type:
+            for each in [item] if hasattr(item, "ListFields") else item:
+                found |= _decode_remarks(each)
+    return found
 
 
 def _read(
@@ -91,6 +120,7 @@ def _read(
     shapes: Mapping[str, Sequence[int]],
     dims: Mapping[str, int],
     fix: Mapping[str, Any],
+    freeze: bool,
 ) -> Module:
     opsets = {"" if o.domain == "ai.onnx" else o.domain: o.version for o in proto.opset_import}
     if not opsets and proto.ir_version >= 3:
@@ -105,13 +135,14 @@ def _read(
         if not 0 <= each.version < 1 << 31:
             raise InputError(f"there is no opset {each.version} of {each.domain or 'ai.onnx'!r}")
     for function in proto.functions:  # they are read only when they are called
-        _require_all_text(function)
+        if _decode_remarks(deepcopy(function)):
+            raise NotText("a function has a remark that is not UTF-8 text")
     dialect = Dialect(FrozenMap(opsets or {"": 1}), FrozenMap(read_functions(proto, weights)))
     for sparse in proto.graph.sparse_initializer:
         weights.embed(sparse.values)
         weights.embed(sparse.indices)
     # Before IR version 4 every initializer had to be listed as an input, and was still a constant.
-    listed = {weight.name for weight in proto.graph.initializer} if proto.ir_version < 4 else ()
+    listed = {weight.name for weight in proto.graph.initializer} if proto.ir_version < 4 or freeze else ()
     inputs = [info for info in proto.graph.input if info.name not in listed]
     fixed = fixed_inputs(pinned_inputs(inputs, shapes, dims)[0], fix) if fix else {}
     types, sizes = pinned_inputs(

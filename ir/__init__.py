@@ -22,7 +22,18 @@ from .dtypes import (
     UINT16,
     DType,
 )
-from .errors import Declined, IllTyped, InputError, Misspelt, NeedsOpset, require, require_text, unknown_name
+from .errors import (
+    Declined,
+    IllTyped,
+    InputError,
+    Misspelt,
+    NeedsOpset,
+    Notice,
+    NotText,
+    require,
+    require_text,
+    unknown_name,
+)
 from .folding import computed, evaluate, is_foldable, may_round, undefined_elements
 from .frozen import FrozenMap
 from .graph import NO_ATTRIBUTES, Attributes, Graph, Op, Origin, Port, Use, Value, Verbatim
@@ -33,6 +44,7 @@ from .module import (
     FINITE,
     HALF,
     HALF_THROUGHOUT,
+    IO_METADATA,
     NO_SIGNED_ZEROS,
     NONEMPTY,
     SINGLE,
@@ -62,6 +74,7 @@ from .parameters import (
 )
 from .payloads import Array, Converted, InFile, LateFile, Payload, Raw, SourceFile, Sparse, Transposed
 from .printer import format_graph, printable
+from .quoting import command_line, flag
 from .reads import MODEL, Read, current_command, note_read, one_command, reads_of
 from .schemas import (
     NEWEST_OPSET,
@@ -110,6 +123,7 @@ __all__ = [
     "INT16",
     "INT32",
     "INT64",
+    "IO_METADATA",
     "KNOWN_OPSET",
     "MODEL",
     "NEWEST_OPSET",
@@ -151,6 +165,8 @@ __all__ = [
     "Misspelt",
     "Module",
     "NeedsOpset",
+    "NotText",
+    "Notice",
     "Op",
     "OpDef",
     "OpKind",
@@ -178,6 +194,7 @@ __all__ = [
     "axis_of",
     "broadcast",
     "collector_paused",
+    "command_line",
     "computed",
     "contradict",
     "current_command",
@@ -189,6 +206,7 @@ __all__ = [
     "equation",
     "evaluate",
     "every_version",
+    "flag",
     "format_graph",
     "giving_up",
     "having",

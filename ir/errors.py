@@ -8,6 +8,10 @@ class InputError(ValueError):
     """A model, target file or option that cannot be used. The message names the cause."""
 
 
+class Notice(UserWarning):
+    """Something that the user has to know, though the work goes on. The command line prints it."""
+
+
 class Declined(Exception):
     """A rewrite does not apply. `hint` says what the user could do about it."""
 
@@ -31,11 +35,15 @@ def unknown_name(what: str, name: str, known: Iterable[str]) -> InputError:
     return InputError(f"unknown {what} {name!r}; known: {listed or 'none'}")
 
 
+class NotText(InputError):
+    """A string field is not UTF-8."""
+
+
 def require_text(*names: object) -> None:
     """protobuf hands over a string field as bytes if it is damaged."""
     for name in names:
         if not isinstance(name, str):
-            raise InputError(f"the name {name!r} is not UTF-8 text")
+            raise NotText(f"the name {name!r} is not UTF-8 text")
 
 
 class Misspelt(NeedsOpset):

@@ -29,6 +29,9 @@ _HUGE_PAGE = 1 << 21
 _BAND_BYTES = 1 << 23
 
 
+_MAPPED: weakref.WeakSet[SourceFile] = weakref.WeakSet()
+
+
 class SourceFile:
     """The bytes of a model or data file, for as long as a tensor needs them."""
 
@@ -39,7 +42,8 @@ class SourceFile:
             if mapped and os.fstat(file.fileno()).st_size > MAP_ABOVE_BYTES:
                 self._map = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
                 self._descriptor = os.dup(file.fileno())
-                weakref.finalize(self, os.close, self._descriptor)
+                self._close = weakref.finalize(self, os.close, self._descriptor)
+                _MAPPED.add(self)
                 self._stamp = self._current_stamp()
             self._bytes = memoryview(self._map or file.read())
         self.size = len(self._bytes)
@@ -47,6 +51,15 @@ class SourceFile:
     def _current_stamp(self) -> tuple[int, int]:
         status = os.fstat(self._descriptor)
         return status.st_size, status.st_mtime_ns
+
+    @staticmethod
+    def unmap_all(path: Path) -> None:
+        """Read a mapped file into memory, for each module that holds it. The map goes with the last view of it."""
+        for each in _MAPPED.copy():
+            if path.exists() and os.path.samestat(os.fstat(each._descriptor), path.stat()):
+                each._bytes, each._map = memoryview(bytes(each._bytes)), None
+                each._close()
+                _MAPPED.discard(each)
 
     def view(self, offset: int, length: int) -> memoryview:
         if self._map is not None and self._current_stamp() != self._stamp:

@@ -9,11 +9,23 @@ from typing import Any
 
 import numpy as np
 
-from onnxlower.ir import DType, FrozenMap, Graph, InputError, Module, Op, Port, Value, is_static
+from onnxlower.ir import (
+    IO_METADATA,
+    DType,
+    FrozenMap,
+    Graph,
+    InputError,
+    Module,
+    Op,
+    Port,
+    Value,
+    element_dtype,
+    is_static,
+)
 
 from .naming import UniqueNames
 
-METADATA_KEY = "onnxlower.io"
+METADATA_KEY = IO_METADATA
 FORMAT_VERSION = 1
 
 
@@ -76,9 +88,17 @@ def without_adapters(module: Module) -> Module:
     bare = replace(graph, ops=kept, outputs=tuple(value for value, _ in results), ports=tuple(ports))
     defaults = FrozenMap({renamed[v]: t for v, t in graph.defaults.items() if v in renamed})
     bare = replace(bare.substituted(renamed), inputs=tuple(renamed.values()), defaults=defaults)
+    if earlier := io_recipe(module):  # its steps stay to be done, further out
+        fed_by, read_as = ({each["name"]: each for each in side} for side in (earlier["inputs"], outputs))
+        inputs = [_chained(fed_by[each["from"]], each) for each in inputs]
+        outputs = [_chained(read_as[each["from"]], each) for each in earlier["outputs"]]
     recipe = json.dumps({"format": FORMAT_VERSION, "inputs": inputs, "outputs": outputs})
     metadata = FrozenMap(module.metadata | {METADATA_KEY: recipe})
     return replace(module, graph=bare, metadata=metadata, grants=replace(module.grants, ranges=FrozenMap()))
+
+
+def _chained(first: Mapping[str, Any], then: Mapping[str, Any]) -> dict[str, Any]:
+    return {"name": then["name"], "from": first["from"], "steps": [*first["steps"], *then["steps"]]}
 
 
 def _is_plain(op: Op) -> bool:
@@ -95,11 +115,35 @@ def io_recipe(module: Module) -> dict[str, Any] | None:
     try:
         recipe: dict[str, Any] = json.loads(module.metadata[METADATA_KEY])
         version = recipe["format"]
-    except (ValueError, KeyError, TypeError):
+        fits = version == FORMAT_VERSION and _fits(recipe, module.graph)
+    except (ValueError, KeyError, TypeError, AttributeError):
         raise InputError(f"the metadata entry {METADATA_KEY!r} is damaged") from None
     if version != FORMAT_VERSION:
         raise InputError(f"the metadata entry {METADATA_KEY!r} has format {version}; upgrade onnxlower")
+    if not fits:
+        raise InputError(
+            f"the metadata entry {METADATA_KEY!r} does not fit the model's inputs and outputs; remove it"
+        )
     return recipe
+
+
+def _fits(recipe: Mapping[str, Any], graph: Graph) -> bool:
+    """Whether the steps are well formed, and end in what the graph takes."""
+    inputs = {value.name: value for value in graph.inputs}
+    entries = [*recipe["inputs"], *recipe["outputs"]]
+    named = all(isinstance(entry[key], str) for entry in entries for key in ("name", "from"))
+    if not named or not all(
+        step.keys() in ({"cast"}, {"reshape"}) for entry in entries for step in entry["steps"]
+    ):
+        return False
+    for entry in recipe["inputs"]:
+        last = {name: item for step in entry["steps"] for name, item in step.items()}
+        if (value := inputs.pop(entry["name"], None)) is None:
+            return False
+        found = {"cast": str(element_dtype(value.type)), "reshape": list(value.known_shape or ())}
+        if any(found[name] != item for name, item in last.items()):
+            return False
+    return not inputs and {each["from"] for each in recipe["outputs"]} <= {port.name for port in graph.ports}
 
 
 def adapt(entries: Sequence[Mapping[str, Any]], arrays: Mapping[str, Any]) -> dict[str, Any]:

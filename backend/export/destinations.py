@@ -6,16 +6,19 @@ import os
 import re
 import secrets
 import stat
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from contextvars import ContextVar
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 from onnxlower.frontend import data_locations, text_format
-from onnxlower.ir import MODEL, InputError, current_command, reads_of
+from onnxlower.ir import MODEL, InputError, SourceFile, current_command, reads_of
 
 # No one keeps weights under these, so such a file is replaced without a look at its neighbours.
 _OWN_SUFFIXES = (".onnx", ".html", ".htm", ".toml", ".npz", ".probes")
+_HELD: ContextVar[tuple[Path, ...]] = ContextVar("locked folders", default=())
 
 
 @contextmanager
@@ -46,6 +49,12 @@ def _place(path: Path) -> Path:
 def require_writable(path: Path, is_model: bool = False) -> None:
     if why := _objection(path, is_model):
         raise InputError(f"cannot write {path}: {why}")
+
+
+def require_ours(path: Path, is_ours: bool) -> None:
+    """For a name that the user did not type."""
+    if os.path.lexists(path) and not is_ours:
+        raise InputError(f"cannot write {path}: a file that onnxlower did not write is in the way; move it")
 
 
 def _objection(path: Path, is_model: bool) -> str | None:
@@ -96,7 +105,7 @@ def _is_same(one: Path, other: Path) -> bool:
 @contextmanager
 def _partial(path: Path) -> Iterator[Path]:
     """A name beside the path, under which nothing is left."""
-    partial = path.with_name(f".{secrets.token_hex(6)}.partial")
+    partial = path.with_name(f".{os.getpid()}-{secrets.token_hex(6)}.partial")
     try:
         yield partial
     finally:
@@ -108,7 +117,14 @@ def _put(partial: Path, path: Path) -> None:
     """A link is replaced, never written through: what it leads to may be shared, as a cache's blobs are."""
     if path.is_file() and not path.is_symlink():
         partial.chmod(stat.S_IMODE(path.stat().st_mode))
+    _let_go(path)
     partial.replace(path)
+
+
+def _let_go(path: Path) -> None:
+    """Windows neither replaces nor removes a file that is mapped."""
+    if sys.platform == "win32":
+        SourceFile.unmap_all(path)
 
 
 @contextmanager
@@ -142,42 +158,53 @@ def draft_of(path: Path, write: Callable[[BinaryIO], None]) -> Iterator[Draft]:
 
 
 def write_with_data(
-    path: Path, write_data: Callable[[BinaryIO], None], model_for: Callable[[str], bytes]
+    path: Path,
+    write_data: Callable[[BinaryIO], None],
+    head_for: Callable[[str], bytes],
+    usual: Path | None = None,
+    own_data: Callable[[Path], list[Path]] | None = None,
 ) -> None:
-    """Write a model and its data file. `model_for` gives the model for a name of that file.
+    """Write a model or a plan, and its data file. `head_for` gives the former for a name of the latter.
 
-    Two files cannot be renamed at once. So the data first gets a new name, and the model is replaced to point there.
-    Only then may the old data go. If no other model reads it, the new data takes its place in the same way.
+    Two files cannot be renamed at once. So the data first gets a new name, and the head is replaced to point there.
+    Only then may the old data go. If nothing else reads it, the new data takes its place in the same way.
+    A file of someone else's under the `usual` name stays, and the data keeps the new one.
     """
+    is_model, own_data, usual = (
+        own_data is None,
+        own_data or _own_data,
+        usual or path.with_name(f"{path.name}.data"),
+    )
+    fresh = usual.with_suffix(f".{secrets.token_hex(4)}{usual.suffix}")
 
-    def put_model(data: Path) -> None:
-        with atomic_file(path, is_model=True) as file:
-            file.write(model_for(data.name))
+    def put_head(data: Path) -> None:
+        with atomic_file(path, is_model) as file:
+            file.write(head_for(data.name))
 
-    require_writable(path, is_model=True)
-    usual, fresh = (path.with_name(f"{path.name}{part}.data") for part in ("", f".{secrets.token_hex(4)}"))
+    require_writable(path, is_model)
     with _reported(path), _partial(path) as partial:
         with partial.open("xb") as file:
             write_data(file)
-        with _alone_in(path.parent):
-            old = _own_data(path)
+        with alone_in(path.parent):
+            old = own_data(path)
             first = fresh if os.path.lexists(usual) else usual
             try:
                 partial.replace(first)
-                put_model(first)
+                put_head(first)
             except BaseException:
-                if first.name not in data_locations(path):
+                if first not in own_data(path):
                     first.unlink(missing_ok=True)
                 raise
             unread = [each for each in old if each != first and not any(_readers(each, but=path))]
             for each in unread:
+                _let_go(each)
                 each.unlink()
             if usual in unread:
                 with suppress(
                     OSError, InputError
-                ):  # as where there are no hard links; the model is whole as it is
+                ):  # as where there are no hard links; the result is whole as it is
                     os.link(fresh, usual)
-                    put_model(usual)
+                    put_head(usual)
                     fresh.unlink()
 
 
@@ -193,12 +220,21 @@ def _own_data(model: Path) -> list[Path]:
 
 
 @contextmanager
-def _alone_in(folder: Path) -> Iterator[None]:
-    """Waits for other writers of external data, where the system can lock a folder."""
+def alone_in(folder: Path) -> Iterator[None]:
+    """Waits for other writers of several files that belong together, where the system can lock a folder."""
+    if (place := folder.resolve()) in _HELD.get():
+        yield
+        return
     with ExitStack() as stack:
-        with suppress(OSError, ImportError):
-            import fcntl
+        stack.callback(_HELD.reset, _HELD.set((*_HELD.get(), place)))
+        with suppress(OSError):
+            if sys.platform == "win32":
+                from filelock import FileLock
 
-            stack.callback(os.close, descriptor := os.open(folder, os.O_RDONLY))
-            fcntl.flock(descriptor, fcntl.LOCK_EX)
+                stack.enter_context(FileLock(folder / ".onnxlower.lock"))
+            else:
+                import fcntl
+
+                stack.callback(os.close, descriptor := os.open(folder, os.O_RDONLY))
+                fcntl.flock(descriptor, fcntl.LOCK_EX)
         yield

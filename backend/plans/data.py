@@ -5,15 +5,17 @@ from __future__ import annotations
 import hashlib
 import json
 import os
+import re
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from enum import StrEnum
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from onnxlower.ir import STRING, DType, InputError, Tensor
 
-from ..export.destinations import atomic_file, require_writable
+from ..export.destinations import write_with_data
 from ..export.plain import plain
 from ..routing import CompileClass
 
@@ -118,12 +120,15 @@ class Plan:
         """The plan without payloads, in the format that `docs/writing-a-backend.md` describes."""
         return json.dumps({"format": FORMAT_VERSION, **plain(self)}, indent=1, allow_nan=False)
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the JSON, and beside it a `.bin` file with the value of each constant at its `offset`."""
-        path, data, digest = Path(path), data_file(Path(path)), hashlib.sha256()
-        require_writable(path)
-        with atomic_file(data) as file:
+    def save(self, path: str | os.PathLike[str]) -> Path:
+        """Write the JSON, and beside it a `.bin` file with the value of each constant at its `offset`.
 
+        Returns that file. It gets a name of its own if the usual one is taken by a file that is no plan's.
+        """
+        path, digest = Path(path), hashlib.sha256()
+        document: dict[str, Any] = {"format": FORMAT_VERSION}
+
+        def write_data(file: BinaryIO) -> None:
             def stored(item: Tensor | bytes) -> dict[str, Any]:
                 if isinstance(item, Tensor) and item.dtype is STRING:
                     return {"strings": [_text(each) for each in item.array().ravel().tolist()]}
@@ -134,10 +139,29 @@ class Plan:
                     digest.update(part)
                 return {"offset": offset}
 
-            document = {"format": FORMAT_VERSION, **plain(self, stored)}
-            document["data"] = {"file": data.name, "bytes": file.tell(), "sha256": digest.hexdigest()}
-        with atomic_file(path) as file:
-            file.write(json.dumps(document, indent=1, allow_nan=False).encode())
+            document.update(plain(self, stored))
+            document["data"] = {"file": "", "bytes": file.tell(), "sha256": digest.hexdigest()}
+
+        def head_for(name: str) -> bytes:
+            document["data"]["file"] = name
+            return json.dumps(document, indent=1, allow_nan=False).encode()
+
+        write_with_data(path, write_data, head_for, data_file(path), _own_data)
+        return path.with_name(document["data"]["file"])
+
+
+def _own_data(plan: Path) -> list[Path]:
+    """The data file of the plan that is there now, if it is named after it and still has its contents."""
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        about = json.loads(plan.read_bytes())["data"]
+        data = plan.with_name(about["file"])
+        if (
+            re.fullmatch(rf"{re.escape(plan.stem)}(\.[0-9a-f]{{8}})?\.bin", data.name)
+            and not data.is_symlink()
+        ):
+            with data.open("rb") as file:
+                return [data] * (hashlib.file_digest(file, "sha256").hexdigest() == about["sha256"])
+    return []
 
 
 def data_file(plan: Path) -> Path:

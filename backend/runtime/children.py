@@ -7,9 +7,12 @@ import signal
 import subprocess
 import threading
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
+
+from .deadline import ON_EXPIRY, watchdog
+from .importing import NO_TELEMETRY
 
 _LIVE: weakref.WeakSet[Child] = weakref.WeakSet()
 _ending = threading.Event()
@@ -21,7 +24,7 @@ class Child:
     def __init__(self, command: Sequence[Any], **options: Any) -> None:
         if _ending.is_set():
             raise KeyboardInterrupt
-        guard = None
+        guard, options["env"] = None, NO_TELEMETRY | options.get("env", dict(os.environ))
         if os.name == "posix":
             silent: dict[str, Any] = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
             guard = subprocess.Popen(
@@ -39,32 +42,44 @@ class Child:
             _kill(self._processes)
 
     @contextmanager
-    def within(self, seconds: float | None) -> Iterator[threading.Event]:
-        """Ends the child after so long, and then sets the event."""
-        expired = threading.Event()
+    def within(
+        self, seconds: float | None, on_tick: Callable[[float], object] = float
+    ) -> Iterator[threading.Event]:
+        """Ends the child once it has had so much time, and then sets the event."""
+        expired, outer = threading.Event(), ON_EXPIRY.get([])
 
         def expire() -> None:
             expired.set()
             self.kill()
 
-        timer = threading.Timer(min(seconds or threading.TIMEOUT_MAX, threading.TIMEOUT_MAX), expire)
-        timer.start()
+        outer.append(expire)
         try:
-            yield expired
+            with watchdog(self.process.pid, seconds, expire, on_tick):
+                yield expired
         except BaseException:  # an interrupt leaves it out of step
             self.stop()
             raise
         finally:
-            timer.cancel()
-            timer.join()
+            outer.remove(expire)
 
 
 def _kill(processes: Sequence[subprocess.Popen[Any]]) -> None:
     with suppress(OSError):
         if os.name == "posix":
             os.killpg(processes[0].pid, signal.SIGKILL)
+        else:
+            _kill_descendants(processes)
         for each in processes:
             each.kill()
+
+
+def _kill_descendants(processes: Sequence[subprocess.Popen[Any]]) -> None:
+    import psutil
+
+    for process in (each for each in processes if each.poll() is None):
+        with suppress(psutil.Error):
+            for each in psutil.Process(process.pid).children(recursive=True):
+                each.kill()
 
 
 def _stop(processes: Sequence[subprocess.Popen[Any]], owner: int) -> None:

@@ -4,6 +4,9 @@ import os
 from functools import cache
 from typing import Any
 
+# For every process that is started. A variable that the user has set wins.
+NO_TELEMETRY = {"ORT_DISABLE_TELEMETRY": "1", "OPENVINO_TELEMETRY_OPTOUT": "1"}
+
 
 def onnxruntime() -> Any:
     """The module, imported only when it is needed, and without its telemetry."""

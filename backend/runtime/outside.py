@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import hashlib
 import json
 import os
 import shutil
 import subprocess
 import sys
 import tempfile
-import threading
 import weakref
-from contextlib import suppress
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -27,7 +29,8 @@ from .vendors import VENDORS
 
 _HERE = Path(__file__).parent
 _START_SECONDS = 300
-_local = threading.local()
+# A worker serves any thread, so there are only as many as there are runs at one time. A device may allow one.
+_idle: dict[tuple[Any, ...], list[_Worker]] = defaultdict(list)
 
 
 @dataclass(frozen=True)
@@ -48,22 +51,36 @@ class Outside:
 
         def run(feed: Feed) -> list[Any]:
             given = {name: feed[name] for name in inputs if name in feed}
-            results = self._worker().run(model, given, [each.name for each in outputs], self.seconds)
+            with self._worker() as worker:
+                results = worker.run(model, given, [each.name for each in outputs], self.seconds)
             return [_as_declared(*pair) for pair in zip(results, outputs, strict=True)]
 
-        self._worker()
-        return run
+        with self._worker():  # one that does not start is the user's mistake, and no refusal
+            return run
 
     @property
     def version(self) -> str:
-        return self._worker().version
+        with self._worker() as worker:
+            return worker.version
 
-    def _worker(self) -> _Worker:
-        workers: dict[Any, _Worker] = _local.__dict__
-        key = (self.source, self.function, self.python, os.getpid())
-        if key not in workers or not workers[key].stop.alive:
-            workers[key] = _Worker(self)
-        return workers[key]
+    @property
+    def fingerprint(self) -> str:
+        """It changes with the user's file."""
+        file = Path(self.source).parent != _HERE and self.source.lower().endswith(".py")
+        return hashlib.sha256(Path(self.source).read_bytes()).hexdigest()[:16] if file else ""
+
+    @contextmanager
+    def _worker(self) -> Iterator[_Worker]:
+        idle = _idle[self.source, self.function, self.python, self.fingerprint, os.getpid()]
+        try:
+            worker = idle.pop()
+        except IndexError:
+            worker = _Worker(self)
+        try:
+            yield worker
+        finally:
+            if worker.stop.alive:
+                idle.append(worker)
 
 
 def outside_executor(name: str) -> Outside | None:
@@ -122,7 +139,6 @@ class _Worker(Child):
         self.name, self.folder = executor.name, Path(tempfile.mkdtemp(prefix="onnxlower-"))
         self.log = self.folder / "log"
         environment = {
-            "ORT_DISABLE_TELEMETRY": "1",
             **os.environ,
             "TMPDIR": str(self.folder),
             "ONNXLOWER_LOG": str(self.log),

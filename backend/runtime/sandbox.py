@@ -18,6 +18,7 @@ from functools import partial
 from typing import Any, BinaryIO, TypeVar, cast
 
 from .children import Child
+from .deadline import TICK_SECONDS, Stopwatch
 
 T = TypeVar("T")
 _local = threading.local()
@@ -42,11 +43,17 @@ class _Child(Child):
         )
         self.call(os.getpid, (), None)  # so that starting up counts against no time limit
 
-    def call(self, function: Callable[..., T], arguments: tuple[Any, ...], seconds: float | None) -> T:
+    def call(
+        self,
+        function: Callable[..., T],
+        arguments: tuple[Any, ...],
+        seconds: float | None,
+        on_tick: Callable[[float], object] = float,
+    ) -> T:
         process, request = self.process, pickle.dumps(pickle.dumps((function, arguments)))
         assert process.stdin and process.stdout
         try:
-            with self.within(seconds) as expired:
+            with self.within(seconds, on_tick) as expired:
                 process.stdin.write(request)
                 process.stdin.flush()
                 failed, answer = pickle.load(process.stdout)
@@ -58,12 +65,17 @@ class _Child(Child):
         return result
 
 
-def isolated(function: Callable[..., T], *arguments: Any, seconds: float | None = None) -> T:
+def isolated(
+    function: Callable[..., T],
+    *arguments: Any,
+    seconds: float | None = None,
+    on_tick: Callable[[float], object] = float,
+) -> T:
     """Call a picklable function in this thread's child process. Raises Died if that ends."""
     child: _Child | None = getattr(_local, "child", None)
     if child is None or child.process.poll() is not None:
         child = _local.child = _Child()
-    return child.call(function, arguments, seconds)
+    return child.call(function, arguments, seconds, on_tick)
 
 
 def can_fork() -> bool:
@@ -78,8 +90,8 @@ class Copy:
     def __init__(self, work: Callable[[BinaryIO], object]) -> None:
         reader, writer = os.pipe()
         with warnings.catch_warnings(action="ignore"):  # of the threads of native libraries, which are idle
-            self._child = os.fork()
-        if not self._child:
+            self.process = os.fork()
+        if not self.process:
             try:
                 gc.freeze()  # a collection would touch, and so copy, every page of the parent
                 ctypes.CDLL(None).prctl(_END_WITH_THE_PARENT, signal.SIGKILL)
@@ -92,22 +104,24 @@ class Copy:
         self.pipe = open(reader, "rb")  # noqa: SIM115
 
     def kill(self) -> None:
-        os.kill(self._child, signal.SIGKILL)
+        os.kill(self.process, signal.SIGKILL)
 
     def end(self) -> int:
         """Its exit status."""
         self.pipe.close()
         self.kill()
-        return os.waitstatus_to_exitcode(os.waitpid(self._child, 0)[1])
+        return os.waitstatus_to_exitcode(os.waitpid(self.process, 0)[1])
 
 
-def forked(function: Callable[[], T], seconds: float) -> T:
+def forked(function: Callable[[], T], seconds: float, on_tick: Callable[[float], object] = float) -> T:
     """Call a function in a copy of this process. Raises Died."""
     copy = Copy(lambda pipe: pipe.write(_answer(function)))
     try:
-        watch = select.poll()
+        watch, stopwatch, expired = select.poll(), Stopwatch(copy.process), False
         watch.register(copy.pipe)
-        expired = not watch.poll(min(seconds, 1e6) * 1000)
+        while not expired and not watch.poll(min(TICK_SECONDS, seconds) * 1000):
+            on_tick(elapsed := stopwatch.read())
+            expired = elapsed >= seconds
         answer = b"" if expired else copy.pipe.read()
     finally:
         status = copy.end()
@@ -132,7 +146,12 @@ def _requested(request: bytes) -> Any:
     return function(*arguments)
 
 
+def is_isolated() -> bool:
+    return getattr(_local, "serves", False)
+
+
 def serve() -> None:
+    _local.serves = True
     answers = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # what a pass prints must not end up among the answers
     requests = open(0, "rb")  # noqa: SIM115

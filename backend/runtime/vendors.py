@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import os
 import re
+import shutil
 import subprocess
 import sys
 from importlib import import_module, metadata, util
@@ -95,7 +96,7 @@ def ncnn(model: str, feed: Feed, outputs: list[str]) -> Any:
     """Converted by pnnx, and run in float32. pnnx leaves what it cannot convert as layers that ncnn lacks."""
     runtime, converter = import_module("ncnn"), util.find_spec("pnnx")
     assert converter and converter.origin, "pnnx is not installed"
-    Path("net.onnx").symlink_to(model)
+    shutil.copyfile(model, "net.onnx")  # pnnx writes beside its input
     status = subprocess.call([Path(converter.origin).parent / "pnnx", "net.onnx", "fp16=0"])
     _require(status == 0 and Path("net_ncnn.py").is_file(), "pnnx does not convert it")
     net, layers = runtime.Net(), Path("net.ncnn.param").read_text().splitlines()

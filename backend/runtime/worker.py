@@ -10,6 +10,8 @@ import importlib
 import importlib.util
 import json
 import os
+import re
+import shutil
 import sys
 import tempfile
 import traceback
@@ -19,6 +21,7 @@ from pathlib import Path
 from typing import Any
 
 Answer = dict[str, Any]
+_END = 160
 
 
 def imported(source: str) -> Any:
@@ -36,8 +39,14 @@ def imported(source: str) -> Any:
 
 
 def refusal(error: BaseException) -> Answer:
+    """Its cause may stand first or last, so a long message loses its middle. A backtrace is left to the log."""
     traceback.print_exc()
-    return {"error": " ".join(str(error).split())[-300:] or type(error).__name__}
+    message = re.split(r"(?im)^\s*(?:stack backtrace|backtrace|stack trace)\b", str(error))[0]
+    message = re.sub(r"(?m)^Traceback \(most recent call last\):\n(?:[ \t].*\n)*", "", message)
+    message = " ".join(message.split())
+    if len(message) > 2 * _END:
+        message = f"{message[:_END]} ... {message[-_END:]}"
+    return {"error": message or type(error).__name__}
 
 
 def answered(call: Callable[[Path, dict[str, Any]], Any], request: dict[str, Any]) -> Answer:
@@ -59,20 +68,25 @@ def answered(call: Callable[[Path, dict[str, Any]], Any], request: dict[str, Any
     return {}
 
 
-def in_a_fork(work: Callable[[], Answer]) -> Answer:
-    """Vendors' tools crash, keep state and litter their folder. A fork spares importing them again."""
-    with tempfile.TemporaryDirectory(dir=os.environ["TMPDIR"]) as folder:
-        reply = Path(folder, "answer.json")
-        if not hasattr(os, "fork"):
-            return work()
-        if not (child := os.fork()):
-            try:
-                os.chdir(folder)
-                reply.write_text(json.dumps(work()))
-            finally:
-                os._exit(0)
-        status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
-        return json.loads(reply.read_text()) if reply.exists() else {"status": status}
+def apart(work: Callable[[], Answer]) -> Answer:
+    """Vendors' tools crash, keep state and litter their folder. Where a fork is safe, it spares importing them again."""
+    folder, home = tempfile.mkdtemp(dir=os.environ["TMPDIR"]), os.getcwd()
+    os.chdir(folder)
+    try:
+        return _in_a_fork(work, Path(folder, "answer.json")) if sys.platform == "linux" else work()
+    finally:
+        os.chdir(home)
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def _in_a_fork(work: Callable[[], Answer], reply: Path) -> Answer:
+    if not (child := os.fork()):
+        try:
+            reply.write_text(json.dumps(work()))
+        finally:
+            os._exit(0)
+    status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+    return json.loads(reply.read_text()) if reply.exists() else {"status": status}
 
 
 def main(source: str, name: str) -> None:
@@ -104,7 +118,7 @@ def main(source: str, name: str) -> None:
         def call(model: Path, feed: dict[str, Any]) -> dict[str, Any]:
             return dict(zip(names, function(str(model), feed, names) or (), strict=False))
 
-        return in_a_fork(lambda: answered(call, request))
+        return apart(lambda: answered(call, request))
 
     for line in requests:
         send(serve(json.loads(line)))

@@ -24,6 +24,10 @@ class Incompatible(Exception):
     """The result cannot stand in for the original: it has another interface, or fails where that runs."""
 
 
+class Refused(ExecutionError):
+    """The executor that was asked for does not run the result, on a feed on which the original runs."""
+
+
 @dataclass(frozen=True)
 class Shortcuts:
     """What a caller has at hand already."""
@@ -125,8 +129,11 @@ class Pair:
     def _failure(self, what: str, error: ExecutionError) -> Exception:
         own = (op for op in self.result.graph.walk() if not op.kind.standard and op.code in DEFINITIONS)
         meaningless = any(op.definition.fold is None and op.kind.function is None for op in own)
-        unknowable = error.unsupported and (self.excuses_lacks or meaningless)
-        return (ExecutionError if unknowable else Incompatible)(f"the result {what}: {error}")
+        if self.excuses_lacks and error.unsupported:
+            return Refused(f"the result {what}: {error}")
+        return (ExecutionError if error.unsupported and meaningless else Incompatible)(
+            f"the result {what}: {error}"
+        )
 
     def run_result(self, feed: Feed) -> list[list[Any]]:
         """Its outputs as the original lists them, for each way in which it is run."""

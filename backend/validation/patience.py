@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import mmap
-import time
+import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
 from enum import IntEnum
+from pathlib import Path
+from typing import Any
 
 from onnxlower.ir import Module
 
@@ -17,6 +19,7 @@ _BASE_SECONDS, _SECONDS_PER_MEGABYTE, _SECONDS_PER_OP = 20, 1, 0.02
 _SLOWNESS_OF_BACKENDS = 30  # they compile first, and some only simulate
 # No further feed is begun after this share of the time.
 _SHARE_FOR_FEEDS = 0.6
+_STATE = struct.Struct("=Bd")
 
 
 class Doing(IntEnum):
@@ -36,27 +39,41 @@ def default_seconds(module: Module, on_a_backend: bool) -> float:
 
 
 class Patience:
-    """What is being done stands in shared memory, where the parent of a fork can read it."""
+    """The time used and what is being done stand in a shared file, since another process may do the work."""
 
-    def __init__(self, seconds: float = float("inf")) -> None:
-        self.seconds, self._start, self._doing = seconds, time.monotonic(), mmap.mmap(-1, 1)
+    def __init__(self, seconds: float = float("inf"), file: Path | None = None) -> None:
+        self.seconds, self._file = seconds, file
+        if file is None:
+            self._shared = mmap.mmap(-1, _STATE.size)
+            return
+        with file.open("a+b") as opened:
+            if not opened.tell():
+                opened.write(bytes(_STATE.size))
+                opened.flush()
+            self._shared = mmap.mmap(opened.fileno(), _STATE.size)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Patience, (self.seconds, self._file)
+
+    def tick(self, elapsed: float) -> None:
+        self._shared[1:] = _STATE.pack(0, elapsed)[1:]
 
     @property
     def is_short(self) -> bool:
-        return time.monotonic() - self._start > _SHARE_FOR_FEEDS * self.seconds
+        return bool(_STATE.unpack(self._shared)[1] > _SHARE_FOR_FEEDS * self.seconds)
 
     @property
     def last(self) -> Doing:
-        return Doing(self._doing[0])
+        return Doing(self._shared[0])
 
     @contextmanager
     def doing(self, what: Doing) -> Iterator[None]:
-        self._doing[0] = what
+        self._shared[0] = what
         try:
             yield
         except MemoryError:
             raise
         except Exception:  # but for being stopped, which has to leave the trace
-            self._doing[0] = Doing.ORIGINAL
+            self._shared[0] = Doing.ORIGINAL
             raise
-        self._doing[0] = Doing.ORIGINAL
+        self._shared[0] = Doing.ORIGINAL

@@ -109,6 +109,14 @@ class _Noisy(Twin):
         return steps * FLOAT.epsilon + stores * _HALF_STEPS * stored.epsilon
 
     def operand(self, op: Op, slot: int, value: Value) -> Value:
+        noisy = self._with_noise(op, slot, value)
+        if op.has(Trait.COMPARES) and self._stored_as(op, value) is FLOAT16 and self.opset >= 11:
+            return self.as_type(
+                self.stored(self.as_type(noisy, FLOAT16)), value.dtype
+            )  # noise alone makes no tie
+        return noisy
+
+    def _with_noise(self, op: Op, slot: int, value: Value) -> Value:
         role, relative = op.kind.operand(slot).role, self._relative(op, value)
         if role in op.kind.parameter_roles or slot in op.kind.shaping_slots or op.has(Trait.READS_ONLY_SHAPE):
             return value

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import math
+import sys
 import tempfile
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from enum import StrEnum
+from functools import partial
 from itertools import compress
 from pathlib import Path
 from typing import Any
@@ -20,12 +22,13 @@ from ..runtime.deadline import OutOfTime, stopped_after
 from ..runtime.executors import EXECUTORS, Chain, get_executor
 from ..runtime.importing import onnxruntime
 from ..runtime.interface import ExecutionError, Executor, Feed
-from ..runtime.sandbox import Died, can_fork, forked
+from ..runtime.own_ops import has_own_ops
+from ..runtime.sandbox import Died, can_fork, forked, is_isolated, isolated
 from . import probes
 from .compare import Difference, Tolerance, worst
 from .exploring import Sample, attempted, explored
 from .given import conformed
-from .pair import Incompatible, Pair, Shortcuts
+from .pair import Incompatible, Pair, Refused, Shortcuts
 from .patience import Doing, Patience, default_seconds
 from .rounding import STEPS
 from .yardstick import Yardstick
@@ -50,6 +53,11 @@ class Validation:
     feeds: int = 0
     executor: str = ""
     feed: Feed | None = None  # the one that shows a mismatch
+    objection: str = ""  # why the result is not to be used, though no mismatch is shown
+
+    def allows_writing(self, on_a_backend: bool = False) -> bool:
+        """A backend that the user named has to have run the result, and got it right."""
+        return not self.objection and (bool(self) if on_a_backend else self.outcome is not Outcome.MISMATCH)
 
     def __bool__(self) -> bool:
         return self.outcome is Outcome.MATCH
@@ -119,46 +127,41 @@ def validate_in_time(
     on_the_cpu = all(
         _is_usual(each) or (isinstance(each, str) and each in EXECUTORS) for each in (baseline, executor)
     )
-    patience = Patience(timeout or default_seconds(original, not on_the_cpu) * max(len(given), 1))
-
-    def work() -> Validation:
-        return validate_within(
-            original,
-            result,
-            given,
-            STEPS,
-            baseline,
-            executor,
-            tolerance,
-            seed,
-            styles,
-            shortcuts,
-            patience,
-        )
-
-    try:
-        if on_the_cpu and can_fork():
-            return _in_a_copy(work, patience.seconds)
-        with stopped_after(patience.seconds):
-            return work()
-    except (Died, OutOfTime, MemoryError) as ending:
-        return _cut_short(ending, patience)
+    seconds = timeout or default_seconds(original, not on_the_cpu) * max(len(given), 1)
+    spawns = (
+        on_the_cpu
+        and sys.platform != "linux"
+        and not is_isolated()
+        and not any(map(has_own_ops, (original, result)))
+    )
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        patience = Patience(seconds, Path(folder, "state") if spawns else None)
+        choices = (baseline, executor, tolerance, seed, styles, shortcuts, patience)
+        work = partial(validate_within, original, result, given, STEPS, *choices)
+        try:
+            # Only a process can be stopped inside a kernel, and survive a runtime's crash.
+            if spawns:
+                return isolated(_within, folder, work, seconds=seconds, on_tick=patience.tick)
+            if on_the_cpu and can_fork():
+                onnxruntime()  # imported once for all copies
+                return forked(partial(_within, folder, work), seconds, patience.tick)
+            with stopped_after(seconds, patience.tick):
+                return work()
+        except (Died, OutOfTime, MemoryError) as ending:
+            return _cut_short(ending, patience)
 
 
 def _is_usual(executor: str | Executor | None) -> bool:
     return executor is None or (isinstance(executor, Chain) and not any(each for _, each in executor.parts))
 
 
-def _in_a_copy(work: Callable[[], Validation], seconds: float) -> Validation:
-    """Only a process can be stopped inside a kernel, and survive a runtime's crash."""
-
-    def tidily() -> Validation:
-        tempfile.tempdir = folder
+def _within(folder: str, work: Callable[[], Validation]) -> Validation:
+    """So that its temporary files go even if it is killed."""
+    usual, tempfile.tempdir = tempfile.tempdir, folder
+    try:
         return work()
-
-    onnxruntime()  # imported once for all copies
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        return forked(tidily, seconds)
+    finally:
+        tempfile.tempdir = usual
 
 
 def _cut_short(ending: BaseException, patience: Patience) -> Validation:
@@ -170,12 +173,11 @@ def _cut_short(ending: BaseException, patience: Patience) -> Validation:
     else:
         cause = f"it gave up after {patience.seconds:g} s (see --timeout)"
     if patience.last is Doing.EXCUSING:
-        return Validation(
-            Outcome.MISMATCH, cause=f"the results differ, and before it had measured the rounding, {cause}"
-        )
-    return Validation(
-        Outcome.MISMATCH if crashed and patience.last is Doing.RESULT else Outcome.COULD_NOT_RUN, cause=cause
-    )
+        cause = f"the results are not equal, and before it had measured their rounding, {cause}"
+        return Validation(Outcome.COULD_NOT_RUN, cause=cause, objection=cause)
+    if crashed and patience.last is Doing.RESULT:
+        return Validation(Outcome.MISMATCH, cause=cause)
+    return Validation(Outcome.COULD_NOT_RUN, cause=cause)
 
 
 def validate_within(
@@ -215,6 +217,10 @@ def validate_within(
         return trial.judge(explored(original, result, pair.run_original, pair.baseline, seed, styles))
 
 
+class BrokenGrant(ExecutionError):
+    """A feed is outside what the user granted. A drawn one proves nothing then, but their own refutes the grant."""
+
+
 class _Trial:
     def __init__(self, pair: Pair, yardstick: Yardstick) -> None:
         self.pair, self.yardstick, self.original = pair, yardstick, pair.original
@@ -224,13 +230,18 @@ class _Trial:
     def judge(self, samples: Iterable[Sample | ExecutionError], every: bool = False) -> Validation:
         matched: list[list[Difference]] = []
         aside: list[str] = []
+        objection = ""
         for number, sample in enumerate(samples, 1):
             try:
                 if isinstance(sample, ExecutionError):
                     raise sample
                 found = self._judged(*sample)
+            except Refused as refusal:
+                return Validation(Outcome.COULD_NOT_RUN, cause=str(refusal), set_aside=tuple(aside))
             except ExecutionError as error:
                 aside.append(f"feed {number}: {error}")
+                if every and isinstance(error, BrokenGrant):
+                    objection = f"the given inputs show that a grant is false: {error}"
                 continue
             if fault := next((each for each in found if each.fault), None):
                 cause = f"{fault.name!r}: {fault.fault}"
@@ -255,15 +266,19 @@ class _Trial:
             )
         if not matched or any(self.pair.unreliable in each for each in aside if self.pair.unreliable):
             aside.sort(key=lambda each: self.pair.unreliable not in each)
-            return Validation(Outcome.COULD_NOT_RUN, cause=aside[0], set_aside=tuple(aside))
+            return Validation(
+                Outcome.COULD_NOT_RUN, cause=aside[0], set_aside=tuple(aside), objection=objection
+            )
         outputs = tuple(worst(list(column)) for column in zip(*matched, strict=True))
         aside += [f"output {name!r}: it is random" for name in compress(self.pair.names, self.random)]
-        return Validation(Outcome.MATCH, outputs, "", tuple(aside), len(matched), self.pair.executors)
+        return Validation(
+            Outcome.MATCH, outputs, "", tuple(aside), len(matched), self.pair.executors, objection=objection
+        )
 
     def _judged(self, feed: Feed, expected: list[Any]) -> list[Difference]:
         """Raises ExecutionError if the feed proves nothing."""
         if reason := probes.outside_ranges(self.original, feed):
-            raise ExecutionError(reason)
+            raise BrokenGrant(reason)
         names = self.pair.names
         try:
             results = self.pair.run_result(feed)
@@ -278,7 +293,7 @@ class _Trial:
             if self.pair.unreliable:
                 raise ExecutionError(f"they differ, but {self.pair.unreliable}")
             if reason := self._unfit(feed, failing):
-                raise ExecutionError(f"in the original, {reason}")
+                raise (BrokenGrant if "--assume" in reason else ExecutionError)(f"in the original, {reason}")
         return found
 
     def _unfit(self, feed: Feed, failing: list[str]) -> str | None:

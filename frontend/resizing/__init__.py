@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Mapping
 from dataclasses import replace
 
-from onnxlower.ir import InputError, Module, Shape
+from onnxlower.ir import Dialect, Graph, InputError, Module, Notice, Shape
 
 from .batches import rebatched
 from .sizes import Resizer
@@ -39,6 +40,28 @@ def with_sizes(module: Module, shapes: Mapping[str, Shape]) -> Module:
                 raise
             as_a_batch = error
     try:
-        return replace(module, graph=Resizer(module.dialect).with_inputs(graph, shapes), source=None)
+        resized = Resizer(module.dialect).with_inputs(graph, shapes)
     except InputError as error:
         raise as_a_batch or error from None
+    _tell_of_mixing(graph, module.dialect, shapes)
+    return replace(module, graph=resized, source=None)
+
+
+def _tell_of_mixing(graph: Graph, dialect: Dialect, shapes: Mapping[str, Shape]) -> None:
+    """Along such an axis nothing proves that a constant, such as the divisor of a mean, does not hold the old size."""
+    changes: dict[tuple[int, int, int], dict[str, int]] = {}
+    for value in (value for value in graph.inputs if value.name in shapes):
+        for axis, (old, new) in enumerate(zip(value.shape, shapes[value.name], strict=True)):
+            if isinstance(old, int) and isinstance(new, int) and old and old != new:
+                changes.setdefault((axis, old, new), {})[value.name] = axis
+    for (axis, old, new), axes in changes.items():
+        try:
+            rebatched(graph, dialect, axes, old, new)
+        except InputError as error:
+            where = str(error).partition(": ")[2]
+            warnings.warn(
+                f"the model mixes along axis {axis} of {next(iter(axes))!r} ({where}). "
+                f"Each op keeps its constants: check that none of them depends on the old size, {old}",
+                Notice,
+                stacklevel=4,
+            )

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import os
-import shlex
 import sys
+import warnings
+from argparse import Namespace
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from importlib import import_module
+from pathlib import Path
 from typing import TextIO
 
 from .arguments import parser
@@ -36,16 +38,28 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _run(argv: Sequence[str] | None) -> int:
     arguments = parser().parse_args(argv)
-    arguments.line = shlex.join(["onnxlower", *(sys.argv[1:] if argv is None else argv)])
-    if argv is None:  # so the process is ours
-        end_on_signals()
-    from ..ir import InputError, collector_paused, one_command, printable
+    with end_on_signals(_output_folders(arguments)) if argv is None else nullcontext():  # the process is ours
+        return _command(arguments, sys.argv[1:] if argv is None else argv)
 
+
+def _output_folders(arguments: Namespace) -> list[Path]:
+    outputs = filter(None, (getattr(arguments, name, None) for name in ("output", "report")))
+    return [folder for each in outputs for folder in (each, each.parent)]
+
+
+def _command(arguments: Namespace, words: Sequence[str]) -> int:
+    from ..ir import InputError, Notice, collector_paused, command_line, one_command, printable
+
+    arguments.line = command_line(["onnxlower", *words])
     module, function = arguments.command.split(":")
     with collector_paused():  # imports make many objects, and no garbage
         command = getattr(import_module(f".{module}", __name__), function)
     try:
-        with one_command():
+        with one_command(), warnings.catch_warnings():
+            warnings.simplefilter("always", Notice)
+            warnings.showwarning = lambda message, *_: print(
+                printable(f"onnxlower: {message}"), file=sys.stderr
+            )
             return int(command(arguments))
     except InputError as error:
         return _failed(printable(str(error)))

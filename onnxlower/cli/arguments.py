@@ -98,6 +98,9 @@ def _model_flags(command: ArgumentParser, *models: str) -> None:
         **repeated,
     )
     command.add_argument(
+        "--freeze-weights", action="store_true", help="make each input with a default a constant"
+    )
+    command.add_argument(
         "--layout",
         type=lambda text: _named(text, "NAME=NHWC"),
         metavar="NAME=NHWC",

@@ -11,20 +11,24 @@ from pathlib import Path
 from tqdm import tqdm
 
 from .. import testing
-from ..backend import STYLES, ExecutionError, Outcome, claim, draw_feeds, save
+from ..backend import STYLES, ExecutionError, Outcome, claim, draw_feeds, require_ours, save
 from ..frontend import load
 from ..ir import InputError, printable
 from ..testing.campaign import judged, shrunk
-from ..testing.cases import Case, write_feed
-from .loading import given_feeds, open_model
+from ..testing.cases import Case, is_own_feed, write_feed
+from ..testing.subjects import COMPARED
+from .loading import given_feeds, open_model, refutes_a_grant
 
 
 def diff(arguments: Namespace) -> int:
     first = open_model(arguments, arguments.a)
+    feeds = given_feeds(arguments, first)
+    if refutes_a_grant(first, feeds):
+        return 1
     found = testing.diff(
         first,
         load(arguments.b),
-        inputs=given_feeds(arguments, first),
+        inputs=feeds,
         seed=arguments.seed,
         baseline=arguments.baseline,
         executor=arguments.executor,
@@ -97,6 +101,7 @@ def reduce(arguments: Namespace) -> int:
         raise InputError(f"{error}; give --inputs") from None
     claim(output)
     claim(output.with_suffix(".npz"))
+    require_ours(output.with_suffix(".npz"), is_own_feed(output.with_suffix(".npz")))
     fault, _ = judged(subject, case)
     if fault is None:
         print("the model does not fail, so there is nothing to reduce")
@@ -110,6 +115,9 @@ def reduce(arguments: Namespace) -> int:
 
 
 def replay(arguments: Namespace) -> int:
-    fault, _ = judged(_subject(arguments), Case.load(arguments.finding))
+    fault, fired = judged(_subject(arguments), Case.load(arguments.finding))
+    if fault is None and not fired[COMPARED]:
+        print("nothing was compared: a model does not run, or no feed counts")
+        return 1
     print(printable(f"{fault.kind}: {fault.message}" if fault else "it no longer fails"))
     return int(fault is not None)

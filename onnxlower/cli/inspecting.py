@@ -39,10 +39,10 @@ def check(arguments: Namespace) -> int:
 def plan(arguments: Namespace) -> int:
     handler, module = get_target(arguments.target), open_model(arguments, arguments.model)
     claim(arguments.output)
-    claim(arguments.output and data_file(arguments.output))
-    made = api.plan(module, handler)
     if arguments.output:
-        made.save(arguments.output)
+        data_file(arguments.output)
+    made = api.plan(module, handler)
+    data = made.save(arguments.output) if arguments.output else None
     if arguments.json:
         print(made.to_json())
         return 0
@@ -52,9 +52,7 @@ def plan(arguments: Namespace) -> int:
         else f"{made.peak_bytes} bytes, in an arena of {made.arena_bytes}"
     )
     lines = (
-        [f"wrote {arguments.output} and {data_file(arguments.output)}"]
-        if arguments.output
-        else list(_plan_lines(made.nodes, ""))
+        [f"wrote {arguments.output} and {data}"] if arguments.output else list(_plan_lines(made.nodes, ""))
     )
     lines.append(f"peak memory: {memory}")
     lines += [f"route {name}: {'open' if is_open else 'closed'}" for name, is_open in made.routes.items()]

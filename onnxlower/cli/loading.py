@@ -3,21 +3,20 @@
 from __future__ import annotations
 
 import json
-import os
+import sys
 from argparse import Namespace
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from onnxlower.backend import read_arrays, read_inputs
 
+from ..backend import Feed, Outcome, Validation, outside_ranges
 from ..frontend import load
-from ..ir import InputError, Module
+from ..ir import InputError, Module, printable
 
 
 def open_model(arguments: Namespace, path: Path) -> Module:
-    output = getattr(arguments, "output", None)
-    # Windows cannot replace a file that is mapped.
-    mapped = not (os.name == "nt" and output and output.resolve() == path.resolve())
     for flag in ("shape", "dim", "range", "fix", "layout"):
         given = getattr(arguments, flag)
         if twice := next((name for name, item in given if dict(given)[name] != item), None):
@@ -27,9 +26,9 @@ def open_model(arguments: Namespace, path: Path) -> Module:
         path,
         dict(arguments.shape),
         dict(arguments.dim),
-        mapped=mapped,
         fix=fixed,
         layouts=dict(arguments.layout),
+        freeze_weights=arguments.freeze_weights,
     )
     ranges = {name: bounds for name, bounds in arguments.range if name not in fixed}
     return module.granting(ranges, listed(arguments.assume), getattr(arguments, "exact", False))
@@ -50,3 +49,25 @@ def _value(name: str, text: str) -> Any:
 
 def given_feeds(arguments: Namespace, module: Module) -> list[dict[str, Any]] | None:
     return read_inputs(module, *arguments.inputs, fixed=dict(arguments.fix)) or None
+
+
+def refutes_a_grant(module: Module, feeds: Iterable[Feed] | None) -> bool:
+    """Whether the user's own inputs break what they promised. It says so."""
+    reason = next(filter(None, (outside_ranges(module, feed) for feed in feeds or ())), None)
+    if reason:
+        print(printable(f"onnxlower: the given inputs show that a grant is false: {reason}"), file=sys.stderr)
+    return reason is not None
+
+
+def tell_why_not_validated(validation: Validation | None, what: str, executor: object) -> None:
+    if validation is None:
+        return
+    if validation.objection:
+        message = validation.objection
+    elif executor and not validation:
+        message = f"the {what} is not right on the executor; `compile --repair` looks for a form that is"
+    elif validation.outcome is Outcome.COULD_NOT_RUN:
+        message = f"warning: the {what} is not validated: {validation.cause}"
+    else:
+        return
+    print(printable(f"onnxlower: {message}"), file=sys.stderr)

@@ -29,7 +29,7 @@ from ..backend import (
 from ..ir import InputError, Module, printable, verify
 from ..passes import OpsetUnreachable, Pipeline, configured, pipeline, rules_from
 from ..reports.text import timings
-from .loading import given_feeds, listed, open_model
+from .loading import given_feeds, listed, open_model, refutes_a_grant, tell_why_not_validated
 
 
 class _Broken(Exception):
@@ -62,6 +62,8 @@ def _rewrite(
     passes = configured(passes, arguments.rules, listed(arguments.disable), arguments.opset)
     module = open_model(arguments, arguments.model)
     feeds = given_feeds(arguments, module) or []
+    if refutes_a_grant(module, feeds):
+        return 1
     executor = arguments.executor and get_executor(arguments.executor)
     claim(arguments.output, replaces_model=True)
     claim(arguments.report)
@@ -137,16 +139,13 @@ def _rewrite(
         if succeeded and validates:
             progress.set_description("validate")
             validation = compared(result.module, Shortcuts(file, None if executor else draft.file, early))
-            report, succeeded = report.with_validation(validation), validation.outcome is not Outcome.MISMATCH
+            report, succeeded = report.with_validation(validation), validation.allows_writing(bool(executor))
         if arguments.report:
             report.save(arguments.report)
         if succeeded:
             draft.put()
     print(*[timings(report)] * arguments.timings, report.to_text(arguments.verbose), sep="\n")
-    if validation is not None and validation.outcome is Outcome.COULD_NOT_RUN:
-        print(
-            printable(f"onnxlower: warning: the result is not validated: {validation.cause}"), file=sys.stderr
-        )
+    tell_why_not_validated(validation, "result", executor)
     if validation is not None and validation.feed is not None and not executor:
         _locate(module, passes, handler, validation.feed, arguments)
     advice = "" if report.legal or allow_illegal or repairs else " (--allow-illegal writes it anyway)"

@@ -1,31 +1,60 @@
-"""Makes Ctrl-C and SIGTERM end the command within seconds, whatever it is doing."""
+"""Makes Ctrl-C, SIGTERM and SIGHUP end the command within seconds, whatever it is doing, and leave no file behind."""
 
 from __future__ import annotations
 
 import os
 import select
+import shutil
 import signal
 import sys
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
 
 _GRACE_SECONDS = 3
+_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)]
 
 
-def end_on_signals() -> None:
-    for number in (signal.SIGINT, signal.SIGTERM):
+@contextmanager
+def end_on_signals(output_folders: Sequence[Path]) -> Iterator[None]:
+    """All temporary files of the command and of its children go into one folder, which does not outlast it."""
+    for number in _SIGNALS:
         if signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, _interrupt)
-    if hasattr(os, "fork"):
-        _watch_from_outside()
+    scratch, command = None, os.getpid()
+
+    def tidy() -> None:
+        if scratch:
+            shutil.rmtree(scratch, ignore_errors=True)
+        for folder in output_folders:
+            with suppress(OSError, ValueError):
+                for each in folder.glob(f".{command}-*.partial"):
+                    each.unlink()
+
+    try:
+        with suppress(OSError):  # a command that needs none works without one
+            scratch = os.environ["TMPDIR"] = tempfile.tempdir = tempfile.mkdtemp(prefix="onnxlower-")
+        if hasattr(os, "fork"):
+            _watch_from_outside(tidy)
+        yield
+    finally:
+        _end_children()
+        tidy()
+
+
+def _end_children() -> None:
+    if end_children := getattr(sys.modules.get("onnxlower.backend"), "end_children", None):
+        end_children()
 
 
 def _interrupt(*_: object) -> None:
-    """As an exception, so that partial files are removed."""
-    if end_children := getattr(sys.modules.get("onnxlower.backend"), "end_children", None):
-        end_children()
+    """As an exception, so that each writer puts its files in order."""
+    _end_children()
     raise KeyboardInterrupt
 
 
-def _watch_from_outside() -> None:
+def _watch_from_outside(tidy: Callable[[], None]) -> None:
     """Python handles no signal while native code runs, but it does report each one to a pipe at once."""
     reader, writer = os.pipe()
     command = os.getpid()
@@ -35,7 +64,7 @@ def _watch_from_outside() -> None:
         signal.set_wakeup_fd(writer)
         return
     try:
-        for number in (signal.SIGINT, signal.SIGTERM):
+        for number in _SIGNALS:
             signal.signal(number, signal.SIG_IGN)
         os.closerange(0, reader)
         os.close(writer)
@@ -43,6 +72,7 @@ def _watch_from_outside() -> None:
             hang_up = select.poll()
             hang_up.register(reader, 0)
             if not hang_up.poll(_GRACE_SECONDS * 1000) and os.getppid() == command:
+                tidy()
                 os.kill(command, signal.SIGKILL)
     finally:
         os._exit(0)

@@ -25,13 +25,14 @@ from ..backend import (
     outside_executor,
     to_proto,
 )
-from ..ir import Module, Trait
+from ..ir import InputError, Module, Trait
 from ..testing.cases import Case
 from .journal import Journal
 
 # Of a result's peak. Vendors' kernels approximate, while a dropped attribute moves a result by far more.
 TOLERANCE, HALF_TOLERANCE = 4e-4, 5e-3
 _JITTER_MARGIN = 4
+_FAILURES_BETWEEN_CHECKS = 6
 
 
 class Result(StrEnum):
@@ -79,20 +80,54 @@ class Bench:
         self.executor, self.journal, self.seconds = executor, journal, seconds
         self.half = bool(getattr(executor, "half_precision", False))
         self.runs = 0
-        self.stopped = threading.Event()
+        self.stopped, self._lock = threading.Event(), threading.Lock()
+        self._canary: Case | None = None  # the first that came out right
+        self._unconfirmed: list[tuple[str, Verdict]] = []
 
     def __call__(self, case: Case, exact: bool = False) -> Verdict:
         if self.stopped.is_set():
             raise KeyboardInterrupt
         self.runs += 1
-        if self.journal is None:
-            return self._judged(case, exact)
+        key = self._key(case, exact) if self.journal else ""
+        if self.journal and (known := self.journal.get(key)):
+            verdict = Verdict(Result(known[0]), known[1])
+        else:
+            verdict = self._judged(case, exact)
+            with self._lock:
+                self._unconfirmed.append((key, verdict))
+            if verdict.right:
+                self._record()
+            elif sum(each.failed for _, each in self._unconfirmed) >= _FAILURES_BETWEEN_CHECKS:
+                self.confirm()
+        if verdict.right and self._canary is None:
+            self._canary = case
+        return verdict
+
+    def confirm(self) -> None:
+        """A failure says something of its op only if what ran before still does. Raises InputError otherwise."""
+        if self._canary is None:
+            return
+        if (
+            any(each.failed for _, each in self._unconfirmed)
+            and not (verdict := self._judged(self._canary, False)).right
+        ):
+            raise InputError(
+                f"the executor no longer runs a model that it ran before, as if its device were lost: {verdict.message}"
+            )
+        self._record()
+
+    def _record(self) -> None:
+        with self._lock:
+            verdicts, self._unconfirmed = self._unconfirmed, []
+        if self.journal:
+            for key, verdict in verdicts:
+                self.journal.add(key, verdict)
+
+    def _key(self, case: Case, exact: bool) -> str:
         digest = hashlib.sha256(to_proto(case.module).SerializeToString() + bytes([self.half, exact]))
         for array in case.feeds[0].values():
             digest.update(array.tobytes())
-        if (known := self.journal.get(key := digest.hexdigest()[:20])) is None:
-            self.journal.add(key, known := self._judged(case, exact))
-        return Verdict(Result(known[0]), known[1])
+        return digest.hexdigest()[:20]
 
     def _judged(self, case: Case, exact: bool) -> Verdict:
         module, feed = case.module, case.feeds[0]

@@ -7,6 +7,7 @@ import threading
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from ..backend import require_writable
 from ..ir import InputError
@@ -14,22 +15,43 @@ from ..ir import InputError
 FORMAT_VERSION = 1
 
 
+def _header(line: str) -> dict[str, Any]:
+    with suppress(ValueError):
+        if isinstance(found := json.loads(line), dict) and {"format", "executor"} <= found.keys():
+            return found
+    return {}
+
+
 class Journal:
-    def __init__(self, path: Path, executor: str) -> None:
-        self.path, self._lock = path, threading.Lock()
+    def __init__(self, path: Path, executor: str, fingerprint: str = "", disposable: bool = False) -> None:
+        """`remark` says what became of the verdicts in the file. Those of another executor go only if it is `disposable`."""
+        self.path, self._lock, self.remark = path, threading.Lock(), ""
         self._known: dict[str, Sequence[str]] = {}
         require_writable(path)
-        header = {"format": FORMAT_VERSION, "executor": executor}
+        header = {"format": FORMAT_VERSION, "executor": executor} | (
+            {"fingerprint": fingerprint} if fingerprint else {}
+        )
         try:
             lines = path.read_text(encoding="utf-8", errors="replace").splitlines() if path.exists() else []
         except OSError as error:
             raise InputError(f"cannot read {path}: {error.strerror}") from None
-        if lines and lines[0] != json.dumps(header):
-            raise InputError(f"{path} is not a journal of {executor}; remove it to start afresh")
+        found = _header(lines[0]) if lines else header
+        if not found or header | found != header:
+            if not (disposable and found.get("format") == FORMAT_VERSION):
+                raise InputError(
+                    f"{path} is not a journal of {executor} as it is now; remove it to start afresh"
+                )
+            path.unlink()
+            lines, self.remark = (
+                [],
+                f"{path} is the journal of another executor, or of this one before a change: starting afresh",
+            )
         for line in lines[1:]:
             with suppress(ValueError, TypeError):  # the last line may be cut short
                 key, result, message = json.loads(line)
                 self._known[key] = (result, message)
+        if self._known:
+            self.remark = f"going on from the {len(self._known)} verdicts in {path}"
         self._write("\n" if lines else f"{json.dumps(header)}\n")
 
     def get(self, key: str) -> Sequence[str] | None:

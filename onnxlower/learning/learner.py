@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import tomllib
+import warnings
 from collections.abc import Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
@@ -30,6 +31,7 @@ from ..ir import (
     INT64,
     DType,
     Module,
+    Notice,
     Trait,
     element_dtype,
     every_version,
@@ -67,9 +69,17 @@ def learn(
     path, backend = Path(output), whole_model_executor(executor, timeout)
     name, version = backend.name.partition("@")[0], getattr(backend, "version", "")
     require_writable(path)
-    log = Journal(Path(journal or f"{path}.probes"), version or name)
+    log = Journal(
+        Path(journal or f"{path}.probes"),
+        version or name,
+        getattr(backend, "fingerprint", ""),
+        disposable=not journal,
+    )
+    if log.remark:
+        warnings.warn(log.remark, Notice, stacklevel=2)
     learner = _Learner(Bench(backend, log, timeout), jobs, progress or (lambda *_: None), path)
     learner.run(model)
+    learner.bench.confirm()
     scope = " for one model" * (model is not None)
     provenance = f"Learned{scope} by running {version or Path(name).name}, with static shapes."
     with atomic_file(path) as file:
@@ -115,7 +125,9 @@ class _Learner:
 
         with ThreadPoolExecutor(self.jobs) as pool:
             try:
-                for done, each in enumerate(pool.map(study, codes), 1):
+                for done, each in enumerate(
+                    pool.map(study, codes) if self.jobs > 1 else map(study, codes), 1
+                ):
                     self.studies[each.code] = each
                     self.progress(each.code, done, len(codes))
             except BaseException:

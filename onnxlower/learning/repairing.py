@@ -99,6 +99,7 @@ def repaired(
             _studies(bench, handler, result.module),
             _SHRINKING_SECONDS,
         )
+        bench.confirm()
         if found is None or (found.code, found.denial) in handler.denied:
             break
         findings.append(found)

@@ -13,12 +13,22 @@ import numpy as np
 import onnx
 
 from .. import __version__
-from ..backend import Cause, exported_names, io_recipe, shape_operands, stages
-from ..ir import MODEL, Graph, Module, Op, Value, element_dtype
+from ..backend import (
+    Cause,
+    by_source,
+    exported_names,
+    io_recipe,
+    peak_bytes,
+    shape_operands,
+    stages,
+    workload,
+)
+from ..ir import MODEL, Graph, Module, Op, Value, element_dtype, flag
 from ..passes import Illegal, Run, dynamic_sources, illegal_ops, pitfalls
 from .data import Leftover, Report, Summary
 
 _NEIGHBOURS = 4
+_NOTABLE, _SMALL, _SHARE = 4, 16, 0.01
 
 
 def summarise(module: Module) -> Summary:
@@ -27,14 +37,38 @@ def summarise(module: Module) -> Summary:
     ranks = Counter("?" if v.known_shape is None else str(v.rank) for v in results)
     dtypes = Counter(str(element_dtype(value.type) or "?") for value in results)
     tensors = [*(value.tensor for value in graph.captures if value.tensor), *graph.defaults.values()]
-    weights = sum(tensor.nbytes for tensor in tensors)
+    weights, work = sum(tensor.nbytes for tensor in tensors), workload(graph.walk())
     return Summary(
         dict(module.op_counts().most_common()),
         dict(sorted(ranks.items())),
         dict(dtypes.most_common()),
         weights,
         module.opset,
+        work.multiplications,
+        work.moved_bytes,
+        peak_bytes(graph),
     )
+
+
+def _grown(original: Module, module: Module) -> list[dict[str, Any]]:
+    """The source nodes that now cost several times as much, if that shows in the whole."""
+    before, after = by_source(original.graph), by_source(module.graph)
+    codes = {op.label: op.code for op in original.graph.walk()}
+    totals = [max(sum(column), 1) for column in zip(*after.values(), strict=True)]
+
+    def rise(node: str) -> float:
+        rows = zip(before[node][:3], after[node], totals, strict=False)
+        return max(
+            ((new - old) / total for old, new, total in rows if new >= _NOTABLE * max(old, _SMALL)), default=0
+        )
+
+    nodes = sorted(
+        (node for node in after if node in before and rise(node) >= _SHARE), key=rise, reverse=True
+    )
+    return [
+        {"node": node, "op": codes[node], "before": before[node]._asdict(), "after": after[node]._asdict()}
+        for node in nodes
+    ]
 
 
 def make_report(original: Module, module: Module, run: Run, passes: str) -> Report:
@@ -88,6 +122,7 @@ def make_report(original: Module, module: Module, run: Run, passes: str) -> Repo
         io=io_recipe(module),
         model=next((each.path.name for each in original.files if each.what == MODEL), original.graph.name),
         versions=dict(_versions()),
+        grown=_grown(original, module) if module is not original else [],
     )
 
 
@@ -115,7 +150,7 @@ def _adapts(op: Op) -> bool:
 def _next_step(illegal: Illegal, unpinned: Value | None, lowered: bool, beside_illegal: set[Value]) -> str:
     op = illegal.op
     if unpinned is not None:  # until then, most other objections are only its consequences
-        return f"pin the input with --shape {unpinned.name}=D0,D1,..., or its dimensions with --dim"
+        return f"pin the input with {flag('--shape', unpinned.name + '=D0,D1,...')}, or its dimensions with --dim"
     if illegal.refusals[0].cause is Cause.DYNAMIC:
         return "see where shapes stop being static: check the pinned sizes, or run this part on the host"
     if not lowered:

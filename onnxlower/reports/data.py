@@ -25,6 +25,10 @@ class Summary:
     dtypes: dict[str, int]
     weight_bytes: int
     opset: int
+    # None in a report from a release that did not count them.
+    multiplications: int | None = None
+    moved_bytes: int | None = None
+    peak_bytes: int | None = None
 
 
 @dataclass(frozen=True)
@@ -66,6 +70,7 @@ class Report:
     model: str = ""  # its file, or else its graph's name
     command: str = ""
     versions: dict[str, str] = field(default_factory=dict)
+    grown: list[dict[str, Any]] = field(default_factory=list)  # the source nodes whose cost rose most
 
     @property
     def legal(self) -> bool:

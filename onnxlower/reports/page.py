@@ -125,6 +125,7 @@ def as_page(report: Report) -> str:
             [f"{o['name']}: {float(o['absolute']):.2g}" for o in validation["outputs"]],
         )
     _table(body, text.summary_rows(report))
+    _list(body, "Grew most", text.growth_lines(report))
     _list(
         body,
         "Relies on",

@@ -34,6 +34,23 @@ def _size(count: float) -> str:
     return f"{count:.3g} GB"
 
 
+def _count(count: float) -> str:
+    return f"{count:,}" if count < 1e6 else f"{count:.3g}"
+
+
+def growth_lines(report: Report) -> list[str]:
+    columns = {"ops": _count, "multiplications": _count, "moved_bytes": _size, "largest_bytes": _size}
+    return [
+        f"{each['op']} {each['node']!r}: "
+        + ", ".join(
+            f"{key.removesuffix('_bytes')} {spell(each['before'][key])} -> {spell(each['after'][key])}"
+            for key, spell in columns.items()
+            if each["after"][key] > each["before"][key]
+        )
+        for each in report.grown
+    ]
+
+
 def _counts(counts: Mapping[str, int]) -> str:
     return " ".join(f"{key}:{count}" for key, count in counts.items()) or "-"
 
@@ -41,6 +58,7 @@ def _counts(counts: Mapping[str, int]) -> str:
 def summary_rows(report: Report) -> list[tuple[str, ...]]:
     def column(title: str, summary: Summary) -> list[str]:
         ops = str(sum(summary.ops.values()))
+        costs = (summary.multiplications, _count), (summary.moved_bytes, _size), (summary.peak_bytes, _size)
         return [
             title,
             ops,
@@ -48,6 +66,7 @@ def summary_rows(report: Report) -> list[tuple[str, ...]]:
             _counts(summary.dtypes),
             _size(summary.weight_bytes),
             str(summary.opset),
+            *("?" if each is None else spell(each) for each, spell in costs),
         ]
 
     sides = (
@@ -55,7 +74,13 @@ def summary_rows(report: Report) -> list[tuple[str, ...]]:
         if report.pipeline
         else [column("model", report.after)]
     )
-    return list(zip(["", "ops", "ranks", "dtypes", "weights", "opset"], *sides, strict=True))
+    return list(
+        zip(
+            ["", "ops", "ranks", "dtypes", "weights", "opset", "multiplications", "moved", "peak memory"],
+            *sides,
+            strict=True,
+        )
+    )
 
 
 def table(rows: Sequence[Sequence[str]]) -> Iterator[str]:
@@ -135,6 +160,7 @@ def _declines(left: Leftover, verbose: bool) -> Iterator[str]:
 
 def _lines(report: Report, verbose: bool) -> Iterator[str]:
     yield from table(summary_rows(report))
+    yield from _some("Grew most", growth_lines(report))
     if report.assumptions:
         yield f"relies on: {', '.join(report.assumptions)}"
     if report.rounding:

@@ -18,7 +18,7 @@ from ..backend import Died, isolated
 from .cases import Case
 from .generator import generate
 from .reduction import reduce
-from .subjects import CRASH, TIMEOUT, Fault, Subject
+from .subjects import CHANGED, COMPARED, CRASH, TIMEOUT, Fault, Subject
 
 _Row = tuple[str, Case | None, Fault | None, Counter[str]]
 _BATCH = 4
@@ -38,15 +38,16 @@ class Finding:
 
 @dataclass
 class Campaign:
-    """What `fuzz` found. It is true if that is nothing."""
+    """What `fuzz` found. It is true if that is nothing, though it had something to judge."""
 
     cases: int = 0
     compared: int = 0  # cases whose two models both ran and agreed
     findings: list[Finding] = field(default_factory=list)
     fired: Counter[str] = field(default_factory=Counter)
+    changed: int | None = None  # cases that the passes changed; None if only a runtime is tested
 
     def __bool__(self) -> bool:
-        return not self.findings
+        return not self.findings and self.compared > 0 and self.changed != 0
 
     def __str__(self) -> str:
         lines = [
@@ -56,8 +57,16 @@ class Campaign:
         ]
         kinds = Counter(each.fault.kind for each in self.findings)
         found = ", ".join(f"{count} {kind}" for kind, count in kinds.items()) or "none"
+        if not self.findings and not self:
+            lines.append(
+                f"this shows nothing, since no case was {'changed' if self.compared else 'compared'}"
+            )
+        changed = "" if self.changed is None else f"{self.changed} changed, "
         return "\n".join(
-            [*lines, f"{self.cases} cases, {self.compared} compared and equal; distinct faults: {found}"]
+            [
+                *lines,
+                f"{self.cases} cases, {changed}{self.compared} compared and equal; distinct faults: {found}",
+            ]
         )
 
 
@@ -110,7 +119,7 @@ def fuzz(
 ) -> Campaign:
     """Run `count` cases on `executor`, or on `jobs` local processes. Each finding is saved at once."""
     subject.check()
-    campaign, known = Campaign(), dict[tuple[str, str], Finding]()
+    campaign, known = Campaign(changed=0 if subject.rewrites else None), dict[tuple[str, str], Finding]()
     batches: Iterator[list[str]] = (
         [f"{seed}.{i}" for i in range(start, min(start + _BATCH, count))] for start in range(0, count, _BATCH)
     )
@@ -144,7 +153,9 @@ def fuzz(
                     continue
                 for name, case, fault, fired in future.result():
                     campaign.cases += 1
-                    campaign.compared += fired.pop("(compared)", 0)
+                    campaign.compared += fired.pop(COMPARED, 0)
+                    if fired.pop(CHANGED, 0) and campaign.changed is not None:
+                        campaign.changed += 1
                     campaign.fired.update(fired)
                     if fault and (finding := known.get((fault.kind, fault.signature))):
                         finding.seeds.append(name)

@@ -5,9 +5,9 @@ from __future__ import annotations
 import io
 import json
 import os
-import shlex
 import zipfile
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,11 +15,12 @@ from typing import Any
 import numpy as np
 import onnx
 
-from ..backend import Feed, atomic_file, conformed, read_feed, save
+from ..backend import Feed, atomic_file, conformed, read_feed, require_ours, save
 from ..frontend import ModelSource, load
-from ..ir import InputError, Module
+from ..ir import InputError, Module, command_line
 
 FORMAT_VERSION = 1
+_SIGNATURE = b"onnxlower"
 _TEXT_LIMIT_BYTES = 1 << 20
 
 
@@ -47,20 +48,23 @@ class Case:
             path.mkdir(parents=True, exist_ok=True)
         except OSError as error:
             raise InputError(f"cannot make the folder {path}: {error.strerror}") from None
-        save(self.module, path / "model.onnx")
-        if (path / "model.onnx").stat().st_size < _TEXT_LIMIT_BYTES:
-            save(self.module, path / "model.onnxtxt")
-        write_feed(self.feeds[0], path / "inputs.npz")
         record = {
             "format": FORMAT_VERSION,
             **about,
-            "replay": shlex.join(["onnxlower", "replay", str(path), *subject]),
+            "replay": command_line(["onnxlower", "replay", str(path), *subject]),
             "ranges": {name: [repr(end) for end in ends] for name, ends in grants.ranges.items()},
             "assume": sorted(grants.assumptions),
             "exact": grants.exact,
         }
-        with atomic_file(path / "finding.json") as file:
+        if not (path / "finding.json").exists():
+            for name in ("model.onnx", "model.onnxtxt", "inputs.npz"):
+                require_ours(path / name, False)
+        with atomic_file(path / "finding.json") as file:  # first, since it says whose the other files are
             file.write(json.dumps(record, indent=1).encode())
+        save(self.module, path / "model.onnx")
+        if (path / "model.onnx").stat().st_size < _TEXT_LIMIT_BYTES:
+            save(self.module, path / "model.onnxtxt")
+        write_feed(self.feeds[0], path / "inputs.npz")
 
     @staticmethod
     def load(folder: str | os.PathLike[str]) -> Case:
@@ -93,9 +97,16 @@ def _number(text: str) -> float:
     return int(text) if text.lstrip("-").isdecimal() else float(text)
 
 
+def is_own_feed(path: Path) -> bool:
+    with suppress(OSError, zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
+        return archive.comment == _SIGNATURE
+    return False
+
+
 def write_feed(feed: Feed, path: Path) -> None:
     """An `.npz` file. `numpy.savez` could not take an input that is named `file`."""
     with atomic_file(path) as file, zipfile.ZipFile(file, "w") as archive:
+        archive.comment = _SIGNATURE
         for name, item in feed.items():
             array, buffer = np.asarray(item), io.BytesIO()
             np.save(buffer, array.astype(str) if array.dtype == object else array, allow_pickle=False)

@@ -38,6 +38,8 @@ from .cases import Case
 from .diffing import located
 
 WRONG, CRASH, TIMEOUT, INVALID = "wrong", "crash", "timeout", "invalid"
+# Counted beside the rules that fired.
+COMPARED, CHANGED = "(compared)", "(changed)"
 
 
 @dataclass(frozen=True)
@@ -86,6 +88,11 @@ class Subject:
             raise InputError(f"there is no program {words[0]!r}")
 
     @property
+    def rewrites(self) -> bool:
+        """Whether there is something to test that should change a model, and not only a runtime."""
+        return bool(self.command or self.target or self.passes)
+
+    @property
     def flags(self) -> list[str]:
         given = {
             "--command": self.command,
@@ -121,6 +128,7 @@ class Subject:
             )
         except _Failed as failure:
             return failure.fault, fired
+        fired[CHANGED] += not result.same_as(case.module)
         found = validate(case.module, result, inputs=case.feeds)
         if self.target not in (None, "onnxruntime") and "NOT_IMPLEMENTED" in found.cause:
             found = validate(
@@ -131,7 +139,7 @@ class Subject:
                 return self._on_the_executor(Case(result, case.feeds), fired), fired
             if found and self._is_halved() and (fault := _fault_in_half(case, result)):
                 return fault, fired
-            fired["(compared)"] += bool(found)
+            fired[COMPARED] += bool(found)
             return None, fired
         if found.feed is None:
             return _Failed(INVALID, found.cause).fault, fired
@@ -160,7 +168,7 @@ class Subject:
         if found.outcome is not Outcome.MISMATCH or validate(
             module, module, inputs=found.feed or case.feeds, baseline="reference", executor=executor
         ):
-            fired["(compared)"] += bool(found)
+            fired[COMPARED] += bool(found)
             return None
         op = located(module, module, found, executors=(None, executor)).op if found.feed else None
         where = f"the first difference is at {op.code} {op.label!r}; " if op else ""

@@ -19,6 +19,7 @@ from onnxlower.ir import (
     Transposed,
     Value,
     element_dtype,
+    flag,
     intervals,
     is_static,
 )
@@ -58,7 +59,9 @@ class Ranges:
         found = intervals.of_dtype(dtype)
         if bounds is not None:
             found = self._computed(Range(*bounds, may_be_nan=False), dtype) if dtype in PLAIN else found
-            found = found._replace(grounds=frozenset({f"--range {value.name}={bounds[0]}:{bounds[1]}"}))
+            found = found._replace(
+                grounds=frozenset({flag("--range", f"{value.name}={bounds[0]}:{bounds[1]}")})
+            )
         return self._assumed(value, found, infinite)
 
     def _computed(self, ideal: Range, dtype: DType | None) -> Range:

@@ -258,12 +258,23 @@ class _Search:
             for tier in self.tiers:
                 rules = [each for each in self._rules(op, refusals, [tier]) if self._is_promising(each)]
                 if best := self._cheapest(op, refusals, rules, declines):
-                    return best
+                    return self._without_detour(op, refusals, best)
             if not lacked and (best := self._as_if_lacked(op, refusals)):
                 return best
         finally:
             turn.ancestors.pop()
         return DeadEnd(declines)
+
+    def _without_detour(self, op: Op, refusals: list[Refusal], found: Solution) -> Solution:
+        """A way that ends in a last resort all the same has to beat that last resort on the op itself."""
+        if found.way.rule.last_resort or not found.rewrite.inner_rules:
+            return found
+        used = set(found.rewrite.inner_rules)
+        resorts = [each for each in self._rules(op, refusals, self.tiers) if each.last_resort and each.codes]
+        if used.isdisjoint(each.name for each in resorts):
+            return found
+        direct = self._cheapest(op, refusals, resorts, [])
+        return direct if direct and self._cost(direct.rewrite) < self._cost(found.rewrite) else found
 
     def _as_if_lacked(self, op: Op, refusals: list[Refusal]) -> Solution | None:
         """Where no rule mends the objections, the op may still be made from others."""

@@ -35,6 +35,7 @@ from onnxlower.ir import (
     Value,
     element_dtype,
     evaluate,
+    flag,
     having,
     is_foldable,
     is_static,
@@ -171,7 +172,7 @@ class Scratch(GraphBuilder):
                 and each.name not in self.run.grants.ranges
                 and element_dtype(each.type) is not BOOL
             ):
-                hint = f"bound the input with --range {each.name}=LO:HI"
+                hint = f"bound the input with {flag('--range', f'{each.name}=LO:HI')}"
                 break
         known[value] = hint
         return hint

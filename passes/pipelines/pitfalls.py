@@ -34,7 +34,7 @@ def pitfalls(module: Module, run: Run) -> list[str]:
     ]:
         more = f" and {len(weights) - 1} more" * (len(weights) > 1)
         lines.append(
-            f"{weights[0]!r}{more}: a weight that is also an input can be fed, so it is no constant to the backend; --freeze makes it one"
+            f"{weights[0]!r}{more}: a weight that is also an input can be fed, so it is no constant to the backend; --freeze-weights makes it one"
         )
     return lines
 
@@ -46,17 +46,17 @@ def _in_half(op: Op, run: Run) -> list[str]:
     constants = [np.abs(v.tensor.array()) for v in data_operands(op) if v.tensor and _is_small_float(v)]
     counts = op.code == "Cast" and op.input.dtype.is_integer and op.output.dtype.is_float
     texts = {
-        f"a constant beyond {_LARGEST:g} may become infinite, so that a wholly masked row is NaN; --fp16 saturates it": (
+        f"a constant beyond {_LARGEST:g} may become infinite; --fp16 saturates it": (
             op.code not in _BOUNDS
             and any((np.isfinite(each) & (each > _LARGEST)).any() for each in constants)
         ),
         "its epsilon is too small to be held, which matters for a row of equal values; raise it to 1e-7 in the model": (
             0 < op.attr("epsilon", 1) < _SMALLEST
         ),
-        "a square may overflow; bound the inputs with --range, or run it on the host with split --host": (
+        "a square may overflow; bound the inputs with --range, or cut it out with extract": (
             op.code in ("Pow", "Mul") and _squares(op) and run.ranges[op.output].magnitude > _LARGEST
         ),
-        "integers beyond 2048 are rounded; bound the inputs with --range, or run it on the host with split --host": (
+        "integers beyond 2048 are rounded; bound the inputs with --range, or cut it out with extract": (
             counts and not run.ranges[op.input].fits(FLOAT16)
         ),
     }

@@ -16,6 +16,7 @@ from onnxlower.ir import (
     TensorType,
     Trait,
     Value,
+    flag,
     normal_axis,
     ops,
     product,
@@ -184,7 +185,9 @@ def if_as_where(op: Op, b: Builder) -> list[Value]:
     except Declined as declined:
         if op.input not in b.run.workspace.inputs:
             raise
-        raise Declined(declined.reason, f"choose a branch with --fix {op.input.name}=1 or =0") from None
+        raise Declined(
+            declined.reason, f"choose a branch with {flag('--fix', f'{op.input.name}=1')} or =0"
+        ) from None
     return [b.op("Where", b.reshape(op.input, ()), first, second) for first, second in pairs]
 
 

@@ -11,10 +11,11 @@ from ..engine import Builder, rule
 from . import bounded
 from .extremes import in_reverse_order
 from .facts import choice, counted, counter, flag, without_nan
-from .tables import along, gathered, moved, require_room, require_table, with_axis
+from .sorting import Entries, first_in_order, iota
+from .tables import moved, require_room, with_axis
 
-# Up to this length every pair is compared. A longer axis goes through a sorting network.
-MAX_COMPARED_IN_PAIRS = 512
+# Up to this length, and so many elements for each that is picked, every pair is compared. Beyond, a network sorts.
+MAX_COMPARED_IN_PAIRS, _PAIRS_PER_PICK = 512, 32
 
 
 @rule("ArgMin(x)")
@@ -35,8 +36,8 @@ def position_by_comparing(op: Op, b: Builder) -> Value:
     x, axis, last = op.input, axis_of(op), op.attr("select_last_index")
     (length,) = static(x.shape[axis : axis + 1])
     hit = flag(b, "Equal", x, b.reduce(f"Reduce{op.code[3:]}", x, [axis]), counter(b, length))
-    require_table(length)
-    ranks = along(bounded.arange(length)[:: 1 if last else -1], axis, x.rank)
+    ranks = b.reshape(iota(b, length, hit.dtype), (length, *[1] * (x.rank - axis - 1)))
+    ranks = ranks if last else b.sub(length - 1, ranks)
     best = b.reduce("ReduceMax", b.mul(hit, ranks), [axis], bool(op.attr("keepdims")))
     return b.carries(best if last else b.sub(length - 1, best), op.output)
 
@@ -49,6 +50,19 @@ def smallest_as_largest(op: Op, x: Value, b: Builder) -> list[Value]:
     if keys is x:
         return [in_reverse_order(b, values), places]
     return [b.op("GatherElements", x, places, axis=axis_of(op)), places]
+
+
+@rule("TopK(x)", ignores="sorted")
+def top_one_as_position(op: Op, x: Value, b: Builder) -> list[Value] | None:
+    """The best element is the one that ArgMax finds. A NaN counts as infinite."""
+    axis, extreme = axis_of(op), "Max" if op.attr("largest", 1) else "Min"
+    if op.output.shape[axis] != 1:
+        return None
+    keys = without_nan(b, x, math.inf)
+    place = b.op(f"Arg{extreme}", keys, axis=axis)
+    if keys is x and not b.range(x).may_be_negative_zero:
+        return [b.reduce(f"Reduce{extreme}", x, [axis]), place]
+    return [b.op("GatherElements", x, place, axis=axis), place]
 
 
 def _ranks(b: Builder, keys: Value, turns: Value, length: int) -> Value:
@@ -73,24 +87,7 @@ def _order_by_pairs(b: Builder, keys: Value, turns: Value, length: int, count: i
 
 
 def _order_by_network(b: Builder, keys: Value, turns: Value, length: int, count: int) -> Value:
-    """A bitonic sort. In each stage, every element is compared with one partner and one of the two stays."""
-    stages = (length - 1).bit_length()
-    places, lowest = bounded.arange(1 << stages), b.range(keys).low
-    require_table(places.size)
-    keys = b.op("Pad", keys, pads=[0, 0, 0, places.size - length], value=lowest)
-    order = b.op("Pad", turns, pads=[0, 0, 0, places.size - length], value=2 * length)
-    order = b.expand(order, keys.shape)
-    for stage in range(stages):
-        for bit in reversed(range(stage + 1)):
-            partners = places ^ ((2 << bit) - 1 if bit == stage else 1 << bit)
-            other_keys, other_order = (gathered(b, each, partners, 1) for each in (keys, order))
-            by_key = choice(b, b.op("Less", other_keys, keys), 1, -1, order.dtype)
-            lead = b.op("Where", b.op("Equal", keys, other_keys), b.sub(other_order, order), by_key)
-            stays = b.op(
-                "Less", 0, b.mul(lead, 1 - 2 * (places >> bit & 1))
-            )  # the earlier place keeps the winner
-            keys, order = b.op("Where", stays, keys, other_keys), b.op("Where", stays, order, other_order)
-    order = b.slice(order, 1, 0, count)
+    order = first_in_order(b, Entries(keys, turns), count, 2 * length).turns
     return b.sub(order, b.mul(flag(b, "Less", length - 1, order, order.dtype), length))
 
 
@@ -102,17 +99,17 @@ def top_by_sorting(op: Op, x: Value, b: Builder) -> list[Value]:
     require(count, "it picks nothing")
     flat = b.reshape(rows, (product(rows.shape[:-1]), length))
     keys, largest = without_nan(b, flat, math.inf), op.attr("largest", 1)
-    turns = b.constant(
-        bounded.arange(length)[None], counter(b, 2 * length)
-    )  # of equal keys, the lower turn wins
+    turns = with_axis(b, iota(b, length, counter(b, 2 * length)), 0)  # of equal keys, the lower turn wins
     if keys is not flat:  # a NaN counts as above infinity
         turns = b.add(
             turns, choice(b, b.op("Equal", flat, flat), length * largest, length * (1 - largest), turns.dtype)
         )
     keys = keys if largest else in_reverse_order(b, keys)
-    order = (_order_by_pairs if length <= MAX_COMPARED_IN_PAIRS else _order_by_network)(
-        b, keys, turns, length, count
-    )
+    order = (
+        _order_by_pairs
+        if length <= min(MAX_COMPARED_IN_PAIRS, _PAIRS_PER_PICK * count)
+        else _order_by_network
+    )(b, keys, turns, length, count)
     order = counted(b, order, 0, length - 1)
     values = b.op("GatherElements", flat, b.cast(order, INT32), axis=1)
     values, order = (

@@ -29,8 +29,11 @@ from . import bounded
 from .facts import counted, counter
 from .indexing import row_positions, valid_positions
 from .reductions import exactly_reduced
+from .sorting import Entries, first_in_order, iota
 from .tables import along, index_table, moved, require_room, require_table, with_axis
 
+# Comparing every place with every index takes few ops. Where that table would dwarf the data, the indices are sorted.
+_PAIRS_PER_ELEMENT, _FEW_PAIRS = 16, 1 << 20
 _REDUCED_BY = {
     "add": ("Add", "ReduceSum"),
     "mul": ("Mul", "ReduceProd"),
@@ -97,9 +100,63 @@ def _hits(b: Builder, places: Value, size: int) -> Value:
     return b.op("Equal", with_axis(b, places, 1), bounded.arange(size)[:, None])
 
 
+def _rows_at(b: Builder, rows: Value, places: Value) -> Value:
+    """Of rows (batch, count, ...), for places (batch, n) that count in any type."""
+    places, shape = b.cast(places, INT32), (*places.shape, *rows.shape[2:])
+    if rows.shape[0] == 1:
+        return b.op("Gather", rows, b.reshape(places, places.shape[1:]), axis=1)
+    spread = b.expand(b.reshape(places, (*places.shape, *[1] * (rows.rank - 2))), shape)
+    return b.op("GatherElements", rows, spread, axis=1)
+
+
+def _combined_runs(b: Builder, keys: Value, terms: Value, code: str) -> Value:
+    """A segmented scan by doubling: the last term of each run of equal keys then holds them all."""
+    (count,) = static(keys.shape[1:])
+    for by in (1 << power for power in range((count - 1).bit_length())):
+        same = b.op("Equal", b.slice(keys, 1, by, count), b.slice(keys, 1, 0, count - by))
+        later = b.slice(terms, 1, by, count)
+        joined = b.op(
+            "Where", with_axis(b, same, 2), b.op(code, b.slice(terms, 1, 0, count - by), later), later
+        )
+        terms = b.concat([b.slice(terms, 1, 0, by), joined], 1)
+    return terms
+
+
+def _scattered_by_sorting(b: Builder, data: Value, places: Value, updates: Value, reduction: str) -> Value:
+    """Sort the updates by place, and let each place find its last one by binary search."""
+    (batch, size, _), (_, count) = static(data.shape), static(places.shape)
+    dtype = counter(b, 2 * (size + count))
+    own = with_axis(b, iota(b, size, dtype), 0)
+    unsorted = Entries(b.sub(size, b.cast(places, dtype)), with_axis(b, iota(b, count, dtype), 0))
+    keys, turns = first_in_order(b, unsorted, count, count)
+    keys, turns = counted(b, b.sub(size, keys), 0, size - 1), counted(b, turns, 0, count - 1)
+    last = b.expand(b.constant(0, dtype), (batch, size))
+    for step in (1 << power for power in reversed(range((count - 1).bit_length()))):
+        further = counted(b, b.op("Min", b.add(last, step), count - 1), 0, count - 1)
+        last = counted(
+            b, b.op("Where", b.op("Less", own, _rows_at(b, keys, further)), last, further), 0, count - 1
+        )
+    hit = b.op("Equal", _rows_at(b, keys, last), own)
+    if reduction == "none":
+        sources = b.op("Where", hit, b.add(_rows_at(b, turns, last), size), own)
+        return _rows_at(b, b.concat([data, updates], 1), counted(b, sources, 0, size + count - 1))
+    code = _REDUCED_BY[reduction][0]
+    totals = _rows_at(b, _combined_runs(b, keys, _rows_at(b, updates, turns), code), last)
+    return b.op("Where", with_axis(b, hit, 2), b.op(code, data, totals), data)
+
+
 def scattered(b: Builder, data: Value, places: Value, updates: Value, reduction: str = "none") -> Value:
     """Of data (batch, size, width), places (batch, count) and updates (batch, count, width). The last update wins."""
     (batch, size, width), count = static(data.shape), static(places.shape)[1]
+    require(
+        reduction == "none" or (reduction in _REDUCED_BY and data.dtype is not BOOL),
+        "its reduction is unknown, or is one of booleans",
+    )
+    if data.dtype.is_float and reduction in ("add", "mul"):
+        b.rounds()
+    pairs = size * count * (1 if reduction == "none" else width)
+    if pairs > max(_PAIRS_PER_ELEMENT * (size + count) * width, _FEW_PAIRS // batch):
+        return _scattered_by_sorting(b, data, places, updates, reduction)
     hits = _hits(b, places, size)
     if reduction == "none":
         dtype = counter(b, size + count)
@@ -109,11 +166,6 @@ def scattered(b: Builder, data: Value, places: Value, updates: Value, reduction:
         if batch == 1:
             return b.op("Gather", both, b.reshape(sources, (size,)), axis=1)
         return b.op("GatherElements", both, b.expand(sources, data.shape), axis=1)
-    require(
-        reduction in _REDUCED_BY and data.dtype is not BOOL, "its reduction is unknown, or is one of booleans"
-    )
-    if data.dtype.is_float and reduction in ("add", "mul"):
-        b.rounds()
     if reduction == "add" and data.dtype.is_float and b.range(updates).finite:
         return b.add(data, b.op("MatMul", b.cast(hits, data.dtype), updates))
     require_room(batch, size, count, width)

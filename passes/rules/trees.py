@@ -35,6 +35,7 @@ _MODES = (
     "BRANCH_MEMBER",
     "LEAF",
 )
+_GATHERS_PER_LEVEL = 5
 _AGGREGATES = ("AVERAGE", "SUM", "MIN", "MAX")
 
 
@@ -132,24 +133,36 @@ def _splits_in(dtype: DType, forest: _Forest) -> Array:
     )
 
 
-def _successors(b: Builder, rows: Value, forest: _Forest) -> Value:
-    """(rows, nodes). The outcome of a test is a sum over the ways in which two numbers can relate."""
-    x, splits = (
-        gathered(b, rows, np.where(forest.modes == _LEAF, 0, forest.features), 1),
-        _splits_in(rows.dtype, forest),
-    )
+def _successors(b: Builder, rows: Value, forest: _Forest, nodes: Value | None = None) -> Value:
+    """For each row, of these nodes or else of all. The outcome of a test is a sum over the ways in which two numbers relate."""
+
+    def at_nodes(column: Array, dtype: DType) -> Value:
+        table = b.constant(column, dtype)
+        return table if nodes is None else b.op("Gather", table, nodes)
+
+    features, jump = np.where(forest.modes == _LEAF, 0, forest.features), forest.if_true - forest.if_false
+    if nodes is None:
+        x = gathered(b, rows, features, 1)
+    else:
+        x = b.op(
+            "GatherElements",
+            rows,
+            b.expand(at_nodes(features, INT32), (rows.shape[0], nodes.shape[1])),
+            axis=1,
+        )
     sign, unequal = np.where(np.isin(forest.modes, (_GTE, _GT)), -1, 1), forest.modes == _NEQ
-    x, splits = b.mul(x, sign) if sign.min() < 0 else x, splits * sign
-    jump = forest.if_true - forest.if_false
+    x = b.mul(x, at_nodes(sign, rows.dtype)) if sign.min() < 0 else x
+    splits = at_nodes(_splits_in(rows.dtype, forest) * sign, rows.dtype)
     outcomes = [
         (partial(b.op, "Less", x, splits), np.isin(forest.modes, (_LEQ, _LT, _GTE, _GT))),
         (partial(b.op, "Equal", x, splits), np.isin(forest.modes, (_LEQ, _GTE, _EQ)) * 1 - unequal),
         (partial(b.op, "IsNaN", x), forest.missing_is_true & ~unequal & b.range(rows).may_be_nan),
     ]
     dtype = counter(b, 2 * len(jump))
-    total = b.constant(forest.if_false + jump * unequal, dtype)
+    total = at_nodes(forest.if_false + jump * unequal, dtype)
     for test, counts in outcomes:
-        total = b.add(total, b.mul(b.cast(test(), dtype), jump * counts)) if (jump * counts).any() else total
+        if (jump * counts).any():
+            total = b.add(total, b.mul(b.cast(test(), dtype), at_nodes(jump * counts, dtype)))
     return b.cast(counted(b, b.expand(total, x.shape), 0, len(jump) - 1), INT32)
 
 
@@ -161,6 +174,11 @@ def _leaves(b: Builder, x: Value, forest: _Forest) -> Value:
         rows = b.cast(rows, FLOAT)
     depth = _depth(forest, static(rows.shape[1:])[0])
     require_table(len(forest.modes))
+    if depth * len(forest.roots) * _GATHERS_PER_LEVEL < len(forest.modes) * depth.bit_length():
+        nodes = b.constant(forest.roots[None], INT32)  # walk down, and test only the nodes on each row's way
+        for _ in range(depth):
+            nodes = _successors(b, rows, forest, nodes)
+        return nodes
     require_room(rows.shape[0], len(forest.modes))
     successors = _successors(b, rows, forest)
     for _ in range(max(depth - 1, 0).bit_length()):

@@ -55,6 +55,7 @@ RULES = {
     "rms_norm_in_range": (X, RMS.format("x"), {**QNN, "never": (XZ, RMS.format("z"))}),
     "root_of_squares_in_range": (X, "p=Mul(x,x) m=ReduceMean(p,[1]) e=Add(m,#1e-5) y=Sqrt(e)", {**QNN, "never": (XZ, "p=Mul(x,z) m=ReduceSum(p,[1]) y=Sqrt(m)")}),
     "rms_norm_as_layer_norm": ("float16[2,3] x, float16[3] s", "y=RMSNormalization(x,s)", {**DLA, "opset": 23, "never": (f"{X}, float[3] s", "y=RMSNormalization(x,s)")}),
+    "top_one_as_position": (X, "y,i=TopK(x,[1])", {"outputs": "y, i", "never": "y,i=TopK(x,[2])"}),
     "factor_in_steps": (X, "y=Mul(x,#-3e20)", {**QNN, "never": "y=Mul(x,#60000)"}),
     "epsilon_stays_positive": (X, "a=Abs(x) e=Add(a,#1e-12) y=Div(x,e)", {**QNN, "never": "e=Add(x,#1e-12) y=Div(x,e)"}),
     "count_in_integers": (INTS, "f=Cast<to=1>(x) y=Mul(f,#3)", {**QNN, "ranges": {"x": (0, 9000)}, "never": "f=Cast<to=1>(x) y=Mul(f,#0.5)"}),
