@@ -144,11 +144,8 @@ def not_a_model(file: SourceFile, cause: str) -> InputError:
     path, head = file.path, bytes(file.view(0, _HEAD_BYTES))
     kind = _FLATBUFFERS.get(head[4:8])
     with suppress(puremagic.PureError, ValueError):
-        signed = (
-            each
-            for each in puremagic.magic_string(head.lstrip())
-            if len(each.byte_match) > 1 and each.offset >= 0
-        )
+        signed = [each for each in puremagic.magic_string(head.lstrip()) if len(each.byte_match) > 1]
+        signed.sort(key=lambda each: each.extension != ".zip")  # many formats are one, and have its signature
         kind = kind or next((f"{each.name} ({each.mime_type or each.extension})" for each in signed), None)
     if kind:
         return InputError(f"{path} is not an ONNX model, but another kind of file: {kind}")

@@ -1,5 +1,6 @@
 """Rules, analyses, the legaliser and pipelines."""
 
+from .analysis.precision import Precision
 from .analysis.ranges import Ranges
 from .engine import Builder, Rule, RuleSet, RuleSource, Run, real_dtype, rewrite, rule, rules_from
 from .engine.patterns import Either, Leaf, Number, Pattern, Tree, is_constant
@@ -26,6 +27,7 @@ __all__ = [
     "PassLike",
     "Pattern",
     "Pipeline",
+    "Precision",
     "Ranges",
     "Rule",
     "RuleSet",

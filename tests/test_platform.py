@@ -20,7 +20,6 @@ FEED = {"x": np.float32([[-1, 2]])}
 
 
 def command(folder, *words):
-    """Through a file, since Wine hangs on a pipe."""
     with open(folder.parent / f"{folder.name}.log", "w+") as log:
         status = subprocess.call(
             [sys.executable, "-P", "-m", "onnxlower", *words], cwd=folder, stdout=log, stderr=log

@@ -50,7 +50,7 @@ class _Child(Child):
         seconds: float | None,
         on_tick: Callable[[float], object] = float,
     ) -> T:
-        process, request = self.process, pickle.dumps(pickle.dumps((function, arguments)))
+        process, request = self.process, pickle.dumps((os.getcwd(), pickle.dumps((function, arguments))))
         assert process.stdin and process.stdout
         try:
             with self.within(seconds, on_tick) as expired:
@@ -141,8 +141,9 @@ def _answer(function: Callable[[], Any]) -> bytes:
         return pickle.dumps((True, error))
 
 
-def _requested(request: bytes) -> Any:
-    function, arguments = pickle.loads(request)
+def _requested(request: tuple[str, bytes]) -> Any:
+    os.chdir(request[0])  # the parent may have moved since this process started
+    function, arguments = pickle.loads(request[1])
     return function(*arguments)
 
 

@@ -55,6 +55,9 @@ class Patience:
     def __reduce__(self) -> tuple[Any, ...]:
         return Patience, (self.seconds, self._file)
 
+    def close(self) -> None:
+        self._shared.close()
+
     def tick(self, elapsed: float) -> None:
         self._shared[1:] = _STATE.pack(0, elapsed)[1:]
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import shutil
 import sys
 import tempfile
 from collections.abc import Callable, Iterable, Sequence
@@ -134,8 +135,11 @@ def validate_in_time(
         and not is_isolated()
         and not any(map(has_own_ops, (original, result)))
     )
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+    with ExitStack() as stack:
+        folder = tempfile.mkdtemp()
+        stack.callback(shutil.rmtree, folder, ignore_errors=True)
         patience = Patience(seconds, Path(folder, "state") if spawns else None)
+        stack.callback(patience.close)
         choices = (baseline, executor, tolerance, seed, styles, shortcuts, patience)
         work = partial(validate_within, original, result, given, STEPS, *choices)
         try:

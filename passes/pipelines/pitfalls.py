@@ -11,6 +11,7 @@ from ..engine import Run
 _LARGEST, _SMALLEST = FLOAT16.bounds[1], 2.0**-24
 _LOOKED_AT = 1 << 16  # elements of a constant. A larger one is a weight, which would have to be read.
 _LARGE_DEFAULT = 64
+_CURE = "bound the inputs with --range, or cut it out with extract"
 _BOUNDS = ("Clip", "Min", "Max")  # an infinite one does as well
 
 
@@ -34,7 +35,7 @@ def pitfalls(module: Module, run: Run) -> list[str]:
     ]:
         more = f" and {len(weights) - 1} more" * (len(weights) > 1)
         lines.append(
-            f"{weights[0]!r}{more}: a weight that is also an input can be fed, so it is no constant to the backend; --freeze-weights makes it one"
+            f"{weights[0]!r}{more}: a weight that is also an input is no constant to the backend; --freeze-weights makes it one"
         )
     return lines
 
@@ -45,20 +46,19 @@ def _in_half(op: Op, run: Run) -> list[str]:
         return []
     constants = [np.abs(v.tensor.array()) for v in data_operands(op) if v.tensor and _is_small_float(v)]
     counts = op.code == "Cast" and op.input.dtype.is_integer and op.output.dtype.is_float
+    vanishes = op.code == "Add" and any(each.size == 1 and 0 < each.item() < _SMALLEST for each in constants)
     texts = {
         f"a constant beyond {_LARGEST:g} may become infinite; --fp16 saturates it": (
             op.code not in _BOUNDS
             and any((np.isfinite(each) & (each > _LARGEST)).any() for each in constants)
         ),
-        "its epsilon is too small to be held, which matters for a row of equal values; raise it to 1e-7 in the model": (
-            0 < op.attr("epsilon", 1) < _SMALLEST
+        "its epsilon vanishes, which matters beside a 0; raise it to 1e-7 in the model": (
+            0 < op.attr("epsilon", 1) < _SMALLEST or vanishes
         ),
-        "a square may overflow; bound the inputs with --range, or cut it out with extract": (
+        f"a square may overflow; {_CURE}": (
             op.code in ("Pow", "Mul") and _squares(op) and run.ranges[op.output].magnitude > _LARGEST
         ),
-        "integers beyond 2048 are rounded; bound the inputs with --range, or cut it out with extract": (
-            counts and not run.ranges[op.input].fits(FLOAT16)
-        ),
+        f"integers beyond 2048 are rounded; {_CURE}": counts and not run.ranges[op.input].fits(FLOAT16),
     }
     return [f"the backend computes in float16, and {text}" for text, holds in texts.items() if holds]
 

@@ -57,7 +57,6 @@ def _exchanged(b: Builder, rows: Entries, distance: int, run: int | None) -> Ent
     lead = b.op("Where", b.op("Equal", first.keys, second.keys), b.sub(second.turns, first.turns), by_key)
     if run and run < length:
         by_runs = b.reshape(lead, (count, length // (2 * run), run))
-        require_table(run)
         lead = b.reshape(b.mul(by_runs, 1 - 2 * (bounded.arange(run) >= run // 2)), lead.shape)
     stays = b.op("Less", 0, lead)
 
@@ -82,6 +81,7 @@ def _merged(b: Builder, rows: Entries, run: int, last: tuple[float, int]) -> Ent
 def first_in_order(b: Builder, rows: Entries, count: int, last_turn: int) -> Entries:
     """The `count` greatest of each row. No turn reaches `last_turn`. The work grows as length log^2(count)."""
     block, last = 1 << (count - 1).bit_length(), (b.range(rows.keys).low, last_turn)
+    require_table(block)
     rows = _padded(b, Entries(rows.keys, b.expand(rows.turns, rows.keys.shape)), block, last)
     for power in range(block.bit_length()):
         rows = _merged(b, rows, 1 << power, last)

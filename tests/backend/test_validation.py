@@ -149,5 +149,5 @@ def test_the_reference_is_not_believed_on_a_pool_that_overhangs():
     pool = model(
         "double[1,1,13,12] x", "y=AveragePool<ceil_mode=1,kernel_shape=[7,5],strides=[7,5]>(x)", opset=10
     )
-    found = onnxlower.validate(pool, onnxlower.run(pool, "average_pool_as_conv").module)
-    assert found.outcome is not onnxlower.Outcome.MISMATCH
+    found = onnxlower.validate(pool, onnxlower.run(pool, "average_pool_as_conv").module, styles=["plain"])
+    assert found.outcome is onnxlower.Outcome.COULD_NOT_RUN and "reference is not right" in found.cause

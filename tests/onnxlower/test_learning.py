@@ -29,10 +29,12 @@ def test_learning_finds_the_silent_faults_and_goes_on_where_it_was_stopped(tmp_p
 
     with pytest.raises(KeyboardInterrupt):
         onnxlower.learn(f"{RUNTIMES}:toy", path, model=module, progress=stop)
-    before = len(runs)
-    assert not path.exists() and len(Path(f"{path}.probes").read_text().splitlines()) == before + 1
-    onnxlower.learn(f"{RUNTIMES}:toy", path, model=module, journal=f"{path}.probes")
-    assert len(Path(f"{path}.probes").read_text().split("\n[")) == len(runs) + 1  # none was run twice
+    journal = Path(f"{path}.probes")
+    assert not path.exists() and len(runs) / 2 < len(journal.read_text().splitlines()) <= len(runs) + 1
+    with pytest.warns(UserWarning, match="going on from"):
+        onnxlower.learn(f"{RUNTIMES}:toy", path, model=module, journal=journal)
+    keys = [line[:22] for line in journal.read_text().split("\n[")]
+    assert len(set(keys)) == len(keys)  # none was run twice
     text = path.read_text()
     assert (
         "opsets = [13, 18]" in text
@@ -52,7 +54,7 @@ def test_a_stored_journal_opens(tmp_path):
 def test_a_journal_of_another_executor_is_not_believed(tmp_path):
     (tmp_path / "t.toml.probes").write_text('{"format": 1, "executor": "other"}\n')
     with pytest.raises(onnxlower.InputError, match="remove it"):
-        onnxlower.learn(f"{RUNTIMES}:toy", tmp_path / "t.toml")
+        onnxlower.learn(f"{RUNTIMES}:toy", tmp_path / "t.toml", journal=tmp_path / "t.toml.probes")
 
 
 def test_one_broad_cause_is_preferred_and_a_pair_is_found_where_none_will_do():

@@ -80,7 +80,7 @@ NEVER = {
     "max_pool_in_steps": [("float[2,1,1] x", "y=MaxPool<kernel_shape=[3],strides=[3]>(x)", {})],
     "expand_function": [("float[1,2,3] x", "y=AffineGrid(x,[1,1,4,3])", {}), (X, "y=Bernoulli(x)", {})],
     "mean_as_sum": [("int32[65536,65536] x", "y=ReduceMean(x)", {"reason": "does not fit"}), ("float[2,0] x", "y=ReduceMean(x,[1])", {})],
-    "position_by_comparing": [("float[16777218] x", "y=ArgMax(x)", {"assume": ["finite"]})],
+    "position_by_comparing": [("float[N] x", "y=ArgMax(x)", {"assume": ["finite"]})],
     "gemm_as_matmul": [("int32[2,2] x", "y=Gemm<alpha=0.5>(x,x)", {"reason": "scales integers"})],
     "sizes_as_scales": [(X4, 'y=Resize<keep_aspect_ratio_policy="not_larger",axes=[2,3]>(x,"","",[8,12])', {"reason": "keeps the aspect"})],
     "triangle_as_mask": [("float[8193,8192] x", "y=Trilu(x)", {})],

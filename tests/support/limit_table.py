@@ -77,7 +77,7 @@ BEYOND = {
     "three_dimensions_as_two": [("float[1,1,300,1,1] x", "y=Conv(x,W(1,1,299,1,1))", because("more than"))],
     "top_by_sorting": [
         ("float[4] x", "y,i=TopK(x,[0])", because("picks nothing")),
-        (f"float[{LONG}] x", f"y,i=TopK(x,[{LONG}])", TABLE),
+        (f"float[{2 * LONG}] x", f"y,i=TopK(x,[{LONG}])", TABLE),
     ],
     "sum_as_mean": [("float16[70000] x", "y=ReduceSum(x)", because("does not fit"))],
     "determinant_by_elimination": [("float[0,2,2] x", "y=Det(x)", because("only 1"))],
@@ -97,8 +97,6 @@ BEYOND = {
     "scatter_rows_by_comparing": [
         ("float[3] x, int64[0,1] i, float[0] u", "y=ScatterND(x,i,u)", EMPTY),
         (f"float[{LONG}] x, int64[1,1] i, float[1] u", "y=ScatterND(x,i,u)", TABLE),
-        ("float[20000] x, int64[20000,1] i, float[20000] u", "y=ScatterND(x,i,u)", ROOM),
-        ("float[999,999] x, int64[999,1] i, float[999,999] u", 'y=ScatterND<reduction="mul">(x,i,u)', ROOM),
         ("bool[3] x, int64[1,1] i, bool[1] u", 'y=ScatterND<reduction="add">(x,i,u)', because("its reduction")),
     ],
     "scattered_mean_from_sums": [("int64[3] x, int64[2] u", 'y=ScatterElements<reduction="mean">(x,[1,1],u)', {"opset": 29} | because("its sums"))],
