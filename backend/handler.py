@@ -8,7 +8,7 @@ from typing import Any
 from onnxlower.ir import Module, Op
 
 from .costs import Costs
-from .limits import Limits, Surroundings
+from .legality import Limits, Surroundings
 from .routing import Routing
 
 

@@ -1,9 +1,15 @@
 """The immutable, typed SSA form of a model, and what each operator means. It imports no other layer."""
 
 from . import intervals, ops, protos
+from .analysis.counting import Counting
+from .analysis.shape_constants import (
+    shape_constants,
+    shape_deciding_inputs,
+    shape_deciding_values,
+    shape_operands,
+)
 from .builder import GraphBuilder, Operand
 from .collector import collector_paused
-from .counting import Counting
 from .definition import DEFINITIONS, KNOWN_OPSET, OpDef, Trait, define_op, having
 from .drawing import Body, Draw, Fixed, Instance, Made
 from .dtypes import (
@@ -88,6 +94,7 @@ from .schemas import (
     standard_op_types,
     type_string,
 )
+from .segment import region
 from .shapes.dims import (
     Dim,
     Shape,
@@ -241,10 +248,15 @@ __all__ = [
     "reads_of",
     "reduced_axes",
     "refined",
+    "region",
     "require",
     "require_text",
     "resized",
     "restated",
+    "shape_constants",
+    "shape_deciding_inputs",
+    "shape_deciding_values",
+    "shape_operands",
     "slices",
     "softmax_axes",
     "stable_order",

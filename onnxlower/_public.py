@@ -6,7 +6,6 @@ from .backend import (
     BackendHandler,
     Cause,
     CompileClass,
-    Difference,
     ExecutionError,
     Executor,
     Feed,
@@ -14,7 +13,6 @@ from .backend import (
     Node,
     NodeResult,
     Operand,
-    Outcome,
     Outputs,
     Piece,
     Plan,
@@ -24,17 +22,12 @@ from .backend import (
     Subgraph,
     Surroundings,
     Target,
-    Tolerance,
     Traits,
-    Validation,
     execute,
     extract,
     get_target,
-    read_inputs,
     save,
-    shape_constants,
     to_proto,
-    validate,
 )
 from .frontend import load
 from .ir import (
@@ -61,6 +54,7 @@ from .ir import (
     Value,
     define_op,
     parameter,
+    shape_constants,
     verify,
 )
 from .learning import learn, repair
@@ -82,6 +76,7 @@ from .passes import (
 )
 from .reports import Leftover, Report, Summary
 from .splitting import Split, split
+from .validation import Difference, Outcome, Tolerance, Validation, read_inputs, validate
 
 __all__ = [
     "Attribute",

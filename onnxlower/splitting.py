@@ -17,15 +17,14 @@ from .backend import (
     Feed,
     Piece,
     Target,
-    Validation,
     get_executor,
     get_target,
     make_pieces,
     save_pieces,
-    validate,
 )
 from .ir import Module, Trait
 from .passes import illegal_ops
+from .validation import Validation, validate
 
 
 @dataclass(frozen=True)

@@ -24,6 +24,7 @@ LAYERS = {
     "ir": [],
     "frontend": ["ir"],
     "backend": ["ir", "frontend"],
+    "validation": ["ir", "frontend", "backend"],
     "passes": ["ir", "frontend", "backend"],
 }
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

@@ -1,13 +1,11 @@
-"""A part of a module as a module of its own."""
+"""Cuts out the part between named values."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Iterable
 
-from onnxlower.ir import FrozenMap, Graph, InputError, Module, Op, Port, Value, live, unknown_name
+from onnxlower.ir import Module, Value, live, region, unknown_name
 
-from . import adapters
 from .naming import exported_names
 
 
@@ -35,42 +33,3 @@ def extract(
         read = {*made.values(), *(value for op in live(graph.ops, made.values()) for value in op.reads)}
         inputs = [value.name for value in graph.inputs if value in read]
     return region(module, graph.ops, find([inputs] if isinstance(inputs, str) else list(inputs)), made)
-
-
-def region(
-    module: Module, ops: Sequence[Op], inputs: Mapping[str, Value], outputs: Mapping[str, Value]
-) -> Module:
-    """Those of `ops` that compute `outputs` from `inputs`, as a module."""
-    graph, cut = module.graph, set(inputs.values())
-    formals = {
-        v: v if v.name == name and v in graph.inputs else Value(name, v.type) for name, v in inputs.items()
-    }
-    # An op may have one result outside the cut and one in it.
-    body = [
-        op.rewired(op.inputs, [v and replace(v) if v in cut else v for v in op.outputs])
-        if cut & set(op.outputs)
-        else op
-        for op in ops
-    ]
-    inner = Graph(
-        (),
-        tuple(live(body, outputs.values())),
-        tuple(outputs.values()),
-        tuple(map(Port, outputs)),
-        graph.name,
-    )
-    defaults = FrozenMap({formals[v]: tensor for v, tensor in graph.defaults.items() if v in formals})
-    result = replace(inner.substituted(formals), inputs=tuple(formals.values()), defaults=defaults)
-    if missing := [value.name for value in result.captures if value.tensor is None]:
-        raise InputError(f"the region also needs {', '.join(map(repr, missing[:8]))} among its inputs")
-    ranges = {
-        name: bounds for name, bounds in module.grants.ranges.items() if inputs.get(name) in graph.inputs
-    }
-    metadata = FrozenMap({key: text for key, text in module.metadata.items() if key != adapters.METADATA_KEY})
-    return replace(
-        module,
-        graph=result,
-        metadata=metadata,
-        grants=replace(module.grants, ranges=FrozenMap(ranges)),
-        source=None,
-    )

@@ -5,12 +5,11 @@ from __future__ import annotations
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from onnxlower.ir import Graph, Module, Op
+from onnxlower.ir import Graph, Module, Op, region
 
 from ..export.adapters import edge_adapters
 from ..export.facts import stored_facts, with_facts
 from ..export.naming import exported_names
-from ..export.regions import region
 from ..handler import BackendHandler
 
 

@@ -23,6 +23,9 @@ from onnxlower.ir import (
     element_dtype,
     ordered,
     protos,
+    shape_constants,
+    shape_deciding_inputs,
+    shape_operands,
 )
 
 from ..export.naming import exported_names
@@ -30,7 +33,6 @@ from ..handler import BackendHandler
 from ..routing import Traits
 from .arena import arena_of, last_uses
 from .data import Attribute, Dims, Node, Operand, Plan, Result, Source, Subgraph
-from .shape_constants import shape_constants, shape_deciding_inputs, shape_operands
 
 _TYPE_NAMES = {int: "int", float: "float", str: "string", Tensor: "tensor"}
 

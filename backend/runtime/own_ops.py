@@ -9,10 +9,9 @@ from typing import Any
 import numpy as np
 import onnx
 
-from onnxlower.ir import DEFINITIONS, Declined, GraphBuilder, Module, Op, Tensor, Value, computed
+from onnxlower.ir import DEFINITIONS, Declined, GraphBuilder, Module, Op, Tensor, Value, computed, region
 
-from ..export.regions import region
-from .interface import ExecutionError, Feed, Runner
+from .executor import ExecutionError, Feed, Runner
 
 Loader = Callable[[Module], Runner]
 

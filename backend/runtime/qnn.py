@@ -11,9 +11,9 @@ from typing import Any, TypeVar
 
 from onnxlower.ir import InputError
 
+from .executor import ExecutionError, Feed, Runner
 from .importing import onnxruntime
-from .interface import ExecutionError, Feed, Runner
-from .sandbox import Died, isolated
+from .process import Died, isolated
 from .vendors import qnn_session
 
 T = TypeVar("T")

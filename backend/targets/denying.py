@@ -8,9 +8,9 @@ from typing import Any
 from onnxlower.ir import Op
 
 from ..handler import BackendHandler
-from ..limits import Surroundings
+from ..legality import Surroundings
 from ..refusals import Refusal
-from .denials import Denial, Scene
+from .predicates import Denial, Scene
 
 
 class Denying(BackendHandler):

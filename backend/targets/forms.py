@@ -7,23 +7,13 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from onnxlower.ir import (
-    Declined,
-    DType,
-    Formal,
-    Op,
-    TensorType,
-    Trait,
-    Value,
-    type_string,
-)
+from onnxlower.ir import Declined, DType, Formal, Op, TensorType, Trait, Value, type_string
 
-from ..limits import is_parameter, roles
+from ..legality import is_parameter, roles
 from ..refusals import Cause, Limit, Refusal, Span, dtype_refusal, spell, within
 from ..routing import CompileClass
 from .conditions import CONDITIONS
-from .denials import Denial, Scene
-from .settings import setting
+from .predicates import Denial, Scene, setting
 
 
 @dataclass(frozen=True, slots=True)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from onnxlower.ir import DType, Op, Trait, product
 
-from ..limits import Surroundings
+from ..legality import Surroundings
 from ..refusals import Cause, Refusal
 
 

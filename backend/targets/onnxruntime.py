@@ -24,11 +24,12 @@ from onnxlower.ir import (
 )
 
 from ..handler import BackendHandler
-from ..limits import Remembering, Surroundings, form_of
+from ..legality import Remembering, Surroundings, form_of
 from ..refusals import Cause, Refusal
-from ..runtime.executors import OnnxRuntime, serialised
+from ..runtime.execution import serialised
+from ..runtime.executor import ExecutionError
 from ..runtime.importing import newest_loaded_opset, onnxruntime
-from ..runtime.interface import ExecutionError
+from ..runtime.onnxruntime import OnnxRuntime
 from .trying import failure_of
 
 _OPEN_END = 2**31 - 1

@@ -7,8 +7,8 @@ from dataclasses import fields
 
 from onnxlower.ir import Module
 
-from ..runtime.executors import serialised
-from ..runtime.interface import ExecutionError
+from ..runtime.execution import serialised
+from ..runtime.executor import ExecutionError
 from ..runtime.qnn import left_to_the_host
 from .table import TableHandler
 from .target_file import BUILT_IN_FOLDER, read_target

@@ -12,12 +12,12 @@ from onnxlower.ir import DType, Formal, Op, TensorType, Trait, Value, every_vers
 
 from ..flat_gather import FLAT_GATHER
 from ..handler import BackendHandler
-from ..limits import Layout, Remembering, Surroundings, form_of, is_parameter, roles
+from ..legality import Layout, Remembering, Surroundings, form_of, is_parameter, roles
 from ..refusals import Cause, Refusal, spell
 from ..routing import CompileClass, Traits
-from .denials import Clause, Denial, Scene
 from .forms import Form
 from .groups import Groups
+from .predicates import Clause, Denial, Scene
 
 
 @dataclass(frozen=True, slots=True)

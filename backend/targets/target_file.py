@@ -28,9 +28,9 @@ from onnxlower.ir import (
 from ..refusals import Limit, Span
 from ..routing import CompileClass
 from .conditions import CONDITIONS
-from .denials import Denial, parse_denial
 from .forms import Form
 from .groups import Groups
+from .predicates import Denial, parse_denial
 from .table import Route, TableHandler, formals_by_role
 
 FORMAT_VERSION = 1

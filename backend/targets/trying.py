@@ -8,21 +8,10 @@ from contextlib import ExitStack, suppress
 
 import numpy as np
 
-from onnxlower.ir import (
-    STRING,
-    Dialect,
-    Graph,
-    Module,
-    Op,
-    Port,
-    Symbolic,
-    TensorType,
-    Value,
-    is_static,
-)
+from onnxlower.ir import STRING, Dialect, Graph, Module, Op, Port, Symbolic, TensorType, Value, is_static
 
-from ..runtime.executors import EXECUTORS, opened
-from ..runtime.interface import ExecutionError, Feed
+from ..runtime.execution import EXECUTORS, opened
+from ..runtime.executor import ExecutionError, Feed
 
 _SIZES, _MAX_SIZES = (2, 16, 1), 8  # for each open dimension; then those of the other operands
 _LARGE_CONSTANT = 1 << 12

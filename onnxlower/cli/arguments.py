@@ -234,13 +234,13 @@ def parser() -> ArgumentParser:
     _watching_flags(command)
 
     command = add(
-        "split", "cutting:split", "write the legal and the host parts of a model, and validate the chain"
+        "split", "splitting:split", "write the legal and the host parts of a model, and validate the chain"
     )
     _target_flag(command, required=True)
     _rewrite_flags(command, "DIR")
     command.add_argument("--fp16", action="store_true", help="compute in float16")
 
-    command = add("extract", "cutting:extract", "cut out the part between named tensors")
+    command = add("extract", "splitting:extract", "cut out the part between named tensors")
     _model_flags(command, "model")
     _output_flags(command, "OUT")
     tensors: dict[str, Any] = {"action": "append", "default": [], "metavar": "T1,T2"}
@@ -273,7 +273,7 @@ def parser() -> ArgumentParser:
     _model_flags(command, "model")
     command.add_argument("--ranges", action="store_true", help="print what is proved of each value")
 
-    command = add("diff", "hunting:diff", "compare two models, and find the first value that differs")
+    command = add("diff", "fuzzing:diff", "compare two models, and find the first value that differs")
     _model_flags(command, "a", "b")
     _run_flags(command)
     command.add_argument("--baseline", metavar="NAME", help="what runs the first model")
@@ -282,7 +282,7 @@ def parser() -> ArgumentParser:
     )
     command.add_argument("--fp16", action="store_true", help="allow for the second computing in float16")
 
-    command = add("fuzz", "hunting:fuzz", "look for faults with generated models")
+    command = add("fuzz", "fuzzing:fuzz", "look for faults with generated models")
     _subject_flags(command)
     command.add_argument(
         "-o", "--output", type=Path, required=True, metavar="DIR", help="where findings are saved"
@@ -297,7 +297,7 @@ def parser() -> ArgumentParser:
     )
     command.add_argument("--scheduler", metavar="ADDRESS", help="run on a dask cluster")
 
-    command = add("reduce", "hunting:reduce", "shrink a model on which passes or a program fail")
+    command = add("reduce", "fuzzing:reduce", "shrink a model on which passes or a program fail")
     _subject_flags(command)
     _model_flags(command, "model")
     command.add_argument(
@@ -305,7 +305,7 @@ def parser() -> ArgumentParser:
     )
     _inputs_flag(command, "the inputs on which it fails")
 
-    command = add("replay", "hunting:replay", "run a saved finding again")
+    command = add("replay", "fuzzing:replay", "run a saved finding again")
     command.add_argument("finding", type=Path, metavar="DIR", help="a folder that fuzz saved")
     _subject_flags(command)
 

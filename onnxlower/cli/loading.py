@@ -9,11 +9,12 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from onnxlower.backend import read_arrays, read_inputs
+from onnxlower.validation import read_arrays, read_inputs
 
-from ..backend import Feed, Outcome, Validation, outside_ranges
+from ..backend import Feed
 from ..frontend import load
 from ..ir import InputError, Module, printable
+from ..validation import Outcome, Validation, outside_ranges
 
 
 def open_model(arguments: Namespace, path: Path) -> Module:

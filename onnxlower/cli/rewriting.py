@@ -12,23 +12,11 @@ from pathlib import Path
 from tqdm import tqdm
 
 from ..api import Result, passes_for, run
-from ..backend import (
-    BackendHandler,
-    Feed,
-    Outcome,
-    Shortcuts,
-    Validation,
-    checker_fault,
-    claim,
-    drafted,
-    get_executor,
-    get_target,
-    head_start,
-    validate_in_time,
-)
+from ..backend import BackendHandler, Feed, claim, drafted, get_executor, get_target
 from ..ir import InputError, Module, printable, verify
 from ..passes import OpsetUnreachable, Pipeline, configured, pipeline, rules_from
 from ..reports.text import timings
+from ..validation import Outcome, Shortcuts, Validation, checker_fault, head_start, validate_in_time
 from .loading import given_feeds, listed, open_model, refutes_a_grant, tell_why_not_validated
 
 

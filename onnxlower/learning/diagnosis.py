@@ -11,10 +11,10 @@ from ..ir import DEFINITIONS, Op, Trait
 from ..testing.cases import Case
 from ..testing.instances import with_true_ranges
 from ..testing.reduction import reduce
-from .bench import Bench, Result, Verdict
+from .operator_search import Study
+from .prober import Bench, Result, Verdict
 from .probes import Probe
 from .sizes import shrunk
-from .study import Study
 
 
 @dataclass(frozen=True)

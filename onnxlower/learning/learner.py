@@ -14,15 +14,7 @@ from pathlib import Path
 from onnxlower.backend import require_writable
 
 from .. import api
-from ..backend import (
-    BackendHandler,
-    Denial,
-    Executor,
-    Layout,
-    TableHandler,
-    atomic_file,
-    target_from,
-)
+from ..backend import BackendHandler, Denial, Executor, Layout, TableHandler, atomic_file, target_from
 from ..ir import (
     BOOL,
     DEFINITIONS,
@@ -38,11 +30,11 @@ from ..ir import (
 )
 from ..testing.cases import Case
 from ..testing.instances import drawable, with_true_ranges
-from .bench import Bench, whole_model_executor
 from .diagnosis import diagnose
 from .journal import Journal
+from .operator_search import Study
+from .prober import Bench, whole_model_executor
 from .probes import drawn, versions
-from .study import Study
 from .survey import Survey
 from .writing import target_text
 

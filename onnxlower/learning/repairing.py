@@ -9,26 +9,14 @@ from pathlib import Path
 from typing import Any
 
 from .. import api
-from ..backend import (
-    STYLES,
-    BackendHandler,
-    Denying,
-    ExecutionError,
-    Executor,
-    Feed,
-    Target,
-    Validation,
-    conformed,
-    draw_feeds,
-    get_target,
-    validate,
-)
+from ..backend import BackendHandler, Denying, ExecutionError, Executor, Feed, Target, get_target
 from ..ir import HALF, PLAIN, Module, giving_up
 from ..testing.cases import Case
-from .bench import Bench, expected, whole_model_executor
+from ..validation import STYLES, Validation, conformed, draw_feeds, validate
 from .diagnosis import Finding, diagnose
+from .operator_search import Study
+from .prober import Bench, expected, whole_model_executor
 from .probes import Bounds, Probe
-from .study import Study
 from .writing import deny_lines
 
 MAX_ROUNDS, _SHRINKING_SECONDS = 40, 600

@@ -10,7 +10,7 @@ import numpy as np
 from ..backend import Clause, Denial, Subject, roles
 from ..ir import FLOAT, INT32, INT64, Trait, static
 from ..testing.cases import Case
-from .bench import Bench, Result, Verdict
+from .prober import Bench, Result, Verdict
 from .probes import Bounds, Probe
 
 # Limits are round numbers, or one below a power of two. Denying from the last of these that works is safe.

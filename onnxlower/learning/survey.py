@@ -32,7 +32,7 @@ from ..ir import (
 )
 from ..testing.cases import Case
 from ..testing.instances import CaseBuilder, Style, dialect_with
-from .bench import Bench, Result, Verdict
+from .prober import Bench, Result, Verdict
 from .probes import Bounds
 from .sizes import longest
 

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 from ..backend import Clause, Denial, Layout, Subject, formals_by_role, is_parameter, roles
 from ..ir import DType, type_string
-from .bench import Result
-from .study import Study
+from .operator_search import Study
+from .prober import Result
 from .survey import Survey
 
 _WIDTH = 108

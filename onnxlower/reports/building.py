@@ -13,17 +13,8 @@ import numpy as np
 import onnx
 
 from .. import __version__
-from ..backend import (
-    Cause,
-    by_source,
-    exported_names,
-    io_recipe,
-    peak_bytes,
-    shape_operands,
-    stages,
-    workload,
-)
-from ..ir import MODEL, Graph, Module, Op, Value, element_dtype, flag
+from ..backend import Cause, by_source, exported_names, io_recipe, peak_bytes, stages, workload
+from ..ir import MODEL, Graph, Module, Op, Value, element_dtype, flag, shape_operands
 from ..passes import Illegal, Run, dynamic_sources, illegal_ops, pitfalls
 from .data import Leftover, Report, Summary
 

@@ -8,8 +8,9 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from ..backend import Validation, atomic_file, plain
+from ..backend import atomic_file, plain
 from ..ir import InputError
+from ..validation import Validation
 from .page import as_page
 from .text import as_text
 

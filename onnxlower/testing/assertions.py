@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from ..api import run
-from ..backend import STYLES, draw_feeds, to_proto
+from ..backend import to_proto
 from ..frontend import ModelSource
 from ..ir import Module
 from ..passes import PassLike, Rule
+from ..validation import STYLES, draw_feeds
 from .cases import Case, module_of
 from .generator import generate
 from .reduction import reduce

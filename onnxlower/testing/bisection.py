@@ -6,9 +6,10 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ..backend import BackendHandler, Feed, Outcome, Target, get_target, validate
+from ..backend import BackendHandler, Feed, Target, get_target
 from ..ir import Module, Op, collector_paused
 from ..passes import Pass, PassLike, Run, pipeline
+from ..validation import Outcome, validate
 from .cases import Case
 from .reduction import reduce
 

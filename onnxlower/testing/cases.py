@@ -15,9 +15,10 @@ from typing import Any
 import numpy as np
 import onnx
 
-from ..backend import Feed, atomic_file, conformed, read_feed, require_ours, save
+from ..backend import Feed, atomic_file, require_ours, save
 from ..frontend import ModelSource, load
 from ..ir import InputError, Module, command_line
+from ..validation import conformed, read_feed
 
 FORMAT_VERSION = 1
 _SIGNATURE = b"onnxlower"

@@ -10,27 +10,21 @@ from typing import Any
 
 import numpy as np
 
-from onnxlower.backend import slack_of
+from onnxlower.validation import slack_of
 
-from ..backend import (
+from ..backend import ExecutionError, Executor, Feed, adapt, exported_names, get_executor, io_recipe
+from ..ir import HALF, Module, Op, Value, giving_up
+from ..validation import (
     Difference,
-    ExecutionError,
-    Executor,
-    Feed,
     Outcome,
     Tolerance,
     Validation,
     Yardstick,
-    adapt,
     as_granted,
-    exported_names,
-    get_executor,
     inner_values,
-    io_recipe,
     validate,
     with_outputs,
 )
-from ..ir import HALF, Module, Op, Value, giving_up
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ..backend import ExecutionError, exported_names, get_executor, inner_values, region
+from ..backend import ExecutionError, exported_names, get_executor
 from ..ir import (
     BOOL,
     INT64,
@@ -23,7 +23,9 @@ from ..ir import (
     Value,
     contradict,
     live,
+    region,
 )
+from ..validation import inner_values
 from .cases import Case
 
 Fails = Callable[[Case], bool]

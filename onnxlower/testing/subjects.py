@@ -18,21 +18,11 @@ import numpy as np
 from onnxlower.backend import Child, Crashed, ExecutionError, execute, get_executor
 
 from ..api import check, passes_for, run
-from ..backend import (
-    BackendHandler,
-    Feed,
-    HalfBackend,
-    Outcome,
-    Validation,
-    checker_fault,
-    get_target,
-    inner_values,
-    save,
-    validate,
-)
+from ..backend import BackendHandler, Feed, get_target, save
 from ..frontend import load
 from ..ir import FLOAT, FLOAT16, Counting, InputError, Module, element_dtype, verify
 from ..passes import PassLike, pipeline
+from ..validation import HalfBackend, Outcome, Validation, checker_fault, inner_values, validate
 from .bisection import bisect
 from .cases import Case
 from .diffing import located

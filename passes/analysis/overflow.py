@@ -7,17 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from onnxlower.ir import (
-    FLOAT,
-    FLOAT16,
-    Counting,
-    Module,
-    Op,
-    Trait,
-    Value,
-    element_dtype,
-    having,
-)
+from onnxlower.ir import FLOAT, FLOAT16, Counting, Module, Op, Trait, Value, element_dtype, having
 
 from .ranges import Ranges
 

@@ -2,14 +2,14 @@
 
 from .attempts import attempt
 from .builder import Builder
+from .context import Run
 from .driver import BUILT_IN_STEPS, rewrite
 from .importing import RuleSource, imported, rules_from
 from .journal import Application, Decline, Journal, Note, PassRecord
 from .legaliser import legalise
 from .legality import Legality, is_stale
+from .rewriter import real_dtype
 from .rules import CALL, Replacement, Rule, RuleSet, rule
-from .run import Run
-from .scratch import real_dtype
 
 __all__ = [
     "BUILT_IN_STEPS",

@@ -9,8 +9,8 @@ from onnxlower.ir import Declined, Function, InputError, Op, Trait, Value, contr
 
 from .builder import Builder
 from .journal import Note
+from .rewriter import is_bridge
 from .rules import Rule
-from .scratch import is_bridge
 
 TRIPPED = "tripped"
 

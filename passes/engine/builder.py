@@ -26,7 +26,7 @@ from onnxlower.ir import (
     type_string,
 )
 
-from .scratch import Scratch
+from .rewriter import Scratch
 
 
 class Builder(Scratch):

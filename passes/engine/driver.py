@@ -22,11 +22,11 @@ from onnxlower.ir import (
 
 from .attempts import Rewrite, attempt, splice
 from .builder import Builder
+from .context import Run
+from .graph_editor import Node
 from .journal import Decline
 from .rules import Rule, RuleSet
-from .run import Run
-from .space import Space
-from .workspace import Node
+from .transaction import Space
 
 # How often what one op became may be rewritten again. It stops rules that undo each other.
 MAX_GENERATIONS = 64

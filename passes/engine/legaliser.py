@@ -32,17 +32,17 @@ from onnxlower.ir import (
 from ..analysis.decisions import leading_to
 from .attempts import Rewrite, attempt, splice
 from .builder import Builder
+from .cache import rough_form, rough_ranges, surroundings
+from .context import Run
+from .derivations import Ancestor, DeadEnd, Solution, Turn, Way, blocked
 from .driver import rewrite
+from .graph_editor import Node
 from .importing import rules_from
 from .journal import Decline
 from .legality import Legality, is_stale
-from .likeness import rough_form, rough_ranges, surroundings
+from .rewriter import MAX_OPS_PER_OP, arithmetic_dtypes
 from .rules import Rule, RuleSet
-from .run import Run
-from .scratch import MAX_OPS_PER_OP, arithmetic_dtypes
 from .stamps import Stamp, stamp_key, stamp_of, stamped
-from .ways import Ancestor, DeadEnd, Solution, Turn, Way, blocked
-from .workspace import Node
 
 # Limits on the search for one op. The longest way among the built-in rules is about half as deep.
 MAX_DEPTH = 24

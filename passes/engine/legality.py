@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from onnxlower.backend import BackendHandler, Cause, Refusal, Surroundings
 from onnxlower.ir import Dialect, Module, Op, Trait, Value
 
-from .run import Run
-from .space import Space
-from .workspace import Block, Node
+from .context import Run
+from .graph_editor import Block, Node
+from .transaction import Space
 
 # An edge has a Cast and a Reshape or two. Following longer chains would make them cost their length squared.
 _MAX_ADAPTERS = 16

@@ -4,15 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 
-from onnxlower.backend import (
-    BackendHandler,
-    Cause,
-    Layout,
-    Refusal,
-    Surroundings,
-    is_parameter,
-    roles,
-)
+from onnxlower.backend import BackendHandler, Cause, Layout, Refusal, Surroundings, is_parameter, roles
 from onnxlower.ir import DType, InputError, Module, Op
 
 from ..engine import Legality, RuleSet, Run, legalise, rewrite

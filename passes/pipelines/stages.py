@@ -7,13 +7,7 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
-from onnxlower.backend import (
-    BackendHandler,
-    Cause,
-    stored_facts,
-    with_facts,
-    without_adapters,
-)
+from onnxlower.backend import BackendHandler, Cause, stored_facts, with_facts, without_adapters
 from onnxlower.ir import (
     FLOAT,
     FLOAT16,

@@ -8,18 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from onnxlower.backend import Cause
-from onnxlower.ir import (
-    BOOL,
-    INT32,
-    NO_SIGNED_ZEROS,
-    PLAIN,
-    Declined,
-    DType,
-    Op,
-    Trait,
-    Value,
-    product,
-)
+from onnxlower.ir import BOOL, INT32, NO_SIGNED_ZEROS, PLAIN, Declined, DType, Op, Trait, Value, product
 
 from ..analysis.type_groups import why_fixed
 from ..engine import Builder, rule

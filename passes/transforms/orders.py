@@ -16,7 +16,7 @@ from onnxlower.backend import BackendHandler, form_of
 from onnxlower.ir import FLOAT, Declined, Module, Op, Trait, Value, having, is_static, static
 
 from ..engine import Builder, RuleSet, Run, rewrite, rule
-from ..engine.workspace import Node
+from ..engine.graph_editor import Node
 from ..rules.layout.placement import free_axes
 from ..rules.layout.reordering import RESULT, SPELLED_WITH, Reordering, at_port, reordered, unchanged, viewed
 from ..rules.layout.transposes import first_step

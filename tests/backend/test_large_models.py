@@ -8,11 +8,11 @@ import pytest
 from helpers import model
 
 import onnxlower
-from onnxlower.backend import Shortcuts, head_start, validate_in_time
-from onnxlower.backend.runtime.executors import OnnxRuntime
 from onnxlower.backend.runtime.mapping import mapped
-from onnxlower.backend.validation import yardstick
-from onnxlower.backend.validation.tails import tail_of
+from onnxlower.backend.runtime.onnxruntime import OnnxRuntime
+from onnxlower.validation import Shortcuts, head_start, validate_in_time
+from onnxlower.validation.bounds import estimate as yardstick
+from onnxlower.validation.bounds.tails import tail_of
 
 FEED = {"x": np.random.default_rng(1).normal(size=(128, 256)).astype(np.float32)}
 
@@ -64,7 +64,7 @@ def test_the_last_ops_explain_their_own_rounding(monkeypatch):
     )
     assert tail_of(layers()).taps
     other = layers(last="Mul(a8,#0.3333335)")
-    assert onnxlower.backend.validate_within(layers(), other, [FEED], 8)
+    assert onnxlower.validation.validate_within(layers(), other, [FEED], 8)
     assert twins == [5]  # no twin of the whole
 
 

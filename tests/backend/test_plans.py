@@ -12,8 +12,8 @@ from hypothesis import given
 
 import onnxlower
 from onnxlower import Source
-from onnxlower.backend import Tolerance, compare
 from onnxlower.testing import models
+from onnxlower.validation import Tolerance, compare
 
 ROOT = Path(__file__).parents[2]
 NESTED = """s=Shape(x) k=Mul(s,[2]) r=RandomUniformLike<dtype=1>(k) m=Clip(x,"",#1)

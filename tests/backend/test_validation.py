@@ -6,8 +6,8 @@ import pytest
 from helpers import model
 
 import onnxlower
-from onnxlower.backend import checker_fault
 from onnxlower.testing import diff
+from onnxlower.validation import checker_fault
 
 X = "float[8] x"
 GUARDED = "n=ReduceSum<keepdims=0>(x) c=Greater(n,#{}) y=If(c)<then_branch=t()=>(a){{a={}(x)}}, else_branch=e()=>(b){{b=Identity(x)}}>"

@@ -10,10 +10,10 @@ import pytest
 from helpers import model
 
 import onnxlower
-from onnxlower.backend import Tolerance, compare
 from onnxlower.passes import RuleSet
 from onnxlower.testing import Case, Subject, assert_preserves, bisect, diff, fuzz, generate
 from onnxlower.testing.campaign import judged
+from onnxlower.validation import Tolerance, compare
 
 CHAIN = "a=MatMul(x,W(3,3)) b={}(a) c=Transpose(b) d=Sub(c,W(3,2)) y=Tanh(d)"
 generated = cache(generate)

@@ -9,9 +9,9 @@ from helpers import model
 from small_targets import target_of
 
 import onnxlower
-from onnxlower.learning.bench import Bench
 from onnxlower.learning.explaining import Evidence, explain
 from onnxlower.learning.journal import Journal
+from onnxlower.learning.prober import Bench
 
 ROOT = Path(__file__).parents[2]
 RUNTIMES = ROOT / "tests/support/runtimes.py"

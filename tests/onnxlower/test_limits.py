@@ -13,7 +13,7 @@ from helpers import assert_same, model
 
 import onnxlower
 import onnxlower.testing
-from onnxlower.backend.validation import validator
+from onnxlower.validation import validator
 
 X = "float[1,1,2,2] x"
 posix = pytest.mark.skipif(sys.platform != "linux", reason="it uses signals and /dev/full")

@@ -12,8 +12,8 @@ from small_targets import PRIMITIVES, target_of
 
 import onnxlower
 from onnxlower.backend import ExecutionError
-from onnxlower.backend.validation.perturbing import NOISE, NOISE_LENGTH
-from onnxlower.backend.validation.rounding import with_rounding_error
+from onnxlower.validation.bounds.instrument import NOISE, NOISE_LENGTH
+from onnxlower.validation.bounds.rounding import with_rounding_error
 
 ROOT = Path(__file__).parents[2]
 RANGES = {"input_ids": (0, 255), "attention_mask": (0, 1)}

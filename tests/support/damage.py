@@ -7,10 +7,10 @@ from random import Random
 import onnx
 
 import onnxlower
-from onnxlower.backend import checker_fault
-from onnxlower.backend.validation.checker import checker_message
 from onnxlower.testing import generate
 from onnxlower.testing.instances import Style, draw_case, drawable
+from onnxlower.validation import checker_fault
+from onnxlower.validation.checker import checker_message
 
 ODD = (0, -1, 1, 2, 7, -9, 64, 1 << 31, -(1 << 63), (1 << 63) - 1)
 EXAMPLES = Path(__file__).parents[2] / "examples"

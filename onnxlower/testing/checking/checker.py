@@ -13,17 +13,12 @@ from ...backend import (
     Died,
     ExecutionError,
     Feed,
-    Outcome,
     Target,
-    checker_fault,
     execute,
     get_executor,
     get_target,
-    inner_values,
     isolated,
     misevaluated,
-    restyled,
-    validate_within,
 )
 from ...frontend import ModelSource
 from ...ir import (
@@ -40,6 +35,7 @@ from ...ir import (
     verify,
 )
 from ...passes import ALL_RULES, Rule, RuleSet, Run, precision_lost, rewrite, with_opset
+from ...validation import Outcome, checker_fault, inner_values, restyled, validate_within
 from ..cases import Case, module_of
 from ..generator import generate
 from ..instances import with_true_ranges

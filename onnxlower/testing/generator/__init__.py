@@ -5,8 +5,9 @@ from __future__ import annotations
 from random import Random
 from typing import TYPE_CHECKING
 
-from ...backend import STYLES, ExecutionError, draw_feeds, get_executor, to_proto
+from ...backend import ExecutionError, get_executor, to_proto
 from ...frontend import load
+from ...validation import STYLES, draw_feeds
 from ..cases import Case
 from . import arithmetic, layers, movement, structure  # noqa: F401  (they register their moves)
 from .draft import Draft

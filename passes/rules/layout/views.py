@@ -10,18 +10,7 @@ from functools import lru_cache
 from itertools import groupby
 from typing import NamedTuple, TypeVar
 
-from onnxlower.ir import (
-    Declined,
-    Dim,
-    Op,
-    Shape,
-    Trait,
-    Value,
-    padded,
-    permutation,
-    product,
-    quotient,
-)
+from onnxlower.ir import Declined, Dim, Op, Shape, Trait, Value, padded, permutation, product, quotient
 
 from ...engine import Builder
 

@@ -5,8 +5,9 @@ import pytest
 from hypothesis import given, settings
 
 import onnxlower
-from onnxlower.backend import ExecutionError, get_executor, inner_values
+from onnxlower.backend import ExecutionError, get_executor
 from onnxlower.testing import Subject, assert_preserves, generate, models
+from onnxlower.validation import inner_values
 
 PIPELINES = [
     "simplify",

@@ -1,0 +1,133 @@
+"""Ways to run a model."""
+
+from __future__ import annotations
+
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, cast
+
+from onnxlower.ir import Module, unknown_name
+
+from ..export.exporter import to_proto
+from ..export.writer import save
+from .executor import Executor, Feed, Runner
+from .external import outside_executor
+from .importing import onnxruntime
+from .onnxruntime import OnnxRuntime
+from .own_ops import has_own_ops, in_pieces
+from .qnn import Simulator
+from .reference import Reference
+from .vendors import VENDORS
+
+_IN_MEMORY_BYTES = 1 << 24
+_MAPPED_BYTES = 1 << 22
+
+
+EXECUTORS: dict[str, Executor] = {
+    each.name: each for each in (OnnxRuntime(), OnnxRuntime("onnxruntime-optimised", True), Reference())
+}
+
+
+def get_executor(executor: str | Executor) -> Executor:
+    """An executor by name: a built-in one, `FILE.py:FUNCTION`, `module:function`, or a provider of onnxruntime."""
+    if not isinstance(executor, str):
+        return executor
+    if executor in EXECUTORS:
+        return EXECUTORS[executor]
+    if executor == "qnn":
+        return Simulator()
+    if found := outside_executor(executor):
+        return found
+    providers = onnxruntime().get_available_providers()
+    if executor not in providers:
+        raise unknown_name("executor", executor, [*EXECUTORS, *VENDORS, *providers])
+    return OnnxRuntime(executor, provider=executor)
+
+
+def stored_bytes(module: Module) -> int:
+    graph = module.graph
+    tensors = [*(value.tensor for value in graph.captures if value.tensor), *graph.defaults.values()]
+    return sum(tensor.nbytes for tensor in tensors)
+
+
+@contextmanager
+def serialised(module: Module) -> Iterator[Path | bytes]:
+    """The module as bytes if it is small, else as a temporary file."""
+    if stored_bytes(module) < _IN_MEMORY_BYTES:
+        yield to_proto(module).SerializeToString()
+        return
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        save(module, Path(folder, "model.onnx"))
+        yield Path(folder, "model.onnx")
+
+
+@dataclass(frozen=True)
+class Chain(OnnxRuntime):
+    """Runs a module as its parts, one after the other, each in onnxruntime or on a backend."""
+
+    parts: Sequence[tuple[Module, Executor | None]] = ()
+    half_precision: bool = False
+    approximates: bool = False
+
+    @staticmethod
+    def of(parts: Sequence[tuple[Module, Executor | None]]) -> Chain:
+        backend = next((each for _, each in parts if each), EXECUTORS["onnxruntime"])
+        half, rough = (getattr(backend, name, False) for name in ("half_precision", "approximates"))
+        return Chain(backend.name, parts=parts, half_precision=half, approximates=rough)
+
+    def opened(self, whole: Module, stack: ExitStack) -> Runner:
+        runners = [opened(part, each or EXECUTORS["onnxruntime"], stack) for part, each in self.parts]
+
+        def run(feed: Feed) -> list[Any]:
+            values = dict(feed)
+            for (part, _), runner in zip(self.parts, runners, strict=True):
+                results = runner({v.name: values[v.name] for v in part.graph.inputs if v.name in values})
+                values |= zip((port.name for port in part.graph.ports), results, strict=True)
+            return [values[port.name] for port in whole.graph.ports]
+
+        return run
+
+
+def opened(module: Module, executor: Executor, stack: ExitStack, file: Path | None = None) -> Runner:
+    """A function that runs the module, for as long as the stack is open. A `file` that holds it is used instead."""
+    if own_way := getattr(executor, "opened", None):  # it needs the module, and not only its bytes
+        return cast(Runner, own_way(module, stack))
+
+    def load(part: Module, chosen: Executor = executor, source: Path | None = None) -> Runner:
+        worth_mapping = isinstance(chosen, OnnxRuntime) and stored_bytes(part) >= _MAPPED_BYTES
+        if worth_mapping and (runner := cast(OnnxRuntime, chosen).open_mapped(source or part)):
+            return runner
+        return chosen.open(source or stack.enter_context(serialised(part)))
+
+    if has_own_ops(module):
+        return in_pieces(module, load, lambda part: load(part, EXECUTORS["reference"]))
+    return load(module, source=file)
+
+
+class Outputs(list[Any]):
+    """A model's results in order. They can also be read by name, as `outputs["logits"]`."""
+
+    def __init__(self, names: Sequence[str], results: Sequence[Any]) -> None:
+        super().__init__(results)
+        self.names = tuple(names)
+
+    def __getitem__(self, key: Any) -> Any:
+        if isinstance(key, str) and key not in self.names:
+            raise KeyError(str(unknown_name("output", key, self.names)))
+        return super().__getitem__(self.names.index(key) if isinstance(key, str) else key)
+
+    def keys(self) -> tuple[str, ...]:
+        return self.names
+
+    def items(self) -> Iterator[tuple[str, Any]]:
+        return zip(self.names, self, strict=True)
+
+
+def execute(module: Module, feed: Feed, executor: str | Executor = "onnxruntime") -> Outputs:
+    """The outputs of a module for one feed: a list that can also be read by name."""
+    with ExitStack() as stack:
+        results = opened(module, get_executor(executor), stack)(feed)
+    return Outputs([port.name for port in module.graph.ports], results)

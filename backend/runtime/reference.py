@@ -1,0 +1,68 @@
+"""`onnx.reference` as an executor."""
+
+from __future__ import annotations
+
+import warnings
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+
+from onnxlower.ir import Module, Trait
+
+from .executor import Feed, Runner
+from .onnxruntime import reported
+from .own_ops import reference_ops
+
+
+@dataclass(frozen=True)
+class Reference:
+    name: str = "reference"
+
+    def open(self, model: Path | bytes) -> Runner:
+        from onnx.reference import ReferenceEvaluator
+
+        with reported(unsupported=True):
+            proto = onnx.load(model) if isinstance(model, Path) else onnx.load_from_string(model)
+            evaluator = ReferenceEvaluator(proto, new_ops=reference_ops(proto))
+        optional = [each.type.optional_type.elem_type.HasField("tensor_type") for each in proto.graph.output]
+
+        def evaluate(feed: Feed) -> list[Any]:
+            with reported(unsupported=True), warnings.catch_warnings(), np.errstate(all="ignore"):
+                warnings.simplefilter("ignore")
+                results = evaluator.run(None, dict(feed))
+            # It wraps an optional value in a list, as onnxruntime does not.
+            pairs = zip(results, optional, strict=True)
+            return [
+                each[0] if wrapped and isinstance(each, list) and len(each) == 1 else each
+                for each, wrapped in pairs
+            ]
+
+        return evaluate
+
+
+# onnx.reference gives some forms of these another result than the standard does, or fails on them.
+_MISEVALUATED = {
+    "ConvTranspose",
+    "Loop",
+    "LpPool",
+    "MaxPool",
+    "OptionalGetElement",
+    "QLinearConv",
+    "ReduceSumSquare",
+}
+
+
+def misevaluated(module: Module) -> str | None:
+    """An op of the module on which `onnx.reference` is not to be believed."""
+    for op in module.graph.walk():
+        old = op.kind.version < (
+            13 if op.has(Trait.SOFTMAX) else 14 if op.code == "BatchNormalization" else 0
+        )
+        open_clip = op.code == "Clip" and len(op.operands) < 3
+        overhang = op.code == "AveragePool" and op.attr("ceil_mode")
+        if op.code in _MISEVALUATED or old or open_clip or overhang or op.has(Trait.RECURRENT):
+            return op.code
+    return None

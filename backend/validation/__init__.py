@@ -1,1 +1,0 @@
-"""Runs two models on the same inputs, and says whether they agree."""

@@ -1,0 +1,386 @@
+"""Finds the forms in which a backend takes one operator.
+
+Drawing is cheap and running is not. So a pool is drawn, and each next probe is the one that can teach most: it has
+clauses, or pairs of them, that no success had yet; or it could refute a denial that rests on few failures.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from functools import reduce
+from itertools import islice
+from operator import and_, or_
+
+from onnxlower.ir import DEFINITIONS, attribute_names
+
+from ..backend import Clause, Denial, Subject
+from ..ir import (
+    BOOL,
+    FLOAT,
+    FLOAT16,
+    INT8,
+    INT32,
+    INT64,
+    UINT8,
+    DType,
+    Trait,
+    every_version,
+    is_default,
+    type_string,
+)
+from .explaining import Evidence, bits, explain
+from .prober import Bench, Result, Verdict, expected
+from .probes import Bounds, Probe, drawn
+from .sizes import magnitude_denials, size_denials
+from .vocabulary import values, vocabulary
+
+_POOL, _FIRST_POOL = 300, 40
+_FOOTHOLD_TRIES = 3  # and one for each attribute
+_MAX_PROBES, _MAX_PROBES_IF_COSTLY = 60, 130
+_SUPPORT = 4  # failures after which a denial is no longer challenged
+_COMMON = 1.6  # the price up to which a clause is worth a probe of its own
+_MAX_BLIND = 3
+_HOPES = 5
+_USUAL = (FLOAT, FLOAT16, INT32, INT64, UINT8, INT8, BOOL)
+
+
+class Study:
+    def __init__(
+        self, code: str, bench: Bench, bounds: Bounds, admits: Callable[[Probe], bool] = bool
+    ) -> None:
+        self.code, self.bench, self.bounds, self.admits = code, bench, bounds, admits
+        kinds = every_version(code)
+        # The operand whose type a target file lists. That of a Where is not its first.
+        self.main = next((f for f in kinds[-1].operands if len(f.allowed) > 1), kinds[-1].operand(0))
+        self.verdicts: dict[Probe, Verdict] = {}
+        self.pool: list[Probe] = []
+        self.clauses: list[Clause] = []
+        self.masks: dict[Probe, int] = {}
+        self.blind: dict[Probe, int] = {}
+        self.found: list[int] = []
+        self._draws: dict[DType, tuple[list[Probe], Iterator[Probe]]] = {}
+        self.by_size: list[Denial] = []
+
+    # What has been learned
+
+    @property
+    def successes(self) -> list[Probe]:
+        return [probe for probe, verdict in self.verdicts.items() if verdict.right]
+
+    def denials(self) -> list[Denial]:
+        return [*map(self._denial, self.found), *self.by_size]
+
+    def denial_of(self, probe: Probe) -> Denial:
+        return self._denial(next(each for each in self.found if self._covers(each, probe)))
+
+    def _denial(self, mask: int) -> Denial:
+        results = {v.result for probe, v in self.verdicts.items() if v.failed and self._covers(mask, probe)}
+        why = ", ".join(sorted(results - {Result.REFUSED}))
+        return Denial(tuple(self.clauses[each] for each in bits(mask)), why)
+
+    @property
+    def is_costly(self) -> bool:
+        """Whether a model would run much slower with the op made from others."""
+        traits, named = (
+            DEFINITIONS[self.code].traits,
+            ("Conv", "ConvTranspose", "MatMul", "Gemm", "MaxPool", "AveragePool", "Resize"),
+        )
+        return (
+            self.code in named
+            or Trait.MOVES_DATA in traits
+            or (Trait.BROADCASTS in traits and Trait.MODULAR in traits)
+        )
+
+    def doubts(self) -> int:
+        """How many of its faults have no simple cause, so that there are likely to be more of them."""
+        return sum(
+            len(each.clauses) - 1 for each in map(self._denial, self.found) if each.why and each.clauses
+        )
+
+    def faults(self) -> Counter[Result]:
+        return Counter(each.result for each in self.verdicts.values() if each.failed)
+
+    # The plan
+
+    def run(self, dtypes: Sequence[DType] | None = None) -> Study:
+        """The forms in the first of the types that works, and then the other types."""
+        usable = [
+            each for each in dtypes or dict.fromkeys([*_USUAL, *self.bounds.dtypes]) if self._may_have(each)
+        ]
+        firsts = [each for each in usable if each in _USUAL][:3] or usable[:2]
+        tries = _FOOTHOLD_TRIES + min(len(attribute_names(self.code)), 6)
+        base = next(
+            (each for n, each in enumerate(firsts) if self._has_foothold(each, 2 if n else tries)),
+            None,
+        )
+        if base is None:
+            return self
+        others = {
+            each: self._drawn(each, 10) for each in usable if each is not base and not self._failed_in(each)
+        }
+        self._prepare(self._drawn(base, _POOL), [probe for probes in others.values() for probe in probes])
+        self.explore()
+        for probes in others.values():
+            self._try_dtype(probes)
+        if self.is_costly or not self.doubts():
+            self.by_size = list(size_denials(self.successes, self.bench, self.bounds))
+        self.by_size += magnitude_denials(self.successes, self.bench)
+        return self
+
+    def start_from(self, failure: Probe, verdict: Verdict) -> Denial:
+        """Take in a failure that was found elsewhere, and narrow down its cause."""
+        self._prepare([*self.pool, *self._drawn(self.dtype_of(failure), _POOL // 2), failure], [])
+        self._record(failure, verdict)
+        for _ in range(3 * _SUPPORT):
+            mask = next(each for each in self.found if self._covers(each, failure))
+            if (probe := self._challenger(mask) or self._nearest(failure)) is None:
+                break
+            self._try(probe)
+        return self.denial_of(failure)
+
+    def explore(self) -> None:
+        calm = dashed = 0  # probes in a row that were right as foreseen, and hopes in a row that failed
+        while (
+            len(self.verdicts) < (_MAX_PROBES_IF_COSTLY if self.is_costly else _MAX_PROBES) and self.successes
+        ):
+            if dashed < _HOPES and (probe := self._most_hopeful()):
+                dashed = 0 if self._try(probe).right else dashed + 1
+            elif probe := next(filter(None, map(self._challenger, self.found)), None):
+                calm *= not self._try(probe).right
+            elif probe := self._most_novel(calm):
+                calm = 0 if self._try(probe).failed else calm + 1
+            else:
+                break
+
+    def _has_foothold(self, dtype: DType, tries: float) -> bool:
+        """Try the plainest instances, each unlike those that have failed."""
+        pool = self._drawn(dtype, _FIRST_POOL)
+        self._prepare(pool, [])
+        shared: Counter[int] = Counter()
+        while tries > 0 and pool:
+            probe = min(
+                pool,
+                key=lambda p: _oddness(p) + 0.25 * sum(shared[n] for n in bits(self.masks[p] & self.telling)),
+            )
+            pool.remove(probe)
+            if (verdict := self._try(probe, explained=False)).right:
+                return True
+            tries -= verdict.failed * (
+                0.5 if verdict.result is Result.WRONG else 1
+            )  # then it does have the op
+            shared.update(bits(self.masks[probe]) if verdict.failed else ())
+        return False
+
+    def _try_dtype(self, probes: list[Probe]) -> None:
+        """One success will do for a float or a rare integer. Mixed results take a few more."""
+        results: list[bool] = []
+        while allowed := [each for each in probes if each not in self.verdicts and not self._is_denied(each)]:
+            probe = min(allowed, key=_oddness) if not any(results) else max(allowed, key=_elements)
+            verdict = self._try(probe, explained=False)
+            results += [verdict.right] * (verdict.result is not Result.UNKNOWN)
+            often_used = self.dtype_of(probe) in (INT32, INT64, UINT8, BOOL)
+            enough = 1 + (verdict.result is not Result.REFUSED and (often_used or verdict.failed))
+            if len(results) >= (enough if len(set(results)) == 1 else 6):
+                break
+        self._explain()
+
+    # Choosing probes
+
+    def _challenger(self, denial: int) -> Probe | None:
+        """An instance that is denied for this reason alone, and shares least with the failures behind it."""
+        behind = [self.masks[p] for p, v in self._relevant().items() if v.failed and self._covers(denial, p)]
+        if not behind or len(behind) >= _SUPPORT + (not denial):
+            return None
+        rivals = reduce(and_, behind) & ~denial
+        others = [each for each in self.found if each != denial]
+        options = [
+            probe
+            for probe in self._untried()
+            if self._covers(denial, probe) and not any(self._covers(each, probe) for each in others)
+        ]
+        best = min(options, key=lambda p: ((self.masks[p] & rivals).bit_count(), _oddness(p)), default=None)
+        return best if best and (rivals & ~self.masks[best] & self.telling or len(behind) < 2) else None
+
+    def _most_hopeful(self) -> Probe | None:
+        """While most instances are denied: the one with the fewest clauses that only failures have had."""
+        denied = [probe for probe in self._untried() if self._is_denied(probe)]
+        if 3 * len(denied) < 2 * len(self.pool) or not denied:
+            return None
+        cleared = reduce(or_, (self.masks[probe] for probe in self.successes))
+        failures = (self.masks[probe] for probe, verdict in self._relevant().items() if verdict.failed)
+        blame = Counter(each for mask in failures for each in bits(mask & ~cleared))
+        hopes = {
+            p: sum((blame[each] / self.prices[each]) ** 2 for each in bits(self.masks[p] & ~cleared))
+            for p in denied
+        }
+        return min(denied, key=lambda probe: (hopes[probe], _oddness(probe)))
+
+    def _nearest(self, failure: Probe) -> Probe | None:
+        options = [probe for probe in self._untried() if not self._is_denied(probe)]
+        return min(options, key=lambda p: (self.masks[p] ^ self.masks[failure]).bit_count(), default=None)
+
+    def _most_novel(self, calm: int) -> Probe | None:
+        """New clauses are always worth a probe. New pairs are, until enough probes in a row have passed."""
+        partners, unseen, blind = [0] * len(self.clauses), self.common, Counter[int]()
+        for probe in self.successes:
+            blind.update(bits(self.blind[probe] & self.masks[probe]))
+            unseen &= ~(shown := self.masks[probe] & ~self.blind[probe])
+            for each in bits(shown & self.common):
+                partners[each] |= shown
+        unseen &= ~sum(1 << each for each, count in blind.items() if count >= _MAX_BLIND)
+        options = [probe for probe in self._untried() if not self._is_denied(probe)]
+        best = max(options, key=lambda p: ((self.masks[p] & unseen).bit_count(), _elements(p)), default=None)
+        if best is None or self.masks[best] & unseen:
+            return best
+
+        def new_pairs(probe: Probe) -> int:
+            mask = self.masks[probe] & self.common
+            return sum((mask & ~partners[each]).bit_count() for each in bits(mask))
+
+        faults = self.faults()
+        patience = 2 + self.common.bit_count() // (4 if faults else 8) + 12 * bool(faults[Result.WRONG])
+        best = max(options, key=lambda p: (new_pairs(p), _elements(p)))
+        return best if calm < patience and (new_pairs(best) or faults[Result.WRONG] or calm < 3) else None
+
+    def _untried(self) -> list[Probe]:
+        return [probe for probe in self.pool if probe not in self.verdicts]
+
+    # Evidence
+
+    def _drawn(self, dtype: DType, count: int) -> list[Probe]:
+        if dtype not in self._draws:
+            probes = drawn(self.code, self.bounds, {self.main.variable: dtype})
+            self._draws[dtype] = (
+                [],
+                (each for each in probes if self.dtype_of(each) is dtype and self.admits(each)),
+            )
+        kept, more = self._draws[dtype]
+        kept += islice(more, max(0, count - len(kept)))
+        return kept[:count]
+
+    def _may_have(self, dtype: DType) -> bool:
+        return dtype in self.bounds.dtypes and type_string(dtype) in self.main.allowed
+
+    def dtype_of(self, probe: Probe) -> DType:
+        op = probe.op
+        slots = (
+            value
+            for slot, value in enumerate(op.inputs)
+            if op.kind.operand(slot).variable == self.main.variable
+        )
+        return (next(filter(None, slots), None) or op.input).dtype
+
+    def _failed_in(self, dtype: DType) -> bool:
+        return any(self.dtype_of(probe) is dtype for probe in self.verdicts) and not self._works_in(dtype)
+
+    def _works_in(self, dtype: DType | None) -> bool:
+        return any(self.dtype_of(probe) is dtype for probe in self.successes)
+
+    def _prepare(self, pool: list[Probe], more: list[Probe]) -> None:
+        """The clauses for these probes and for those that have been run."""
+        self.pool = list(dict.fromkeys(pool))
+        everything = [*self.pool, *more, *self.verdicts]
+        priced = vocabulary(everything) if everything else {}
+        self.clauses, self.prices = list(priced), list(priced.values())
+        self.masks = {probe: self._mask(probe) for probe in everything}
+        self.blind = {probe: self._blindness(probe) for probe in self.successes}
+        counts = Counter(each for probe in self.pool for each in bits(self.masks[probe]))
+        self.breadth = [counts[each] / max(len(self.pool), 1) for each in range(len(priced))]
+        self.telling = sum(1 << each for each, share in enumerate(self.breadth) if 0 < share < 1)
+        self.common = sum(1 << each for each in bits(self.telling) if self.prices[each] <= _COMMON)
+        self._explain()
+
+    def _mask(self, probe: Probe) -> int:
+        return sum(
+            each.passes(values(probe, each.subject), probe.op) << n for n, each in enumerate(self.clauses)
+        )
+
+    def _blindness(self, probe: Probe) -> int:
+        """The clauses about attributes without which the result would be the same."""
+        if (key := Subject("", "blind")) not in probe.measured:
+            module, feed = probe.case.module, probe.case.feeds[0]
+            twins = {
+                n: probe.rebuilt(without=n)
+                for n in probe.op.attrs
+                if not probe.op.attrs.graphs and not is_default(probe.op, n)
+            }
+            want = expected(module, feed) if twins else None
+            results = {
+                n: expected(each.case.module, each.case.feeds[0])
+                for n, each in twins.items()
+                if each and want
+            }
+            probe.measured[key] = tuple(
+                n
+                for n, got in results.items()
+                if want and got and not self.bench.difference(module, want, got)
+            )
+        return sum(
+            1 << n
+            for n, each in enumerate(self.clauses)
+            if not each.subject.part and each.subject.name in probe.measured[key]
+        )
+
+    def _try(self, probe: Probe, explained: bool = True) -> Verdict:
+        self._record(probe, verdict := self.bench(probe.case), explained)
+        return verdict
+
+    def _record(self, probe: Probe, verdict: Verdict, explained: bool = True) -> None:
+        self.verdicts[probe] = verdict
+        if verdict.right:
+            self.blind[probe] = self._blindness(probe)
+        if explained and (verdict.failed or self._is_denied(probe)):
+            self._explain(probe)
+
+    def _relevant(self, also: Probe | None = None) -> dict[Probe, Verdict]:
+        """A type in which nothing works is simply not listed, so its failures need no denial."""
+        working = {
+            self.dtype_of(probe) for probe in (*self.successes, *self.pool[-1:], *filter(None, [also]))
+        }
+        return {probe: verdict for probe, verdict in self.verdicts.items() if self.dtype_of(probe) in working}
+
+    def _explain(self, also: Probe | None = None) -> None:
+        evidence = [
+            Evidence(
+                self.masks[probe], verdict.failed, verdict.result is Result.WRONG, self.blind.get(probe, 0)
+            )
+            for probe, verdict in self._relevant(also).items()
+            if verdict.result is not Result.UNKNOWN
+        ]
+        self.found = explain(evidence, self.prices, self.breadth)
+
+    def _covers(self, denial: int, probe: Probe) -> bool:
+        return self.masks[probe] & denial == denial
+
+    def _is_denied(self, probe: Probe) -> bool:
+        return any(self._covers(each, probe) for each in self.found)
+
+
+def _elements(probe: Probe) -> int:
+    """Up to a few vectors' worth, more elements show more."""
+    return min(sum(getattr(probe.array(value), "size", 0) for value in probe.op.operands), 64)
+
+
+def _oddness(probe: Probe) -> float:
+    """How unlike an instance is to what real models have, which every backend tries to take."""
+    op = probe.op
+    first = next((value for value in op.operands if value.tensor is None), op.input)
+    weights = (
+        op.has(Trait.CONTRACTS)
+        or op.has(Trait.RECURRENT)
+        or (not op.has(Trait.MOVES_DATA) and not op.has(Trait.BROADCASTS))
+    )
+    return (
+        sum(not is_default(op, name) for name in op.attrs)
+        + abs(first.rank - 4) / 2
+        + (first.shape[:1] != (1,)) / 2
+        + 2 * (op.input.tensor is not None)
+        + sum(value.tensor is None for value in op.operands[1:]) * weights
+        + sum(value.shape != op.output.shape for value in op.operands) * op.has(Trait.BROADCASTS) / 2
+        + len(op.results)
+        + (op.code == "Pow" and op.operands[1].scalar is None) * 2
+        + 3 * (op.code in ("Resize", "Pad") and op.input.shape[:2] != op.output.shape[:2])
+        + probe.dialect.opset / 20
+        + 2 * (_elements(probe) < 8)
+    )

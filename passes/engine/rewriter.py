@@ -1,0 +1,364 @@
+"""The space in which a rule works: it looks backwards, asks what is proved, and records what it relied on."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import islice
+from typing import Any
+
+from onnxlower.backend import BackendHandler, Cause, Refusal
+from onnxlower.ir import (
+    BOOL,
+    FINITE,
+    FLOAT,
+    FLOAT16,
+    INT64,
+    KNOWN_OPSET,
+    NEWEST_OPSET,
+    PLAIN,
+    Attributes,
+    Declined,
+    Dialect,
+    DType,
+    Function,
+    GraphBuilder,
+    Misspelt,
+    NeedsOpset,
+    Op,
+    Operand,
+    OpKind,
+    Origin,
+    Range,
+    Trait,
+    Value,
+    element_dtype,
+    evaluate,
+    flag,
+    having,
+    is_foldable,
+    is_static,
+    may_round,
+    standard_kind,
+)
+
+from .context import Run
+from .graph_editor import Node
+from .journal import Note
+from .transaction import Space
+
+# What a node costs in a file, at the least. Folding one away earns this back.
+_NODE_BYTES = 48
+# A lowering may make constants of this size outside the folding budget.
+_FREE_BYTES = 1 << 20
+_MAX_VALUES_SEARCHED = 512
+MAX_OPS_PER_OP = 200_000
+
+
+def is_bridge(op: Op) -> bool:
+    """Whether its result is its operand in another type, shape or order."""
+    return op.has(Trait.CONVERTS) or op.has(Trait.RESHAPES) or op.has(Trait.PERMUTES)
+
+
+class Scratch(GraphBuilder):
+    """Makes typed ops, folding those that read only constants. Nothing counts until a rule returns."""
+
+    def __init__(self, opset: int | Dialect = 21, run: Run | None = None) -> None:
+        super().__init__(opset)
+        self.run = run or Run(self.module({}))
+        self.space = Space(self.run)
+        self.root: Op | None = None
+        self.objections: tuple[Op, list[Refusal]] | None = None  # as the legaliser has found them
+        self.borrows = False  # whether an op that the opset lacks is made in its newest version instead
+        self.faithful = (
+            False  # whether each value made is one that the model computes, and so is covered by grants
+        )
+        self.lowering = run is None  # whether its constants are needed, rather than an optimisation
+        self.grounds: set[str] = set()
+        self.notes: list[Note] = []
+        self.rounded = False
+        self.growth = 0
+        self.functions: list[Function] = []
+
+    def start(self, root: Op, rule: str, lowering: bool) -> None:
+        """Forget the last attempt, and begin one to replace `root`."""
+        if self.ops or self.grounds or self.notes or self.functions:
+            self.ops, self.grounds, self.notes, self.functions = [], set(), [], []
+        self.root, self._rule, self.lowering = root, rule, lowering
+        self.rounded, self.faithful, self.growth, self._origin = False, False, 0, None
+        self.dialect = self.run.dialect
+
+    def _name(self, what: str) -> str:
+        if self.root is None:
+            return what
+        if self._origin is None:
+            node, rules = self.root.origin or (self.root.label, ())
+            self._origin = Origin(node, (*rules, self._rule))
+        return f"{self._origin.node}/{what}"
+
+    # Looking backwards
+
+    def producer(self, value: Value | None, *codes: str) -> Op | None:
+        """The op that makes `value`, if it is one of `codes`, or any op when none are given."""
+        op = self.space.producer(value) if value else None
+        return op if op and (not codes or op.kind.code in codes) else None
+
+    def is_shared(self, value: Value) -> bool:
+        """Whether something else reads the value too. This may decide what pays, never what is right."""
+        return self.space.is_shared(value)
+
+    def readers(self, value: Value) -> list[Op]:
+        """The first few ops that read the value. Like `is_shared`, it is only advice."""
+        return [each.op for each in self.space.readers(value) if isinstance(each, Node)]
+
+    def unreshaped(self, value: Value) -> Value:
+        """The earliest value with the same elements in the same order."""
+        while (op := self.space.producer(value)) and op.has(Trait.RESHAPES):
+            value = op.input
+        return value
+
+    # Facts
+
+    def range(self, value: Value) -> Range:
+        """What is proved of a value. The grants behind it are reported if the rule fires."""
+        found = self.space.range(value)
+        self.grounds |= found.grounds
+        return found
+
+    def assumes(self, fact: str) -> bool:
+        granted = fact in self.run.grants.assumptions
+        if granted:
+            self.grounds.add(f"--assume {fact}")
+        return granted
+
+    def rounds(self) -> None:
+        """Declare that the rewrite may change rounding. Declines under `--exact`, and before an exact decision."""
+        if self.root and self.root.has(Trait.CORRECTLY_ROUNDED) and not self.root.has(Trait.QUANTIZES):
+            self.require_undecided()
+        self.narrows()
+
+    def narrows(self) -> None:
+        """Declare that the rewrite gives up precision which the user or the target has given up already."""
+        if self.run.grants.exact:
+            raise Declined("it may change rounding", "drop --exact")
+        self.rounded = True
+
+    @property
+    def decides(self) -> bool:
+        """Whether every runtime gives the op's result alike, and a decision or an integer depends on its last bit."""
+        return self.root is not None and any(map(self.space.is_decisive, self.root.results))
+
+    def require_undecided(self) -> None:
+        if self.decides:
+            raise Declined("it would round a value that is exact, and on which a decision depends")
+
+    def note(self, topic: str, text: str) -> None:
+        self.notes.append(Note(topic, text))
+
+    def range_hint(self, value: Value) -> str:
+        """Advice that names an unbounded input whose values flow into `value`, if there is one."""
+        known: dict[Value, str] = self.run.memo.setdefault("range hints", {})
+        seen, pending, hint = {value}, [value], ""
+        for each in islice(pending, _MAX_VALUES_SEARCHED):
+            if hint := known.get(each, ""):
+                break
+            if op := self.producer(each):
+                sources = op.operands[:1] if op.has(Trait.REARRANGES) else op.operands
+                pending += [v for v in sources if v not in seen and v.tensor is None]
+                seen.update(sources)
+            elif (
+                each.tensor is None
+                and each.name not in self.run.grants.ranges
+                and element_dtype(each.type) is not BOOL
+            ):
+                hint = f"bound the input with {flag('--range', f'{each.name}=LO:HI')}"
+                break
+        known[value] = hint
+        return hint
+
+    def require_finite(self, *values: Value, infinite_ok: bool = False) -> None:
+        for value in values:
+            found = self.range(value)
+            if found.may_be_nan or (found.may_be_infinite and not infinite_ok):
+                what = "NaN" if infinite_ok else "NaN or infinite"
+                granted = FINITE in self.run.grants.assumptions
+                hint = (
+                    ""
+                    if granted
+                    else ", or ".join(filter(None, ["try --assume finite", self.range_hint(value)]))
+                )
+                raise Declined(f"{value.name!r} may be {what}", hint)
+
+    def require_fit(self, dtype: DType, *values: Value) -> None:
+        """Decline unless `dtype` holds every element exactly."""
+        for value in values:
+            if not self.fits(value, dtype):
+                found = self.space.range(value)
+                raise Declined(
+                    f"{value.name!r} is {found}, which {self.precision(dtype)} does not hold",
+                    self.range_hint(value),
+                )
+
+    def fits(self, value: Value, dtype: DType) -> bool:
+        """Whether every element stays the same in `dtype`, as that is really computed."""
+        real = self.precision(dtype)
+        if dtype.holds(value.dtype) and real.holds(self.precision(value.dtype)):
+            return True
+        return self._holds(real, value)
+
+    def _holds(self, dtype: DType, value: Value) -> bool:
+        if dtype.holds(value.dtype):
+            return True
+        return dtype in PLAIN and self.space.range(value).fits(dtype) and bool(self.range(value))
+
+    # The target
+
+    @property
+    def handler(self) -> BackendHandler | None:
+        return self.run.handler
+
+    def precision(self, of: Value | DType) -> DType:
+        """The type in which it is really computed. Every bound and every proof of exactness is for that one."""
+        return self.run.precision(of.dtype if isinstance(of, Value) else of)
+
+    @property
+    def real(self) -> DType:
+        """The float type in which booleans and integers are carried."""
+        key = ("real", id(self.handler))
+        if key not in self.run.memo:
+            self.run.memo[key] = real_dtype(self.handler)
+        found: DType = self.run.memo[key]
+        return found
+
+    @property
+    def refusals(self) -> list[Refusal]:
+        """The target's objections to the op that the rule is to replace."""
+        if self.objections is not None and self.objections[0] is self.root:
+            return self.objections[1]
+        return list(self.handler.refusals(self.root, self.space)) if self.handler and self.root else []
+
+    def accepts(self, value: Value, *causes: Cause) -> bool:
+        """Whether the target has none of these objections, or none at all, to the op just made."""
+        op = self.producer(value)
+        if op is None or self.handler is None:
+            return True
+        return not any(not causes or each.cause in causes for each in self.handler.refusals(op, self.space))
+
+    # Making ops
+
+    def constant(self, data: Any, dtype: DType | None = None) -> Value:
+        if dtype is INT64 and type(data) in (list, tuple) and is_static(data):
+            return self.space.constants.vector(tuple(data))
+        return self.space.constants.canonical(super().constant(data, dtype))
+
+    def multi(self, code: str, count: int, /, *operands: Operand, **parameters: Any) -> list[Value]:
+        try:
+            return super().multi(code, count, *operands, **parameters)
+        except NeedsOpset as lack:
+            newest = standard_kind(code, min(KNOWN_OPSET, NEWEST_OPSET))
+            if not self.borrows or newest is None or newest.deprecated or isinstance(lack, Misspelt):
+                raise
+            return self._make(newest, count, operands, parameters)
+
+    _namesake: Op | None = None
+
+    def emit(
+        self, kind: OpKind, inputs: Sequence[Value | None], attrs: Attributes, count: int = 1
+    ) -> list[Value]:
+        if self.root is not None:
+            self.run.ops_left -= 1
+            if self.run.ops_left < 0 or len(self.ops) > MAX_OPS_PER_OP:
+                raise Declined("rewriting has made as many ops as it may")
+        op = self._typed(kind, tuple(inputs), attrs, count)
+        if (constants := self.fold(op)) is not None:
+            return constants
+        self.include(replace(op, name=self._namesake.name) if self._namesake else op)
+        return op.results
+
+    def like(self, op: Op, *inputs: Value | None, **changes: Any) -> list[Value]:
+        """A neighbour that is made again, as a Conv is that takes in what follows it, keeps its name."""
+        self._namesake = (
+            op if self.root and op is not self.root and op.name and op.code != self.root.code else None
+        )
+        try:
+            return super().like(op, *inputs, **changes)
+        finally:
+            self._namesake = None
+
+    def _is_derived(self) -> bool:
+        root = self.root
+        return root is not None and (not self.faithful or any(value.derived for value in root.results))
+
+    def include(self, op: Op) -> None:
+        """Add an op that is already typed."""
+        self.ops.append(op)
+        self.space.add(op)
+
+    def call(self, function: Function, *operands: Value) -> Value:
+        """Call a model-local function, which is added to the model."""
+        self.functions.append(function)
+        self.dialect = self.dialect.with_function(function)
+        return self.emit(self.dialect.kind(function.name, function.domain), operands, Attributes())[0]
+
+    def fold(self, op: Op) -> list[Value] | None:
+        """The results as constants, if they are known and the file can afford them."""
+        constants, first = self.space.constants, op.outputs[0] if op.outputs else None
+        if (
+            first is not None
+            and first.content is not None
+            and is_static(first.content)
+            and len(op.outputs) == 1
+        ):
+            return [constants.with_content(first)]
+        for value in op.inputs:
+            if value is not None and value.tensor is None:
+                return None
+        if not is_foldable(op):
+            return None
+        key = (op.kind, op.attrs.key, op.inputs, len(op.outputs))
+        if (known := constants.results_of(key)) is not None:
+            return known
+        growth = self._growth(op)
+        if growth is None or (growth > 0 and self.growth + growth > self.run.budget):
+            return None
+        if (self.run.grants.exact and may_round(op)) or (tensors := evaluate(op)) is None:
+            return None
+        self.growth += growth
+        pairs = zip(tensors, op.results, strict=True)
+        made = [Value.constant(t, v.name, v.notes) for t, v in pairs]
+        if op.origin and is_bridge(op) and (source := op.input).tensor and source.tensor.size > 1:
+            made = [replace(made[0], name=source.name, derived=True)]  # it is still that weight
+        constants.folded[key] = list(map(constants.canonical, made))
+        return constants.folded[key]
+
+    def _growth(self, op: Op) -> int | None:
+        """The bytes by which folding the op would grow the file, or None if that is not known."""
+        made = count = 0
+        for value in op.results:
+            shape = value.known_shape
+            if shape is None or not is_static(shape):
+                return None
+            size = math.prod(dim for dim in shape if isinstance(dim, int))
+            count, made = count + size, made + (size * value.dtype.bits + 7) // 8
+        tensors = {value: value.tensor for value in op.operands if value.tensor}
+        if self.lowering:
+            # A target may need a weight or a mask in another type, whatever that costs.
+            converts = op.has(Trait.CONVERTS) or (op.has(Trait.UNARY) and op.input.dtype is BOOL)
+            if made <= _FREE_BYTES or converts:
+                return 0
+        freed = sum(tensor.nbytes for value, tensor in tensors.items() if not self.is_shared(value))
+        return made - freed - _NODE_BYTES
+
+
+def arithmetic_dtypes(handler: BackendHandler) -> set[DType]:
+    """The types in which the target has some sum or product."""
+    arithmetic = having(Trait.CONTRACTS) | (having(Trait.BROADCASTS) & having(Trait.MODULAR))
+    kinds = filter(None, (standard_kind(code, NEWEST_OPSET) for code in sorted(arithmetic)))
+    probes = [(kind.code, kind.operand(0).role) for kind in kinds]
+    return {dtype for dtype in PLAIN if any(handler.is_dtype_supported(*each, dtype) for each in probes)}
+
+
+def real_dtype(handler: BackendHandler | None) -> DType:
+    """float32, unless the target does its sums and products only in float16."""
+    return FLOAT16 if handler and arithmetic_dtypes(handler) & {FLOAT, FLOAT16} == {FLOAT16} else FLOAT

@@ -1,0 +1,179 @@
+"""How far each element may be from the original's. It is measured on the original alone."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
+from itertools import compress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from onnxlower.backend import ExecutionError, Executor, Feed, OnnxRuntime, Runner, opened
+from onnxlower.ir import HALF, Declined, Module, is_seeded
+
+from ..compare import Comparison, Difference, Tolerance
+from ..effort import is_heavy
+from .instrument import NOISE, NOISE_LENGTH, half_results
+from .rounding import STEPS, with_rounding_error
+from .tails import Tail
+from .unspecified import with_open_results
+
+# An element may be off by this many times the most that it moved in a twin.
+MARGIN = 4
+# A near-tie flips in about every other run. So runs go on until so many have excused nothing more.
+_PATIENCE, _PATIENCE_IF_HEAVY, _PATIENCE_OF_TAILS = 32, 6, 4
+_FEW = 16  # so few elements may all be near-ties, however long a run takes
+_MAX_RUNS = 256
+
+
+class _Sampler:
+    """Runs a twin, with other noise each time."""
+
+    def __init__(
+        self, make: Callable[[int], Module | None], executor: Executor, stack: ExitStack, reusable: bool
+    ) -> None:
+        self.make, self.executor, self.stack, self.reusable = make, executor, stack, reusable
+        self.runner: Runner | None = None
+        self.rng = np.random.default_rng(0)
+        self.needless = self.takes_noise = False
+
+    def __call__(self, feed: Feed) -> list[Any] | None:
+        """None if the model needs no such twin."""
+        with ExitStack() as stack:
+            runner = self.runner or self._opened(self.stack if self.reusable else stack)
+            self.runner = runner if self.reusable else None
+            noise = {NOISE: self.rng.random(NOISE_LENGTH, np.float32)} if self.takes_noise else {}
+            return runner({**feed, **noise}) if runner else None
+
+    def _opened(self, stack: ExitStack) -> Runner | None:
+        try:
+            twin = None if self.needless else self.make(int(self.rng.integers(1 << 30)))
+        except Declined as declined:
+            raise ExecutionError(declined.reason) from None
+        self.needless = twin is None
+        self.takes_noise = twin is not None and any(value.name == NOISE for value in twin.graph.inputs)
+        return opened(twin, self.executor, stack) if twin else None
+
+
+class Yardstick:
+    """With a `tolerance`, that takes the place of the measured rounding error. A `slack` is allowed beside it.
+
+    A `second` runtime may overrule the executor on what the original gives, since each has faults of its own.
+    With a `file`, the expected results are those of the file from which the module was imported.
+    """
+
+    def __init__(
+        self,
+        module: Module,
+        executor: Executor,
+        stack: ExitStack,
+        tolerance: Tolerance | None,
+        second: Executor | None = None,
+        steps: float = STEPS,
+        slack: Tolerance | None = None,
+        tail: Tail | None = None,
+        file: Path | None = None,
+    ) -> None:
+        self.slack, self.tail = slack, tail
+        self.tolerance, precision = tolerance, module.grants.precision
+        self.saturates = HALF in precision
+        self.heavy = is_heavy(module)
+        reusable = not any(map(is_seeded, module.graph.ops))  # the model's own draws have to start afresh
+        reusable &= module.opset >= 14 or isinstance(executor, OnnxRuntime)  # see `Twin.uniform`
+        self.rounded = _Sampler(
+            lambda seed: with_rounding_error(module, precision, steps, seed), executor, stack, reusable
+        )
+        self.doubted = _Sampler(
+            lambda seed: with_open_results(module, precision, seed), executor, stack, reusable
+        )
+        # A twin's distance from the file would excuse the importer's own faults.
+        self.plain = _Sampler(lambda _: module, executor, stack, reusable) if file else None
+        if tail is not None:
+
+            def noisy_tail(seed: int) -> Module | None:
+                twin = with_rounding_error(module, precision, steps, seed, tail.head)
+                return twin and tail.cut_from(twin)
+
+            self.rounded_tail = _Sampler(noisy_tail, executor, stack, reusable)
+            self.plain_tail = _Sampler(lambda _: tail.cut_from(module), executor, stack, reusable)
+        self.second = None if self.heavy or tolerance else second
+        self.module, self.file = module, file
+        # For a model whose twin cannot be run.
+        self.unmeasured = (
+            Tolerance(3e-2, coarse=True) if half_results(module) or self.saturates else Tolerance()
+        )
+
+    def differences(
+        self,
+        feed: Feed,
+        names: Sequence[str],
+        expected: Sequence[Any],
+        actual: Sequence[Any],
+        skipped: Sequence[bool] = (),
+    ) -> list[Difference]:
+        """Of the outputs that are `skipped`, only the types count. The tail's taps follow the `expected` outputs."""
+        with_taps, expected = expected, expected[: len(names)]
+
+        def compared(tolerance: Tolerance | None) -> list[Comparison]:
+            made = [
+                Comparison(*row, tolerance, self.saturates)
+                for row in zip(names, expected, actual, strict=True)
+            ]
+            for comparison in compress(made, skipped):
+                comparison.waive()
+            return made
+
+        each_output = compared(self.tolerance or self.slack)
+        for comparison in () if self.tolerance or self.module.grants.exact else each_output:
+            comparison.allow_last_digit()
+        faulty = {place for place, each in enumerate(each_output) if each.faults}
+        if self.tail and not self.tolerance and faulty.issubset(self.tail.places):
+            made = [each_output[place] for place in self.tail.places]
+            start = self.tail.feed(feed, with_taps)
+            _widen(made, self.rounded_tail, start, self.plain_tail, lambda _: _PATIENCE_OF_TAILS)
+        centre = self.plain or (lambda _: expected)
+        if not self.tolerance and not _widen(each_output, self.rounded, feed, centre, self._patience):
+            each_output = compared(self.unmeasured)
+        _widen(each_output, self.doubted, feed, None, self._patience)
+        if self.second is not None and any(each.faults for each in each_output):
+            with suppress(ExecutionError), ExitStack() as stack:
+                results = opened(self.module, self.second, stack, self.file)(feed)
+                for comparison, result in zip(each_output, results, strict=True):
+                    comparison.confirm(result)
+        return [each.difference() for each in each_output]
+
+    def _patience(self, faults: int) -> int:
+        return _PATIENCE_IF_HEAVY if self.heavy and faults > _FEW else _PATIENCE
+
+
+def _widen(
+    each_output: list[Comparison],
+    twin: _Sampler,
+    feed: Feed,
+    centre: Callable[[Feed], Sequence[Any] | None] | None,
+    patience: Callable[[int], int],
+) -> bool:
+    """Run a twin for as long as that excuses elements. False if it failed each time.
+
+    `centre` gives the results without noise. Without it, whatever varies between runs is excused by any amount.
+    """
+    margin, unmoved = MARGIN if centre else float("inf"), None
+    left, idle, failed, ran = sum(each.faults for each in each_output), 0, False, False
+    for _ in range(_MAX_RUNS):
+        if not left or idle >= patience(left):
+            break
+        try:
+            if (results := twin(feed)) is None:
+                break
+            unmoved = unmoved or (centre and centre(feed)) or results
+            ran = True
+            for comparison, *pair in zip(each_output, unmoved, results, strict=True):
+                comparison.allow(*pair, margin=margin)
+        except ExecutionError:  # noise can move an index out of bounds
+            failed = True
+            idle += 0 if ran else _PATIENCE // 4
+        before, left = left, sum(each.faults for each in each_output)
+        idle = 0 if left < before * 0.99 else idle + 1
+    return ran or not failed

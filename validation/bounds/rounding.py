@@ -1,0 +1,243 @@
+"""A twin in which each op has the error that another correct implementation could have, drawn at random.
+
+Noise on the operands stands for the error inside an op, so a sum that cancels gets the error of its terms.
+Ops that never round get none, which is why a tie or a threshold before any rounding is judged exactly.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Set
+
+import numpy as np
+import onnx
+
+from onnxlower.ir import (
+    DOUBLE,
+    FLOAT,
+    FLOAT16,
+    HALF,
+    HALF_THROUGHOUT,
+    SINGLE,
+    UNQUANTIZED,
+    Counting,
+    Declined,
+    DType,
+    Module,
+    Op,
+    Trait,
+    Value,
+    element_dtype,
+    is_static,
+    ops,
+    shape_deciding_values,
+)
+
+from .instrument import Twin, is_float, without_calls
+
+# In rounding steps. Kernels approximate, and a rewrite may make several ops of one.
+STEPS = 8
+_STEPS_PER_ROOT_OF_TERMS = 3
+# Half precision is only stored: ops compute in float32.
+_HALF_STEPS = 0.75
+_USUAL_SIZE = 64
+# Noise on weights would be slow, and that on the data which they meet has the same effect.
+_LARGE_CONSTANT = 1 << 14
+
+
+def with_rounding_error(
+    module: Module, precision: Collection[str], steps: float, seed: int, spared: Set[Value] = frozenset()
+) -> Module | None:
+    """None if nothing in the module rounds. The ops that make the `spared` values stay as they are."""
+    twin = _Noisy(without_calls(module), precision, steps, seed)
+    twin.spared = spared
+    made = twin.made()
+    return made if twin.changes else None
+
+
+class _Noisy(Twin):
+    def __init__(self, module: Module, precision: Collection[str], steps: float, seed: int) -> None:
+        super().__init__(module, seed)
+        self.precision, self.steps = precision, steps
+        self.noisy: dict[Value, float] = {}  # the relative noise that a value has been given
+        self.whole: set[Value] = set()
+        from_data = set(module.graph.inputs)
+        for op in module.graph.walk():
+            if not op.has(Trait.READS_ONLY_SHAPE) and (
+                op.attrs.graphs or not from_data.isdisjoint(op.inputs)
+            ):
+                from_data.update(op.results)
+            if self._gives_whole_numbers(op):
+                self.whole.update(op.results)
+        # Sizes are often computed in floats and rounded down.
+        self.sizes = shape_deciding_values(module.graph) - from_data
+        # Ops with nested graphs are rebuilt, so ops are known by their results.
+        spares = HALF in precision and HALF_THROUGHOUT not in precision
+        self.counting = {op.outputs for op in Counting(module).ops} if spares else set()
+
+    def _is_whole(self, value: Value) -> bool:
+        if not is_float(value) or value.tensor is None:
+            return value in self.whole or not is_float(value)
+        small = value.tensor.size <= _LARGE_CONSTANT
+        return small and bool((np.floor(value.tensor.array()) == value.tensor.array()).all())
+
+    def _gives_whole_numbers(self, op: Op) -> bool:
+        if _is_stepwise(op) and not op.kind.attribute_types:  # Floor and its kind
+            return True
+        adds_up = op.has(Trait.WHOLE) and op.code != "Div"
+        keeps = op.has(Trait.MOVES_DATA) or op.has(Trait.CONVERTS) or adds_up
+        return keeps and all(v.type is not None and self._is_whole(v) for v in op.operands)
+
+    def _stored_as(self, op: Op, value: Value) -> DType:
+        """The narrowest type in which the user lets the value be held."""
+        dtype = value.dtype
+        if HALF_THROUGHOUT in self.precision:
+            return FLOAT16
+        if dtype is DOUBLE and (SINGLE in self.precision or _is_defined_in_float32(op)):
+            dtype = FLOAT
+        halved = HALF in self.precision and op.outputs not in self.counting
+        return FLOAT16 if dtype is FLOAT and halved else dtype
+
+    def _relative(self, op: Op, value: Value) -> float:
+        stored = self._stored_as(op, value)
+        if _never_rounds(op):
+            return 0.0 if stored is value.dtype else stored.epsilon * _HALF_STEPS
+        steps = self.steps + _STEPS_PER_ROOT_OF_TERMS * (math.sqrt(_terms(op)) - 1)
+        if stored.bits > 16:
+            return steps * stored.epsilon
+        stores = 1 if op.has(Trait.CORRECTLY_ROUNDED) else 2
+        return steps * FLOAT.epsilon + stores * _HALF_STEPS * stored.epsilon
+
+    def operand(self, op: Op, slot: int, value: Value) -> Value:
+        noisy = self._with_noise(op, slot, value)
+        if op.has(Trait.COMPARES) and self._stored_as(op, value) is FLOAT16 and self.opset >= 11:
+            return self.as_type(
+                self.stored(self.as_type(noisy, FLOAT16)), value.dtype
+            )  # noise alone makes no tie
+        return noisy
+
+    def _with_noise(self, op: Op, slot: int, value: Value) -> Value:
+        role, relative = op.kind.operand(slot).role, self._relative(op, value)
+        if role in op.kind.parameter_roles or slot in op.kind.shaping_slots or op.has(Trait.READS_ONLY_SHAPE):
+            return value
+        if op.attrs.graphs or not self.sizes.isdisjoint(op.results) or (op.code == "Pow" and slot):
+            return value
+        if op.has(Trait.CONVERTS) or _is_stepwise(op):
+            stored = self._stored_as(op, value)  # these read their operand exactly
+            relative = 0.0 if stored is value.dtype else stored.epsilon * _HALF_STEPS
+        if self._is_stripped(op) and not slot:
+            step = self.op("ReduceMax", self.op("Abs", op.operands[1]), keepdims=0)
+            value = self.add(value, self.mul(self.uniform(value, -1, 1), self.as_type(step, value.dtype)))
+        if not slot and op.definition.coarseness and (share := op.definition.coarseness(op)):
+            wide = self.widened(value)
+            peak = self.op("ReduceMax", self.op("Abs", wide), axes=[-1])
+            return self.as_type(
+                self.add(wide, self.mul(self.uniform(wide, -share, share), peak)), value.dtype
+            )
+        if value.tensor is not None and (
+            value.tensor.size > _LARGE_CONSTANT
+            or op.has(Trait.CORRECTLY_ROUNDED)
+            or op.has(
+                Trait.UNPACKS
+            )  # onnxruntime packs the scales with the weights, and misreads them otherwise
+        ):
+            return value
+        if relative <= self.noisy.get(value, 0.0) and (not relative or op.definition.terms is None):
+            return value
+        return self._noised(op, value, relative, whole=not self.whole.isdisjoint(op.results))
+
+    def _is_stripped(self, op: Op) -> bool:
+        dtype = element_dtype(op.output.type) if op.code == "QuantizeLinear" else None
+        return UNQUANTIZED in self.precision and dtype is not None and dtype.bits == 16
+
+    def result(self, op: Op, own: Value, value: Value) -> Value:
+        relative = self._relative(op, value)
+        if not relative or own in self.sizes or op.attrs.graphs:
+            return value
+        self.noisy[own] = relative
+        weights = any(v.tensor and v.tensor.size > _LARGE_CONSTANT for v in op.operands)
+        if weights and all(v.tensor for v in op.operands) and op.has(Trait.ELEMENTWISE):
+            return value
+        if (
+            _never_rounds(op)
+            and not weights
+            and any(map(is_float, op.operands))
+            and 0 not in op.kind.shaping_slots
+        ):
+            return value  # its operands had the noise
+        noisy = self._noised(op, value, relative, own in self.whole)
+        if op.code in (
+            "Exp",
+            "Softmax",
+        ):  # what underflows to 0 here need not elsewhere, and a Log would tell
+            wide = self.widened(noisy)
+            noisy = self.as_type(self.add(wide, self.uniform(wide, 0, 4 / wide.dtype.bounds[1])), value.dtype)
+        if op.has(Trait.SPREADS):
+            wide, peak = (
+                self.widened(noisy),
+                self.op("ReduceMax", self.op("Abs", self.widened(op.input)), keepdims=0),
+            )
+            noisy = self.as_type(
+                self.add(
+                    wide,
+                    self.mul(self.uniform(wide, -relative, relative), self.mul(peak, math.sqrt(_terms(op)))),
+                ),
+                value.dtype,
+            )
+        if op.has(Trait.CANCELS) or not op.kind.standard:  # of a user's op, nothing better is known
+            wide = self.widened(noisy)
+            wide = self.add(wide, self.uniform(wide, -relative, relative))
+            # What is that small may also come out as exactly 0.
+            kept = self.op("Greater", self.op("Abs", wide), self.uniform(wide, 0, relative))
+            noisy = self.as_type(self.mul(wide, self.as_type(kept, wide.dtype)), value.dtype)
+        return noisy
+
+    def _noised(self, op: Op, value: Value, relative: float, whole: bool) -> Value:
+        stored, x = self._stored_as(op, value), self.widened(value)
+        if whole and self.opset < 9:
+            return value
+        noisy = self.mul(x, self.uniform(x, 1 - relative, 1 + relative))
+        # The spacing of subnormals, away from 0: a root or a quotient would magnify a change of sign.
+        if stored is FLOAT16 and self.opset >= 9:
+            noisy = self.add(noisy, self.mul(self.op("Sign", x), self.uniform(x, 0, 2.0**-23)))
+        if whole:
+            noisy = self.op("Where", self.op("Less", self.op("Abs", x), stored.exact_bounds[1]), x, noisy)
+        return self.as_type(noisy, value.dtype)
+
+
+def _never_rounds(op: Op) -> bool:
+    if op.has(Trait.CONVERTS):
+        source, made = element_dtype(op.input.type), element_dtype(op.output.type)
+        return source is not None and made is not None and (made.holds(source) or not made.is_float)
+    scatters = ops.indexing.scatter_selects(op)
+    return op.has(Trait.EXACT) or scatters or (op.has(Trait.RANDOM) and op.code != "Dropout")
+
+
+def _is_stepwise(op: Op) -> bool:
+    return op.has(Trait.UNARY) and op.has(Trait.DECIDES) and not op.has(Trait.QUANTIZES)
+
+
+def _is_defined_in_float32(op: Op) -> bool:
+    """Attributes are float32, and so are the constants and statistics in the standard's function bodies."""
+    tainted = (
+        op.has(Trait.PARTLY_SINGLE)
+        or op.kind.has_body
+        or onnx.AttributeProto.FLOAT in op.kind.attribute_types.values()
+    )
+    return tainted and not _never_rounds(op) and op.code not in ("Gemm", "CastLike")
+
+
+def _terms(op: Op) -> int:
+    try:
+        if op.definition.terms is not None:
+            terms = op.definition.terms(op)
+            return max(1, terms if isinstance(terms, int) else terms.coefficient * _USUAL_SIZE)
+        if op.has(Trait.ELEMENTWISE):
+            return 1
+    except (Declined, IndexError):
+        pass
+    shapes = [value.known_shape for value in op.operands]
+    known = [
+        size for shape in shapes if shape and is_static(shape) for size in shape if isinstance(size, int)
+    ]
+    return max([_USUAL_SIZE, *known])

@@ -1,0 +1,129 @@
+"""A twin in which whatever the standard leaves open, such as Max of a NaN, comes out at random.
+
+The elements of an output that then vary are the ones on which correct models need not agree.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+
+from onnxlower.ir import DOUBLE, FLOAT, SINGLE, DType, GraphBuilder, Module, Op, Trait, Value, element_dtype
+
+from .instrument import Twin, is_float, with_each_op, without_calls
+
+# Whether a sum of values this near to the end of their type overflows depends on its order.
+_HEADROOM = 16
+
+
+def with_open_results(module: Module, precision: frozenset[str], seed: int) -> Module | None:
+    """None if the module has no op that leaves anything open."""
+    module = without_calls(module)
+    twin = _Doubting(_in_opset_9(module) if module.opset < 9 else module, seed)
+    twin.narrows_double = SINGLE in precision
+    made = twin.made()
+    return made if twin.changes else None
+
+
+def _in_opset_9(module: Module) -> Module:
+    """For Where. Few other ops changed then, and with those the twin fails to load."""
+    b = GraphBuilder(module.dialect.with_opsets({"": 9}))
+
+    def moved(op: Op) -> Iterator[Op]:
+        if op.code == "Upsample" and "scales" in op.attrs:
+            b.op("Upsample", op.input, **op.attrs)
+            op = b.ops[-1].rewired(b.ops[-1].inputs, op.outputs)
+        yield op
+
+    return replace(with_each_op(module, moved), dialect=b.dialect)
+
+
+class _Doubting(Twin):
+    narrows_double = False
+
+    def operand(self, op: Op, slot: int, value: Value) -> Value:
+        if op.kind.operand(slot).role in op.kind.parameter_roles or slot in op.kind.shaping_slots:
+            return value
+        if value.tensor is not None and value.tensor.size > 1 << 14:
+            return value
+        made = element_dtype(op.outputs[0].type) if op.outputs and op.outputs[0] else None
+        if op.has(Trait.CONVERTS) and made is not None and made.is_integer and not slot:
+            x, (low, high) = self.widened(value), made.bounds
+            inside = self._between(x, low - max(1, -low / 2**23), high + 1)
+            return self.as_type(
+                self.op("Where", inside, x, self._any_integer(x, made, value.dtype)), value.dtype
+            )
+        if op.has(Trait.OPEN_ON_INFINITY):
+            x, limit = self.widened(value), value.dtype.bounds[1] / _HEADROOM
+            small = self.op("Less", x if op.has(Trait.TAKES_MASKS) else self.op("Abs", x), limit)
+            return self._unless(small, x, value)
+        if op.code == "TopK":  # a NaN may also come before an infinity that is beside it
+            x = self.widened(value)
+            clean = self.op("Greater", self.op("ReduceSum", self.op("Abs", x), axes=[op.attr("axis")]), -1)
+            return self._unless(self.op("Or", self.op("Less", x, math.inf), clean), x, value)
+        if op.has(Trait.OPEN_ON_NAN) and (value.scalar is None or math.isnan(value.scalar)):
+            x = self.widened(value)
+            return self._unless(self.op("Or", self.op("Less", x, 1), self.op("Greater", x, 0)), x, value)
+        return value
+
+    def result(self, op: Op, own: Value, value: Value) -> Value:
+        """An overflow or underflow is a rounding error as large as the value."""
+        if op.has(Trait.EXACT) or op.has(Trait.CONVERTS) or op.attrs.graphs:
+            if value.dtype is not DOUBLE or not self.narrows_double:
+                return value
+            beyond = self._between(self.op("Abs", value), FLOAT.bounds[1], math.inf)
+            return self._unless(self.op("Not", beyond), value, value)
+        x = self.widened(value)
+        size, held = (
+            self.op("Abs", x),
+            FLOAT if value.dtype is DOUBLE and self.narrows_double else value.dtype,
+        )
+        # Where float64 is narrowed, squares have to fit too.
+        most = math.inf if held is value.dtype else math.sqrt(held.bounds[1])
+        least = 4 / x.dtype.bounds[1] if held is value.dtype else 1 / most
+        x = self.mul(x, self.op("Where", self.op("Less", size, least), self.uniform(x, 0, 2), 1))
+        odd = self.op("Not", self.op("Less", size, most))
+        if op.has(Trait.ELEMENTWISE):  # what a special operand gives, as in 1 / 0, is well defined
+            for each in filter(is_float, op.operands):
+                odd = self.op("And", odd, self._between(self.op("Abs", self.widened(each)), 0, math.inf))
+            if not op.has(Trait.OPEN_ON_INFINITY):  # and so is the NaN of Sqrt(-1)
+                odd = self.op("And", odd, self.op("Greater", size, 0))
+        elif op.has(Trait.OPEN_ON_INFINITY):
+            # A kernel may swallow a NaN that another passes on, so all that an odd operand reaches is open.
+            inputs = [
+                self.operand(op, slot, v) if v and is_float(v) else v for slot, v in enumerate(op.inputs)
+            ]
+            gap = self.sub(self.widened(value), self.widened(self.like(op, *inputs)[op.outputs.index(own)]))
+            odd = self.op("Or", odd, self.op("Greater", self.op("Abs", gap), 0))
+        if op.code in ("ReduceProd", "CumProd"):  # in another order, the large factors may meet first
+            large = self.op("Max", self.op("Abs", op.input), 1)
+            odd = self.op(
+                "Or",
+                odd,
+                self.op("Not", self.op("Less", self.widened(self.like(op, large, *op.inputs[1:])[0]), most)),
+            )
+        return self._unless(self.op("Not", odd), x, value)
+
+    def _any_integer(self, like: Value, made: DType, held: DType) -> Value:
+        """Of any size, and often the least of int32 or of its own type, which is what hardware tends to give."""
+        low, high = max(made.bounds[0], held.bounds[0]), min(made.bounds[1], held.bounds[1])
+        number = self.mul(
+            self.uniform(like, low / 2, high / 2), self.op("Exp", self.uniform(like, -math.log(high), 0))
+        )
+        pick = self.uniform(like, 0, 1)
+        least = self.op(
+            "Where", self.op("Less", pick, 0.2), self.constant(low, like.dtype), float(max(low, -(2**31)))
+        )
+        return self.op("Where", self.op("Less", pick, 0.5), least, number)
+
+    def _between(self, x: Value, low: float, high: float) -> Value:
+        return self.op("And", self.op("Greater", x, float(low)), self.op("Less", x, float(high)))
+
+    def _unless(self, ordinary: Value, x: Value, like: Value) -> Value:
+        """`x` where it is ordinary. Elsewhere a number of any size and sign, an infinity or a NaN."""
+        pick = self.uniform(x, 0, 1)
+        number = self.mul(self.uniform(x, -1, 1), self.op("Exp", self.uniform(x, -8, 8)))
+        special = self.op("Where", self.op("Less", pick, 0.25), math.nan, self.mul(number, math.inf))
+        anything = self.op("Where", self.op("Less", pick, 0.6), special, number)
+        return self.as_type(self.op("Where", ordinary, x, anything), like.dtype)

@@ -1,0 +1,44 @@
+"""A stand-in for a backend that computes in float16, whatever the model's types say."""
+
+from __future__ import annotations
+
+from contextlib import ExitStack
+from dataclasses import dataclass
+
+from onnxlower.backend import EXECUTORS, OnnxRuntime, Runner, opened
+from onnxlower.ir import FLOAT16, Module, Op, Trait, Value
+
+from .bounds.instrument import Twin, without_calls
+
+
+class _Halved(Twin):
+    """Rounds every float that an op reads or makes, constants too. Settings and the scales of quantizers stay."""
+
+    def __init__(self, module: Module) -> None:
+        super().__init__(module)
+        self.rounded: set[Value] = set()
+
+    def operand(self, op: Op, slot: int, value: Value) -> Value:
+        setting = op.kind.operand(slot).role in op.kind.parameter_roles or slot in op.kind.shaping_slots
+        scale = slot and (op.has(Trait.QUANTIZES) or op.has(Trait.UNPACKS))
+        return value if setting or scale or value in self.rounded else self._rounded(value)
+
+    def result(self, op: Op, own: Value, value: Value) -> Value:
+        self.rounded.add(own)
+        return self._rounded(value)
+
+    def _rounded(self, value: Value) -> Value:
+        half = self.as_type(value, FLOAT16)
+        return self.as_type(self.stored(half) if self.opset >= 11 else half, value.dtype)
+
+
+@dataclass(frozen=True)
+class HalfBackend(OnnxRuntime):
+    name: str = "float16"
+    half_precision: bool = True
+
+    def opened(self, module: Module, stack: ExitStack) -> Runner:
+        return opened(_Halved(without_calls(module)).made(), OnnxRuntime(), stack)
+
+
+EXECUTORS[HalfBackend.name] = HalfBackend()

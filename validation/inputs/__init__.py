@@ -1,0 +1,1 @@
+"""The feeds of a validation: the user's own, and drawn ones."""

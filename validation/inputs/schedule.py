@@ -1,0 +1,95 @@
+"""Chooses the feeds of one validation: many for a small model, and the most telling for a large one."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from onnxlower.backend import ExecutionError, Executor, Feed, Runner
+from onnxlower.ir import HALF, UNQUANTIZED, Module, element_dtype
+
+from ..effort import has_open_loop, is_heavy
+from .boundaries import at_thresholds
+from .feeds import FeedSource, marks_of
+from .shapes import Sizes
+from .values import EVERY_STYLE
+
+# Float16, or leaving out quantizers that clip, was chosen for data of an ordinary size, or within the ranges that were given.
+_ORDINARY = ("plain", "wide", "edges", "padded", "positions", "ties", "positive", "negative")
+# In a small tensor one draw of these meets only a few of the cases.
+_REPEATS = {
+    "marks": 8,
+    "filled": 6,
+    "edges": 3,
+    "extremes": 3,
+    "ties": 3,
+    "padded": 2,
+    "plain": 2,
+    "large": 2,
+}
+_PLANS_IF_HEAVY = 2
+
+
+class Sample(NamedTuple):
+    feed: Feed
+    expected: list[Any]
+
+
+def attempted(feeds: Iterable[Feed], run: Runner) -> Sample | ExecutionError:
+    """The first feed that the original takes."""
+    errors = []
+    try:
+        for feed in feeds:
+            try:
+                return Sample(feed, run(feed))
+            except ExecutionError as error:
+                errors.append(error)
+    except ExecutionError as error:  # it cannot be drawn
+        return error
+    return ExecutionError(f"the original does not run: {errors[0]} (try --inputs, --shape or --range)")
+
+
+def _styles(module: Module, heavy: bool) -> list[str]:
+    dtypes = [dtype for value in module.graph.inputs if (dtype := element_dtype(value.type))]
+    half = not module.grants.precision.isdisjoint((HALF, UNQUANTIZED))
+    if has_open_loop(module):  # odd values could keep it going for ever
+        return ["wide", "edges"]
+    if heavy:
+        floats = [dtype for dtype in dtypes if dtype.is_float]
+        return ["edges", *["wide" if half else "large"] * bool(floats), *["padded"] * (floats != dtypes)]
+    return [style for style in (_ORDINARY if half else EVERY_STYLE) for _ in range(_REPEATS.get(style, 1))]
+
+
+def explored(
+    original: Module, result: Module, run: Runner, executor: Executor, seed: int, styles: Sequence[str] | None
+) -> Iterator[Sample | ExecutionError]:
+    """Plain values in each size that runs, then each style, and then feeds at the graph's own thresholds."""
+    heavy = is_heavy(original)
+    source = FeedSource(original, marks_of(original, result) if styles or not heavy else ())
+    first, *others = styles or ["plain", *_styles(original, heavy)]
+    plans: list[Sizes] = []
+    failures: list[ExecutionError] = []
+    for sizes in source.plans:
+        if len(plans) >= (1 if styles else _PLANS_IF_HEAVY if heavy else len(source.plans)):
+            break
+        if isinstance(sample := attempted(source.feeds(first, [seed], sizes), run), Sample):
+            plans.append(sizes)
+            yield sample
+        else:
+            failures.append(sample)
+    if not plans:
+        yield failures[0]
+        plans = source.plans[:1]  # other values may be valid
+    taken: list[Feed] = []
+    for number, style in enumerate(others if original.graph.inputs else ()):
+        # Most styles get the first sizes, so that there are feeds of one shape to bisect between.
+        sizes = plans[number // 3 % len(plans) if number % 3 == 2 else 0]
+        if isinstance(sample := attempted(source.feeds(style, [seed, number + 1], sizes), run), Sample):
+            taken.append(sample.feed)
+            yield sample
+    if not styles and not heavy and not has_open_loop(original):
+        with np.errstate(all="ignore"):
+            steered = list(at_thresholds(original, taken, executor))
+        yield from (sample for feed in steered if isinstance(sample := attempted([feed], run), Sample))
