@@ -12,8 +12,7 @@ from .export.writer import drafted, save
 from .flat_gather import FLAT_GATHER, flat_gather_function
 from .handler import BackendHandler
 from .legality import Layout, Remembering, Surroundings, form_of, is_parameter, roles
-from .plans.data import Attribute, Node, Operand, Plan, Source, Subgraph, data_file
-from .plans.data import Result as NodeResult
+from .plans.data import Attribute, Node, NodeResult, Operand, Plan, Source, Subgraph, data_file
 from .plans.manifest import is_part_of_a_split, save_pieces
 from .plans.partitions import Piece, make_pieces, stages
 from .plans.planner import make_plan
@@ -31,7 +30,7 @@ from .runtime.execution import (
     stored_bytes,
 )
 from .runtime.executor import Crashed, ExecutionError, Executor, Feed, Runner
-from .runtime.external import Outside, outside_executor
+from .runtime.external import External, external_executor
 from .runtime.importing import newest_loaded_opset, onnxruntime
 from .runtime.onnxruntime import OnnxRuntime
 from .runtime.own_ops import has_own_ops
@@ -40,7 +39,7 @@ from .runtime.reference import misevaluated
 from .targets import Target, get_target, target_names
 from .targets.conditions import CONDITIONS, PLANE_ALIGNMENT
 from .targets.denying import Denying
-from .targets.predicates import Clause, Denial, Scene, Subject
+from .targets.predicates import Clause, Denial, Measure, Scene
 from .targets.table import TableHandler, formals_by_role
 from .targets.target_file import target_from
 from .workloads import Workload, by_source, peak_bytes, workload
@@ -66,15 +65,16 @@ __all__ = [
     "ExecutionError",
     "Executor",
     "Exporter",
+    "External",
     "Feed",
     "Layout",
+    "Measure",
     "Node",
     "NodeResult",
     "OnnxRuntime",
     "Operand",
     "OutOfTime",
     "Outputs",
-    "Outside",
     "Piece",
     "Plan",
     "Refusal",
@@ -83,7 +83,6 @@ __all__ = [
     "Scene",
     "Source",
     "Subgraph",
-    "Subject",
     "Surroundings",
     "TableHandler",
     "Target",
@@ -101,6 +100,7 @@ __all__ = [
     "end_children",
     "execute",
     "exported_names",
+    "external_executor",
     "extract",
     "flat_gather_function",
     "forked",
@@ -120,7 +120,6 @@ __all__ = [
     "newest_loaded_opset",
     "onnxruntime",
     "opened",
-    "outside_executor",
     "peak_bytes",
     "plain",
     "require_ours",

@@ -113,7 +113,7 @@ class Statement:
 
 
 @dataclass(frozen=True, slots=True)
-class Step:
+class VersionStep:
     """What changed at a version, other than new dtypes, new attributes and moved parameters.
 
     `up` and `down` edit a statement that crosses the version, or decline.
@@ -133,7 +133,7 @@ class OpDef:
     code: str
     traits: frozenset[Trait] = frozenset()
     parameters: Sequence[Param] = ()
-    steps: Sequence[Step] = ()
+    steps: Sequence[VersionStep] = ()
     # A shape for all results, or a list with a shape or a type for each. Without it, onnx is asked.
     infer: Callable[[Op], Any] | None = None
     # The first result's element type, where the schema does not tie it to an operand.

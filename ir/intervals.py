@@ -25,7 +25,7 @@ class Range(NamedTuple):
     integral: bool = False  # of the finite elements
     may_be_nan: bool = True
     may_be_negative_zero: bool = True
-    grounds: frozenset[str] = frozenset()  # what the user granted that this rests on
+    assumptions_used: frozenset[str] = frozenset()  # what the user granted that this rests on
 
     @property
     def may_be_infinite(self) -> bool:

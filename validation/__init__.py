@@ -1,12 +1,12 @@
 """Decides whether two models compute the same."""
 
-from .bounds.estimate import Yardstick
+from .bounds.estimate import ErrorBound
 from .checker import checker_fault
 from .compare import Difference, Tolerance, compare
 from .halving import HalfBackend
 from .inputs.feeds import STYLES, draw_feeds, restyled
 from .inputs.files import conformed, read_arrays, read_feed, read_inputs
-from .prefetch import head_start
+from .prefetch import prefetch
 from .session import Shortcuts
 from .trace import inner_values, outside_ranges, with_outputs
 from .validator import Outcome, Validation, as_granted, slack_of, validate, validate_in_time, validate_within
@@ -14,20 +14,20 @@ from .validator import Outcome, Validation, as_granted, slack_of, validate, vali
 __all__ = [
     "STYLES",
     "Difference",
+    "ErrorBound",
     "HalfBackend",
     "Outcome",
     "Shortcuts",
     "Tolerance",
     "Validation",
-    "Yardstick",
     "as_granted",
     "checker_fault",
     "compare",
     "conformed",
     "draw_feeds",
-    "head_start",
     "inner_values",
     "outside_ranges",
+    "prefetch",
     "read_arrays",
     "read_feed",
     "read_inputs",

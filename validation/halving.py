@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from onnxlower.backend import EXECUTORS, OnnxRuntime, Runner, opened
 from onnxlower.ir import FLOAT16, Module, Op, Trait, Value
 
-from .bounds.instrument import Twin, without_calls
+from .bounds.instrument import Instrumenter, without_calls
 
 
-class _Halved(Twin):
+class _Halved(Instrumenter):
     """Rounds every float that an op reads or makes, constants too. Settings and the scales of quantizers stay."""
 
     def __init__(self, module: Module) -> None:

@@ -27,7 +27,7 @@ from onnxlower.ir import Module, is_seeded
 from .bounds.tails import Tail, tail_of
 from .effort import has_open_loop, is_heavy
 from .inputs.files import conformed
-from .inputs.schedule import attempted, explored
+from .inputs.schedule import attempted, scheduled_feeds
 
 # Their results wait in memory.
 _MAX_FEEDS = 8
@@ -46,7 +46,7 @@ def opened_with_taps(runtime: OnnxRuntime, original: Module, file: Path | None, 
     return runner
 
 
-class HeadStart:
+class Prefetch:
     """The runs that a copy of this process makes, in order."""
 
     def __init__(self, copy: Copy) -> None:
@@ -92,9 +92,9 @@ def _are_equal(one: Feed, other: Feed) -> bool:
 
 
 @contextmanager
-def head_start(
+def prefetch(
     original: Module, file: Path | None, given: Sequence[Feed], seed: int
-) -> Iterator[HeadStart | None]:
+) -> Iterator[Prefetch | None]:
     cores = len(os.sched_getaffinity(0)) if can_fork() else 1
     if cores < 2 or has_open_loop(original) or not is_mappable(original):
         yield None
@@ -121,12 +121,12 @@ def head_start(
 
             for feed in given[:_MAX_FEEDS]:
                 attempted([conformed(original, feed)], run)
-            for _ in () if given else explored(original, original, run, runtime, seed, None):
+            for _ in () if given else scheduled_feeds(original, original, run, runtime, seed, None):
                 pass
 
     onnxruntime()  # imported once for all copies
     copy = Copy(work)
     try:
-        yield HeadStart(copy)
+        yield Prefetch(copy)
     finally:
         copy.end()

@@ -26,8 +26,8 @@ from onnxlower.ir import DEFINITIONS, Module, is_seeded
 
 from .bounds.instrument import half_results, rounding_each_op
 from .bounds.tails import Tail, tail_of
-from .prefetch import HeadStart, is_mappable, opened_with_taps
-from .timeout import Doing, Patience
+from .prefetch import Prefetch, is_mappable, opened_with_taps
+from .timeout import Doing, Timeout
 
 
 class Incompatible(Exception):
@@ -44,10 +44,10 @@ class Shortcuts:
 
     original_file: Path | None = None
     result_file: Path | None = None
-    head_start: HeadStart | None = None
+    prefetch: Prefetch | None = None
 
 
-class Pair:
+class Session:
     """Raises ExecutionError if nothing can be learnt, as when the original does not load."""
 
     def __init__(
@@ -58,9 +58,9 @@ class Pair:
         shortcuts: Shortcuts,
         baseline: str | Executor | None,
         executor: str | Executor | None,
-        patience: Patience,
+        clock: Timeout,
     ) -> None:
-        self.patience = patience
+        self.clock = clock
         self.original, self.result, self.stack = original, result, stack
         self.names = [port.name for port in original.graph.ports]
         if not self.names:
@@ -82,9 +82,9 @@ class Pair:
         if executor is None and half_results(result) > half_results(original) and result.opset >= 11:
             models.append((rounding_each_op(result), None))
         # Another executor may simply lack what the baseline has.
-        self.excuses_lacks = executor is not None and get_executor(executor).name != self.baseline.name
+        self.may_lack_kernels = executor is not None and get_executor(executor).name != self.baseline.name
         try:
-            with patience.doing(Doing.RESULT):
+            with clock.doing(Doing.RESULT):
                 loaded = [self._first_to_load(*each, choices) for each in models]
         except ExecutionError as error:
             raise self._failure("does not load", error) from None
@@ -109,8 +109,8 @@ class Pair:
         if not baseline and not self.seeded and is_mappable(original):
             self.tail = tail_of(original)
             load = partial(opened_with_taps, OnnxRuntime(), original, file, self.tail)
-            if shortcuts.head_start and shortcuts.head_start.has_loaded():
-                return runtime, shortcuts.head_start.runner(load)
+            if shortcuts.prefetch and shortcuts.prefetch.has_loaded():
+                return runtime, shortcuts.prefetch.runner(load)
             with suppress(ExecutionError):
                 return runtime, load()
             self.tail = None
@@ -139,7 +139,7 @@ class Pair:
     def _failure(self, what: str, error: ExecutionError) -> Exception:
         own = (op for op in self.result.graph.walk() if not op.kind.standard and op.code in DEFINITIONS)
         meaningless = any(op.definition.fold is None and op.kind.function is None for op in own)
-        if self.excuses_lacks and error.unsupported:
+        if self.may_lack_kernels and error.unsupported:
             return Refused(f"the result {what}: {error}")
         return (ExecutionError if error.unsupported and meaningless else Incompatible)(
             f"the result {what}: {error}"
@@ -150,7 +150,7 @@ class Pair:
         runs = []
         for runner in self._runners:
             try:
-                with self.patience.doing(Doing.RESULT):
+                with self.clock.doing(Doing.RESULT):
                     results = runner(adapt(self.recipe["inputs"], feed) if self.recipe else feed)
             except ExecutionError as error:
                 raise self._failure("fails", error) from None

@@ -24,7 +24,7 @@ _STATE = struct.Struct("=Bd")
 class Doing(IntEnum):
     ORIGINAL = 0
     RESULT = 1
-    EXCUSING = 2  # a difference has been seen, which rounding may yet explain
+    BOUNDING = 2  # a difference has been seen, which rounding may yet explain
 
 
 def default_seconds(module: Module, on_a_backend: bool) -> float:
@@ -37,7 +37,7 @@ def default_seconds(module: Module, on_a_backend: bool) -> float:
     return round(seconds * (_SLOWNESS_OF_BACKENDS if on_a_backend else 1))
 
 
-class Patience:
+class Timeout:
     """The time used and what is being done stand in a shared file, since another process may do the work."""
 
     def __init__(self, seconds: float = float("inf"), file: Path | None = None) -> None:
@@ -52,7 +52,7 @@ class Patience:
             self._shared = mmap.mmap(opened.fileno(), _STATE.size)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Patience, (self.seconds, self._file)
+        return Timeout, (self.seconds, self._file)
 
     def close(self) -> None:
         self._shared.close()

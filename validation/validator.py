@@ -37,13 +37,13 @@ from onnxlower.backend import (
 from onnxlower.ir import HALF, HALF_THROUGHOUT, NO_SIGNED_ZEROS, Declined, Module, giving_up, live
 
 from . import trace as probes
-from .bounds.estimate import Yardstick
+from .bounds.estimate import ErrorBound
 from .bounds.rounding import STEPS
 from .compare import Difference, Tolerance, worst
 from .inputs.files import conformed
-from .inputs.schedule import Sample, attempted, explored
-from .session import Incompatible, Pair, Refused, Shortcuts
-from .timeout import Doing, Patience, default_seconds
+from .inputs.schedule import Sample, attempted, scheduled_feeds
+from .session import Incompatible, Refused, Session, Shortcuts
+from .timeout import Doing, Timeout, default_seconds
 
 
 class Outcome(StrEnum):
@@ -149,21 +149,21 @@ def validate_in_time(
     with ExitStack() as stack:
         folder = tempfile.mkdtemp()
         stack.callback(shutil.rmtree, folder, ignore_errors=True)
-        patience = Patience(seconds, Path(folder, "state") if spawns else None)
-        stack.callback(patience.close)
-        choices = (baseline, executor, tolerance, seed, styles, shortcuts, patience)
+        clock = Timeout(seconds, Path(folder, "state") if spawns else None)
+        stack.callback(clock.close)
+        choices = (baseline, executor, tolerance, seed, styles, shortcuts, clock)
         work = partial(validate_within, original, result, given, STEPS, *choices)
         try:
             # Only a process can be stopped inside a kernel, and survive a runtime's crash.
             if spawns:
-                return isolated(_within, folder, work, seconds=seconds, on_tick=patience.tick)
+                return isolated(_within, folder, work, seconds=seconds, on_tick=clock.tick)
             if on_the_cpu and can_fork():
                 onnxruntime()  # imported once for all copies
-                return forked(partial(_within, folder, work), seconds, patience.tick)
-            with stopped_after(seconds, patience.tick):
+                return forked(partial(_within, folder, work), seconds, clock.tick)
+            with stopped_after(seconds, clock.tick):
                 return work()
         except (Died, OutOfTime, MemoryError) as ending:
-            return _cut_short(ending, patience)
+            return _cut_short(ending, clock)
 
 
 def _is_usual(executor: str | Executor | None) -> bool:
@@ -179,18 +179,20 @@ def _within(folder: str, work: Callable[[], Validation]) -> Validation:
         tempfile.tempdir = usual
 
 
-def _cut_short(ending: BaseException, patience: Patience) -> Validation:
+def _cut_short(ending: BaseException, clock: Timeout) -> Validation:
     crashed = isinstance(ending, Died) and not ending.timed_out
     if crashed:
-        cause = f"the runtime crashed on the {'result' if patience.last is Doing.RESULT else 'original'}: {ending}"
+        cause = (
+            f"the runtime crashed on the {'result' if clock.last is Doing.RESULT else 'original'}: {ending}"
+        )
     elif isinstance(ending, MemoryError):
         cause = "it gave up, for want of memory"
     else:
-        cause = f"it gave up after {patience.seconds:g} s (see --timeout)"
-    if patience.last is Doing.EXCUSING:
+        cause = f"it gave up after {clock.seconds:g} s (see --timeout)"
+    if clock.last is Doing.BOUNDING:
         cause = f"the results are not equal, and before it had measured their rounding, {cause}"
         return Validation(Outcome.COULD_NOT_RUN, cause=cause, objection=cause)
-    if crashed and patience.last is Doing.RESULT:
+    if crashed and clock.last is Doing.RESULT:
         return Validation(Outcome.MISMATCH, cause=cause)
     return Validation(Outcome.COULD_NOT_RUN, cause=cause)
 
@@ -206,17 +208,17 @@ def validate_within(
     seed: int = 0,
     styles: Sequence[str] | None = None,
     shortcuts: Shortcuts | None = None,
-    patience: Patience | None = None,
+    clock: Timeout | None = None,
 ) -> Validation:
     """Like `validate`, where each op of the original is taken to be off by so many rounding `steps`."""
-    original, patience = as_granted(original, result, executor), patience or Patience()
+    original, clock = as_granted(original, result, executor), clock or Timeout()
     shortcuts = shortcuts or Shortcuts()
     feeds = [conformed(original, feed) for feed in given]
     if tolerance and NO_SIGNED_ZEROS in original.grants.assumptions:
         tolerance = replace(tolerance, signed_zeros=False)
     with ExitStack() as stack:
         try:
-            pair = Pair(original, result, stack, shortcuts, baseline, executor, patience)
+            pair = Session(original, result, stack, shortcuts, baseline, executor, clock)
         except Incompatible as fault:
             return Validation(Outcome.MISMATCH, cause=str(fault))
         except ExecutionError as error:
@@ -225,11 +227,11 @@ def validate_within(
         slack, file = slack_of(executor), shortcuts.original_file
         trial = _Trial(
             pair,
-            Yardstick(original, pair.baseline, stack, tolerance, second, steps, slack, pair.tail, file),
+            ErrorBound(original, pair.baseline, stack, tolerance, second, steps, slack, pair.tail, file),
         )
         if feeds:
             return trial.judge((attempted([feed], pair.run_original) for feed in feeds), every=True)
-        return trial.judge(explored(original, result, pair.run_original, pair.baseline, seed, styles))
+        return trial.judge(scheduled_feeds(original, result, pair.run_original, pair.baseline, seed, styles))
 
 
 class BrokenGrant(ExecutionError):
@@ -237,8 +239,8 @@ class BrokenGrant(ExecutionError):
 
 
 class _Trial:
-    def __init__(self, pair: Pair, yardstick: Yardstick) -> None:
-        self.pair, self.yardstick, self.original = pair, yardstick, pair.original
+    def __init__(self, pair: Session, bound: ErrorBound) -> None:
+        self.pair, self.bound, self.original = pair, bound, pair.original
         random = probes.unrepeatable_values(self.original.graph)
         self.random = [value in random for value in self.original.graph.outputs]
 
@@ -270,9 +272,9 @@ class _Trial:
                     sample.feed,
                 )
             matched.append(found)
-            if self.pair.patience.is_short and not every:
+            if self.pair.clock.is_short and not every:
                 aside.append(
-                    f"any further feed: it gave up after {number}, to keep to {self.pair.patience.seconds:g} s"
+                    f"any further feed: it gave up after {number}, to keep to {self.pair.clock.seconds:g} s"
                 )
                 break
         if matched and self.random and all(self.random):
@@ -297,10 +299,8 @@ class _Trial:
         names = self.pair.names
         try:
             results = self.pair.run_result(feed)
-            with self.pair.patience.doing(Doing.EXCUSING):
-                runs = [
-                    self.yardstick.differences(feed, names, expected, each, self.random) for each in results
-                ]
+            with self.pair.clock.doing(Doing.BOUNDING):
+                runs = [self.bound.differences(feed, names, expected, each, self.random) for each in results]
             found = [worst(list(column)) for column in zip(*runs, strict=True)]
         except Incompatible as fault:
             found = [Difference(names[0], math.inf, math.inf, (), str(fault))]

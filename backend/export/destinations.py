@@ -137,13 +137,13 @@ def atomic_file(path: Path, is_model: bool = False) -> Iterator[BinaryIO]:
         _put(partial, path)
 
 
-class Draft(NamedTuple):
+class PendingFile(NamedTuple):
     file: Path | None  # the model as it will be, if that is one binary file
     put: Callable[[], None]
 
 
 @contextmanager
-def draft_of(path: Path, write: Callable[[BinaryIO], None]) -> Iterator[Draft]:
+def draft_of(path: Path, write: Callable[[BinaryIO], None]) -> Iterator[PendingFile]:
     """A model that is written at once, but appears at `path` only if it is `put`."""
     require_writable(path, is_model=True)
     with _partial(path) as partial:
@@ -154,7 +154,7 @@ def draft_of(path: Path, write: Callable[[BinaryIO], None]) -> Iterator[Draft]:
             with _reported(path):
                 _put(partial, path)
 
-        yield Draft(partial, put)
+        yield PendingFile(partial, put)
 
 
 def write_with_data(

@@ -16,7 +16,7 @@ from google.protobuf.message import EncodeError
 from onnxlower.frontend import text_format, wire
 from onnxlower.ir import InputError, Module, Tensor, collector_paused
 
-from .destinations import Draft, atomic_file, draft_of, write_with_data
+from .destinations import PendingFile, atomic_file, draft_of, write_with_data
 from .exporter import Exporter, Priority, to_proto
 
 PROTOBUF_LIMIT = 2**31 - 1
@@ -42,10 +42,10 @@ def save(
 @contextmanager
 def drafted(
     module: Module, path: Path, external_data: bool, priority: Priority | None = None
-) -> Iterator[Draft]:
+) -> Iterator[PendingFile]:
     """Like `save`, but `path` stays as it is until `put` is called. So what is validated need not be written twice."""
     if spelling := text_format(path):
-        yield Draft(None, lambda: _write_text(to_proto(module, priority=priority), path, spelling))
+        yield PendingFile(None, lambda: _write_text(to_proto(module, priority=priority), path, spelling))
         return
     with collector_paused():
         exporter = Exporter(module, priority, defer=True)
@@ -55,7 +55,7 @@ def drafted(
     rest = model.SerializeToString()
     total = len(graph) + len(rest) + sum(h.ByteSize() + t.nbytes + 32 for h, t in weights)
     if weights and (external_data or total > PROTOBUF_LIMIT):
-        yield Draft(None, lambda: _write_apart(path, rest, graph, weights))
+        yield PendingFile(None, lambda: _write_apart(path, rest, graph, weights))
         return
     with draft_of(path, lambda file: _write_model(file, rest, graph, weights)) as draft:
         yield draft

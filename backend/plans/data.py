@@ -47,7 +47,7 @@ class Operand:
 
 
 @dataclass(frozen=True, slots=True)
-class Result:
+class NodeResult:
     """What a plan's node makes. `position` is among the outputs of its own graph, and `last_use` an index into its nodes."""
 
     name: str
@@ -77,7 +77,7 @@ class Node:
     name: str
     attributes: Mapping[str, Attribute]  # with the schema's defaults
     inputs: tuple[Operand, ...]
-    outputs: tuple[Result, ...]
+    outputs: tuple[NodeResult, ...]
     subgraphs: tuple[Subgraph, ...]
     compile_class: CompileClass
     legal: bool

@@ -32,7 +32,7 @@ from ..export.naming import exported_names
 from ..handler import BackendHandler
 from ..routing import Traits
 from .arena import arena_of, last_uses
-from .data import Attribute, Dims, Node, Operand, Plan, Result, Source, Subgraph
+from .data import Attribute, Dims, Node, NodeResult, Operand, Plan, Source, Subgraph
 
 _TYPE_NAMES = {int: "int", float: "float", str: "string", Tensor: "tensor"}
 
@@ -118,12 +118,12 @@ class _Planner:
         for value, index in last.items():
             releases[index].append(self.names[value])
 
-        def result(value: Value | None) -> Result:
+        def result(value: Value | None) -> NodeResult:
             if value is None:
-                return Result("")
+                return NodeResult("")
             position = positions.get(value)
             leaves = position is not None and graph is self.graph
-            return Result(
+            return NodeResult(
                 self.names[value],
                 **_tensor_type(value),
                 external=leaves,

@@ -14,7 +14,7 @@ from onnxlower.ir import Module, unknown_name
 from ..export.exporter import to_proto
 from ..export.writer import save
 from .executor import Executor, Feed, Runner
-from .external import outside_executor
+from .external import external_executor
 from .importing import onnxruntime
 from .onnxruntime import OnnxRuntime
 from .own_ops import has_own_ops, in_pieces
@@ -39,7 +39,7 @@ def get_executor(executor: str | Executor) -> Executor:
         return EXECUTORS[executor]
     if executor == "qnn":
         return Simulator()
-    if found := outside_executor(executor):
+    if found := external_executor(executor):
         return found
     providers = onnxruntime().get_available_providers()
     if executor not in providers:

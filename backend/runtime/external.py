@@ -34,7 +34,7 @@ _idle: dict[tuple[Any, ...], list[_Worker]] = defaultdict(list)
 
 
 @dataclass(frozen=True)
-class Outside:
+class External:
     """`name` is `FILE.py:FUNCTION`, `module:function` or a vendor's, with `@PYTHON` for another environment."""
 
     name: str
@@ -83,7 +83,7 @@ class Outside:
                 idle.append(worker)
 
 
-def outside_executor(name: str) -> Outside | None:
+def external_executor(name: str) -> External | None:
     """None if the name has neither of these forms."""
     spec, python = name, sys.executable
     for at in (at for at, letter in enumerate(name) if letter == "@"):  # a path may have one too
@@ -91,7 +91,7 @@ def outside_executor(name: str) -> Outside | None:
             spec, python = name[:at], _interpreter(name[at + 1 :])
             break
     if spec in VENDORS:
-        return Outside(
+        return External(
             name, str(_HERE / "vendors.py"), spec, python, half_precision=VENDORS[spec].half_precision
         )
     source, colon, function = spec.rpartition(":")
@@ -104,7 +104,7 @@ def outside_executor(name: str) -> Outside | None:
             raise InputError(f"there is no file {source}")
         source = str(Path(source).expanduser().resolve())
         note_read(Path(source), "the executor")
-    return Outside(name, source, function, python)
+    return External(name, source, function, python)
 
 
 def _interpreter(given: str) -> str:
@@ -135,7 +135,7 @@ def _as_declared(array: Any, declared: onnx.ValueInfoProto) -> Any:
 
 
 class _Worker(Child):
-    def __init__(self, executor: Outside) -> None:
+    def __init__(self, executor: External) -> None:
         self.name, self.folder = executor.name, Path(tempfile.mkdtemp(prefix="onnxlower-"))
         self.log = self.folder / "log"
         environment = {

@@ -52,7 +52,7 @@ class Scene(NamedTuple):
     is_constant: Callable[[Value], bool]
 
 
-class Subject(NamedTuple):
+class Measure(NamedTuple):
     """What a clause measures. It has several values where a role is variadic or an attribute is a list."""
 
     name: str
@@ -120,7 +120,7 @@ def _spelling(op: Op, name: str) -> tuple[str, ...]:
 class Clause(NamedTuple):
     """It holds if any of the subject's values passes the test."""
 
-    subject: Subject
+    subject: Measure
     test: str
     item: Any
 
@@ -235,7 +235,7 @@ def _clause(text: str, known_roles: Collection[str] | None, attributes: Collecti
     if not (found := _CLAUSE.fullmatch(text)):
         raise InputError(f"{text!r} is not a clause such as 'X.rank > 4', 'mode == cubic' or 'W is variable'")
     if name := found["condition"]:
-        return Clause(Subject(_among("condition", name, CONDITIONS), "condition"), "==", False)
+        return Clause(Measure(_among("condition", name, CONDITIONS), "condition"), "==", False)
     name, part, test, word = found["name"], found["part"] or "", found["test"], found["item"]
     if test == "is":
         part, test = "state" if _among("state", word, _STATES + _SPELLINGS) in _STATES else "spelling", "=="
@@ -253,7 +253,7 @@ def _clause(text: str, known_roles: Collection[str] | None, attributes: Collecti
     counts = name in _OF_THE_OP or part in ("rank", "shape", "size", "length", "min", "max") or test in "<>"
     if counts and (isinstance(item, str) or part == "dtype"):
         raise InputError(f"{text!r} has to compare with a number")
-    return Clause(Subject(name, part, int(found["axis"] or 0)), test, item)
+    return Clause(Measure(name, part, int(found["axis"] or 0)), test, item)
 
 
 def _among(what: str, name: str, known: Collection[str] | None) -> str:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ..definition import Param, Statement, Step, Trait, define
+from ..definition import Param, Statement, Trait, VersionStep, define
 from ..drawing import Draw, Instance
 from ..graph import Op
 from ..intervals import ANYTHING, INF, Lookup, Range, approximate, clipped, exactly, loosened, multiply, union
@@ -238,7 +238,7 @@ define(
     "Dropout",
     Trait.RANDOM,
     parameters=[Param("ratio", scalar=True, is_data=True), Param("training_mode", scalar=True, is_data=True)],
-    steps=[Step(10, _without_mask, _without_mask), Step(12, _without_mask, _at_inference)],
+    steps=[VersionStep(10, _without_mask, _without_mask), VersionStep(12, _without_mask, _at_inference)],
     infer=same_shape,
     draw=_dropouts,
 )

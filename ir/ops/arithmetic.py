@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from .. import intervals
-from ..definition import Param, Statement, Step, Trait
+from ..definition import Param, Statement, Trait, VersionStep
 from ..drawing import Draw, Instance
 from ..errors import NeedsOpset, expect
 from ..graph import Op
@@ -146,7 +146,7 @@ binary(
     Trait.CORRECTLY_ROUNDED,
     Trait.DECIDES,
     Trait.CAN_FAIL,
-    steps=[Step(28, down=_floored_only_on_integers)],
+    steps=[VersionStep(28, down=_floored_only_on_integers)],
     fold=lambda op, a, b: np.fmod(a, b) if op.attr("fmod") else np.mod(a, b),
     undefined=_undefined_quotients,
     ranges=_remainder_range,
@@ -290,7 +290,7 @@ unary(
     Trait.SELECTS,
     Trait.OPEN_ON_NAN,
     parameters=[Param("min", scalar=True, is_data=True), Param("max", scalar=True, is_data=True)],
-    steps=[Step(11, _bounds_as_operands, _bounds_as_attributes)],
+    steps=[VersionStep(11, _bounds_as_operands, _bounds_as_attributes)],
     infer=_clip_shape,
     fold=_clipped,
     ranges=_clip_range,

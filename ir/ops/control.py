@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from ..definition import Statement, Step, Trait, define
+from ..definition import Statement, Trait, VersionStep, define
 from ..drawing import Body, Draw, Instance
 from ..dtypes import BOOL, FLOAT, INT64, DType
 from ..errors import InputError, NeedsOpset
@@ -205,7 +205,7 @@ define(
     "Scan",
     Trait.CONTROL_FLOW,
     Trait.EXACT,
-    steps=[Step(9, _batch_axis_changed, _batch_axis_changed)],
+    steps=[VersionStep(9, _batch_axis_changed, _batch_axis_changed)],
     infer=_scan_types,
     body_inputs=_scan_inputs,
     draw=_scans,

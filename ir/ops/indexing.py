@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ..definition import Param, Statement, Step, Trait, define
+from ..definition import Param, Statement, Trait, VersionStep, define
 from ..drawing import Draw, Instance
 from ..dtypes import INT64
 from ..errors import NeedsOpset, expect, require
@@ -48,7 +48,7 @@ define(
     "Gather",
     Trait.GATHERS,
     Trait.CAN_FAIL,
-    steps=[Step(11, down=_indices_from_the_front)],
+    steps=[VersionStep(11, down=_indices_from_the_front)],
     infer=_gathered_shape,
     contents=_gathered_entries,
     fold=lambda op, x, indices: np.take(x, indices, axis_of(op)),
@@ -181,7 +181,10 @@ def _as_predecessor(s: Statement) -> None:
 
 
 _SCATTERS = (Trait.SCATTERS, Trait.CAN_FAIL)
-_REDUCTIONS = [Step(18, adds={"reduction": ["min", "max"]}), Step(29, adds={"reduction": ["mean"]})]
+_REDUCTIONS = [
+    VersionStep(18, adds={"reduction": ["min", "max"]}),
+    VersionStep(29, adds={"reduction": ["mean"]}),
+]
 _BY_ELEMENTS: dict[str, Any] = {
     "infer": same_shape,
     "fold": lambda op, x, indices, updates: _scattered(op, x, element_index(op, indices), updates),
@@ -189,8 +192,10 @@ _BY_ELEMENTS: dict[str, Any] = {
     "coupled_axes": own_axis,
     "draw": _scatters_of_elements,
 }
-define("Scatter", *_SCATTERS, steps=[Step(11, _as_successor)], **_BY_ELEMENTS)
-define("ScatterElements", *_SCATTERS, steps=[Step(11, down=_as_predecessor), *_REDUCTIONS], **_BY_ELEMENTS)
+define("Scatter", *_SCATTERS, steps=[VersionStep(11, _as_successor)], **_BY_ELEMENTS)
+define(
+    "ScatterElements", *_SCATTERS, steps=[VersionStep(11, down=_as_predecessor), *_REDUCTIONS], **_BY_ELEMENTS
+)
 define(
     "ScatterND",
     *_SCATTERS,

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ..definition import Statement, Step, Trait
+from ..definition import Statement, Trait, VersionStep
 from ..drawing import Draw, Instance
 from ..errors import NeedsOpset
 from ..graph import Op
@@ -160,7 +160,7 @@ binary(
     "BitShift",
     None,
     Trait.EXACT,
-    steps=[Step(28, down=_shift_within_the_word)],
+    steps=[VersionStep(28, down=_shift_within_the_word)],
     fold=_shifted,
     ranges=_shifted_range,
     undefined=_undefined_shifts,

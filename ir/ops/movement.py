@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ..definition import Param, Statement, Step, Trait, define
+from ..definition import Param, Statement, Trait, VersionStep, define
 from ..drawing import Draw, Instance
 from ..errors import Declined, IllTyped, NeedsOpset, expect, require
 from ..graph import Op
@@ -124,7 +124,7 @@ define(
     "Split",
     Trait.REARRANGES,
     parameters=[Param("split")],
-    steps=[Step(18, _counted_parts, _listed_parts)],
+    steps=[VersionStep(18, _counted_parts, _listed_parts)],
     infer=_split_shapes,
     fold=_split,
     ranges=lambda op, of: [of(op.input)] * len(op.outputs),
@@ -224,7 +224,7 @@ define(
     "Slice",
     Trait.REARRANGES,
     parameters=[Param(name) for name in ("starts", "ends", "axes", "steps")],
-    steps=[Step(10, down=_without_steps)],
+    steps=[VersionStep(10, down=_without_steps)],
     infer=_sliced_shape,
     contents=lambda op, _: _sliced(op, contents.as_array(op.input)),
     fold=_sliced,
@@ -297,9 +297,9 @@ define(
     Trait.SELECTS,
     parameters=[Param("pads"), Param("value", "constant_value", scalar=True, is_data=True), Param("axes")],
     steps=[
-        Step(11, down=_fill_as_attribute),
-        Step(18, down=_pads_for_every_axis),
-        Step(19, adds={"mode": ["wrap"]}),
+        VersionStep(11, down=_fill_as_attribute),
+        VersionStep(18, down=_pads_for_every_axis),
+        VersionStep(19, adds={"mode": ["wrap"]}),
     ],
     infer=_padded_shape,
     fold=_padded,

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ..definition import Statement, Step, Trait, define
+from ..definition import Statement, Trait, VersionStep, define
 from ..drawing import Draw, Instance
 from ..errors import Declined, NeedsOpset, expect
 from ..graph import Op
@@ -61,7 +61,7 @@ def _softmaxes(d: Draw) -> Instance:
 
 
 _SOFTMAX: dict[str, Any] = {
-    "steps": [Step(13, _on_the_last_axis, _on_the_last_axis)],
+    "steps": [VersionStep(13, _on_the_last_axis, _on_the_last_axis)],
     "infer": _softmax_shape,
     "coupled_axes": softmax_axes,
     "draw": _softmaxes,
@@ -167,7 +167,7 @@ define(
 define(
     "GroupNormalization",
     *_STATISTICS,
-    steps=[Step(21, _scales_changed, _scales_changed)],
+    steps=[VersionStep(21, _scales_changed, _scales_changed)],
     infer=same_shape,
     coupled_axes=lambda op: range(1, op.input.rank),
     terms=coupled_count,
@@ -210,7 +210,7 @@ def _batch_norms(d: Draw) -> Instance:
 define(
     "BatchNormalization",
     *_STATISTICS,
-    steps=[Step(9, _at_inference, _at_inference), Step(14, _at_inference, _at_inference)],
+    steps=[VersionStep(9, _at_inference, _at_inference), VersionStep(14, _at_inference, _at_inference)],
     infer=_batch_norm_types,
     coupled_axes=lambda op: [axis for axis in range(op.input.rank) if axis != 1] if is_training(op) else (),
     draw=_batch_norms,

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..definition import Statement, Step, Trait, define
+from ..definition import Statement, Trait, VersionStep, define
 from ..drawing import Draw, Instance
 from ..errors import NeedsOpset, expect
 from ..graph import Op, Value
@@ -123,7 +123,7 @@ def _gemms(d: Draw) -> Instance:
 define(
     "Gemm",
     Trait.CONTRACTS,
-    steps=[Step(11, down=_bias_required), Step(29, _unused_bias_left_out, _only_matrices)],
+    steps=[VersionStep(11, down=_bias_required), VersionStep(29, _unused_bias_left_out, _only_matrices)],
     infer=_gemm_shape,
     fold=_gemm,
     ranges=products_range,

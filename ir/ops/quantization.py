@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ..definition import Param, Statement, Step, Trait, define
+from ..definition import Param, Statement, Trait, VersionStep, define
 from ..drawing import Draw, Fixed, Instance
 from ..dtypes import FLOAT, INT8, INT32, UINT8, DType
 from ..errors import Declined, NeedsOpset, require
@@ -101,7 +101,7 @@ def _quantizers(d: Draw) -> Instance:
 
 
 _QUANTIZER: dict[str, Any] = {
-    "steps": [Step(13, down=_one_scale)],
+    "steps": [VersionStep(13, down=_one_scale)],
     "infer": same_shape,
     "coupled_axes": lambda op: (),
     "draw": _quantizers,

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from .. import intervals
-from ..definition import Param, Statement, Step, Trait, define
+from ..definition import Param, Statement, Trait, VersionStep, define
 from ..drawing import Draw, Instance
 from ..errors import Declined, IllTyped, NeedsOpset, require
 from ..graph import Op
@@ -72,7 +72,7 @@ def _reduction(code: str, function: Kernel, *traits: Trait, since: int = 18, **p
         *traits,
         *[Trait.OPEN_ON_INFINITY] * bool(inexact),
         parameters=[Param("axes")],
-        steps=[Step(since, down=_axes_as_attribute)],
+        steps=[VersionStep(since, down=_axes_as_attribute)],
         infer=_reduced_shape,
         fold=fold,
         coupled_axes=reduced_axes,

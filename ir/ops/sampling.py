@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..definition import Param, Statement, Step, Trait, define
+from ..definition import Param, Statement, Trait, VersionStep, define
 from ..drawing import Draw, Instance
 from ..dtypes import FLOAT
 from ..errors import Declined, NeedsOpset, expect, require
@@ -198,11 +198,13 @@ define(
     *_RESIZES,
     parameters=[Param("roi"), Param("scales"), Param("sizes")],
     steps=[
-        Step(10, down=_as_upsample),
-        Step(11, _modes_spelt_out, _only_asymmetric, adds={"mode": ["cubic"]}),
-        Step(13, _empty_operands_left_out, _empty_operands_given, drops={_MODE: ["tf_half_pixel_for_nn"]}),
-        Step(18, down=_factors_for_every_axis),
-        Step(19, adds={_MODE: ["half_pixel_symmetric"]}),
+        VersionStep(10, down=_as_upsample),
+        VersionStep(11, _modes_spelt_out, _only_asymmetric, adds={"mode": ["cubic"]}),
+        VersionStep(
+            13, _empty_operands_left_out, _empty_operands_given, drops={_MODE: ["tf_half_pixel_for_nn"]}
+        ),
+        VersionStep(18, down=_factors_for_every_axis),
+        VersionStep(19, adds={_MODE: ["half_pixel_symmetric"]}),
     ],
     **_RESIZE,
 )
@@ -210,7 +212,7 @@ define(
     "Upsample",
     *_RESIZES,
     parameters=[Param("scales")],
-    steps=[Step(10, _as_resize, adds={"mode": ["cubic"]})],
+    steps=[VersionStep(10, _as_resize, adds={"mode": ["cubic"]})],
     **_RESIZE,
 )
 
@@ -251,7 +253,7 @@ define(
     Trait.OPEN_ON_INFINITY,
     Trait.CANCELS,
     steps=[
-        Step(
+        VersionStep(
             20,
             _modes_for_any_rank,
             _modes_for_images,
@@ -330,7 +332,7 @@ define(
     "RoiAlign",
     Trait.OPEN_ON_INFINITY,
     Trait.CANCELS,
-    steps=[Step(16, _old_coordinates_named, _only_old_coordinates)],
+    steps=[VersionStep(16, _old_coordinates_named, _only_old_coordinates)],
     infer=lambda op: (
         op.operands[1].shape[0],
         op.input.shape[1],

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ..definition import Param, Statement, Step, Trait, define
+from ..definition import Param, Statement, Trait, VersionStep, define
 from ..drawing import Draw, Instance
 from ..dtypes import FLOAT
 from ..errors import NeedsOpset, require
@@ -69,7 +69,7 @@ define(
     Trait.OPEN_ON_INFINITY,
     Trait.SPREADS,
     parameters=[Param("dft_length", scalar=True), Param("axis", scalar=True)],
-    steps=[Step(20, _axis_given, _axis_given)],
+    steps=[VersionStep(20, _axis_given, _axis_given)],
     infer=_transformed_shape,
     coupled_axes=lambda op: (transformed_axis(op), op.input.rank - 1),
     terms=transform_length,
@@ -166,7 +166,7 @@ define(
     "HammingWindow",
     Trait.SOUND_BODY,
     Trait.CANCELS,
-    steps=[Step(29, _old_coefficients_named, _only_old_coefficients)],
+    steps=[VersionStep(29, _old_coefficients_named, _only_old_coefficients)],
     **_WINDOW,
 )
 define(

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..definition import Param, Statement, Step, Trait, define
+from ..definition import Param, Statement, Trait, VersionStep, define
 from ..drawing import Draw, Instance
 from ..errors import Declined, expect, require
 from ..graph import Op, Value
@@ -341,7 +341,7 @@ def _same_count_of_windows(s: Statement) -> None:
 
 _POOLS = (Trait.OPEN_ON_INFINITY, Trait.MISINFERRED)
 _POOL: dict[str, Any] = {
-    "steps": [Step(22, down=_same_count_of_windows)],
+    "steps": [VersionStep(22, down=_same_count_of_windows)],
     "infer": pooled_shape,
     "coupled_axes": spatial_axes,
     "draw": _pools,

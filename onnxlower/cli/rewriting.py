@@ -16,7 +16,7 @@ from ..backend import BackendHandler, Feed, claim, drafted, get_executor, get_ta
 from ..ir import InputError, Module, printable, verify
 from ..passes import OpsetUnreachable, Pipeline, configured, pipeline, rules_from
 from ..reports.text import timings
-from ..validation import Outcome, Shortcuts, Validation, checker_fault, head_start, validate_in_time
+from ..validation import Outcome, Shortcuts, Validation, checker_fault, prefetch, validate_in_time
 from .loading import given_feeds, listed, open_model, refutes_a_grant, tell_why_not_validated
 
 
@@ -66,7 +66,7 @@ def _rewrite(
 
     with ExitStack() as stack:
         early = (
-            stack.enter_context(head_start(module, file, feeds, arguments.seed))
+            stack.enter_context(prefetch(module, file, feeds, arguments.seed))
             if validates and not executor
             else None
         )

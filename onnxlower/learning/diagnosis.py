@@ -6,37 +6,41 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from .. import api
-from ..backend import BackendHandler, Clause, Denial, Denying, Subject, is_parameter, roles
+from ..backend import BackendHandler, Clause, Denial, Denying, Measure, is_parameter, roles
 from ..ir import DEFINITIONS, Op, Trait
 from ..testing.cases import Case
 from ..testing.instances import with_true_ranges
 from ..testing.reduction import reduce
-from .operator_search import Study
-from .prober import Bench, Result, Verdict
+from .operator_search import OperatorSearch
+from .prober import Behaviour, Prober, Verdict
 from .probes import Probe
 from .sizes import shrunk
 
 
 @dataclass(frozen=True)
-class Finding:
+class Diagnosis:
     code: str
     denial: Denial
     case: Case  # a small model that shows it
     verdict: Verdict
-    studied: bool = False  # whether the operator's study has the denial
+    searched: bool = False  # whether the operator's search has the denial
 
 
 def diagnose(
-    case: Case, bench: Bench, handler: BackendHandler, study_of: Callable[[str], Study], seconds: float
-) -> Finding | None:
+    case: Case,
+    prober: Prober,
+    handler: BackendHandler,
+    search_of: Callable[[str], OperatorSearch],
+    seconds: float,
+) -> Diagnosis | None:
     """Halve the model for as long as it fails. None if no denial would get round what is left."""
 
     def fails(part: Case) -> bool:
         # A part has other inputs and outputs, whose types alone could make it fail.
-        return api.check(with_true_ranges(part).module, handler).legal and bench(part).failed
+        return api.check(with_true_ranges(part).module, handler).legal and prober(part).failed
 
     small = reduce(case, fails, seconds=seconds)
-    if not (verdict := bench(small)).failed:
+    if not (verdict := prober(small)).failed:
         return None
     ops = small.module.graph.ops
     if (
@@ -46,13 +50,13 @@ def diagnose(
         and DEFINITIONS[code].draw
         and code != "Cast"
     ):
-        found = shrunk(Probe(small), verdict, bench)
+        found = shrunk(Probe(small), verdict, prober)
         if isinstance(found, Denial):
-            return Finding(code, found, small, verdict)
-        return Finding(code, study_of(code).start_from(found, verdict), found.case, verdict, studied=True)
-    why = verdict.result * (verdict.result is not Result.REFUSED)
-    options = [Finding(op.code, Denial(clauses, why), small, verdict) for op, clauses in _candidates(small)]
-    return next((each for each in options if _gets_round(each, bench, handler)), None)
+            return Diagnosis(code, found, small, verdict)
+        return Diagnosis(code, search_of(code).start_from(found, verdict), found.case, verdict, searched=True)
+    why = verdict.result * (verdict.result is not Behaviour.REFUSED)
+    options = [Diagnosis(op.code, Denial(clauses, why), small, verdict) for op, clauses in _candidates(small)]
+    return next((each for each in options if _gets_round(each, prober, handler)), None)
 
 
 def _candidates(case: Case) -> Iterator[tuple[Op, tuple[Clause, ...]]]:
@@ -65,8 +69,8 @@ def _candidates(case: Case) -> Iterator[tuple[Op, tuple[Clause, ...]]]:
                 yield (
                     op,
                     (
-                        Clause(Subject(role, "source"), "==", source.code),
-                        Clause(Subject(role, "rank"), "==", value.rank),
+                        Clause(Measure(role, "source"), "==", source.code),
+                        Clause(Measure(role, "rank"), "==", value.rank),
                     ),
                 )
     for op in ops:
@@ -74,19 +78,19 @@ def _candidates(case: Case) -> Iterator[tuple[Op, tuple[Clause, ...]]]:
             each for each in roles(op) if not is_parameter(op, each[0]) and each[1].known_shape is not None
         )
         clauses = [
-            Clause(Subject(role, "dtype"), "==", value.dtype) for role, value in list(data.items())[-2:]
+            Clause(Measure(role, "dtype"), "==", value.dtype) for role, value in list(data.items())[-2:]
         ]
         for role, value in list(data.items())[:1]:
-            clauses += [Clause(Subject(role, "rank"), "==", value.rank)]
+            clauses += [Clause(Measure(role, "rank"), "==", value.rank)]
             clauses += [
-                Clause(Subject(role, "shape", axis), "==", size)
+                Clause(Measure(role, "shape", axis), "==", size)
                 for axis, size in enumerate(value.shape)
                 if isinstance(size, int)
             ]
         yield op, tuple(clauses)
 
 
-def _gets_round(finding: Finding, bench: Bench, handler: BackendHandler) -> bool:
+def _gets_round(finding: Diagnosis, prober: Prober, handler: BackendHandler) -> bool:
     case = with_true_ranges(finding.case)
     result = api.lower(case.module, Denying(handler, [(finding.code, finding.denial)]), assume=["finite"])
-    return result.report.legal and bench(Case(result.module, case.feeds)).right
+    return result.report.legal and prober(Case(result.module, case.feeds)).right

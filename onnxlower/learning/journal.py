@@ -22,7 +22,7 @@ def _header(line: str) -> dict[str, Any]:
     return {}
 
 
-class Journal:
+class ProbeLog:
     def __init__(self, path: Path, executor: str, fingerprint: str = "", disposable: bool = False) -> None:
         """`remark` says what became of the verdicts in the file. Those of another executor go only if it is `disposable`."""
         self.path, self._lock, self.remark = path, threading.Lock(), ""

@@ -1,4 +1,4 @@
-"""Learns a target: a survey, a study of each operator, and a rehearsal of what lowering makes of the rest."""
+"""Learns a target: a survey, a search of each operator, and a rehearsal of what lowering makes of the rest."""
 
 from __future__ import annotations
 
@@ -31,15 +31,15 @@ from ..ir import (
 from ..testing.cases import Case
 from ..testing.instances import drawable, with_true_ranges
 from .diagnosis import diagnose
-from .journal import Journal
-from .operator_search import Study
-from .prober import Bench, whole_model_executor
+from .journal import ProbeLog
+from .operator_search import OperatorSearch
+from .prober import Prober, whole_model_executor
 from .probes import drawn, versions
 from .survey import Survey
 from .writing import target_text
 
 Progress = Callable[[str, int, int], object]
-_REHEARSALS, _RETRIES, _SHRINKING_SECONDS = 3, 4, 60
+_LOWERING_CHECKS, _RETRIES, _SHRINKING_SECONDS = 3, 4, 60
 
 
 def learn(
@@ -61,7 +61,7 @@ def learn(
     path, backend = Path(output), whole_model_executor(executor, timeout)
     name, version = backend.name.partition("@")[0], getattr(backend, "version", "")
     require_writable(path)
-    log = Journal(
+    log = ProbeLog(
         Path(journal or f"{path}.probes"),
         version or name,
         getattr(backend, "fingerprint", ""),
@@ -69,9 +69,9 @@ def learn(
     )
     if log.remark:
         warnings.warn(log.remark, Notice, stacklevel=2)
-    learner = _Learner(Bench(backend, log, timeout), jobs, progress or (lambda *_: None), path)
+    learner = _Learner(Prober(backend, log, timeout), jobs, progress or (lambda *_: None), path)
     learner.run(model)
-    learner.bench.confirm()
+    learner.prober.confirm()
     scope = " for one model" * (model is not None)
     provenance = f"Learned{scope} by running {version or Path(name).name}, with static shapes."
     with atomic_file(path) as file:
@@ -83,79 +83,81 @@ def learn(
 
 @dataclass
 class _Learner:
-    bench: Bench
+    prober: Prober
     jobs: int
     progress: Progress
     path: Path
-    studies: dict[str, Study] = field(default_factory=dict)
+    searches: dict[str, OperatorSearch] = field(default_factory=dict)
     distrusted: set[str] = field(default_factory=set)
     patterns: list[tuple[str, Denial]] = field(default_factory=list)
 
     def text(self, **header: object) -> str:
-        return target_text(self.survey, self.studies, self.distrusted, self.patterns, header)
+        return target_text(self.survey, self.searches, self.distrusted, self.patterns, header)
 
     def handler(self, **header: object) -> TableHandler:
         return target_from(tomllib.loads(self.text(**header)), self.path)
 
     def run(self, model: Module | None) -> None:
         self.progress("opsets, ranks and types", 0, 1)
-        self.survey = Survey(self.bench).run()
+        self.survey = Survey(self.prober).run()
         self.patterns += self.survey.denials
         codes = [
             code for code in drawable() if _can_be_probed(code) and versions(code, self.survey.bounds.opsets)
         ]
         if model is None:
-            self._study(codes, None)
+            self._search(codes, None)
             self._leave_out_the_erratic()
-            self._rehearse([code for code in codes if "." not in code])
+            self._check_lowerings([code for code in codes if "." not in code])
         else:
-            self._study_what_is_needed(model, codes)
+            self._search_what_is_needed(model, codes)
 
-    def _study(self, codes: Collection[str], dtypes: list[DType] | None) -> None:
-        def study(code: str) -> Study:
-            return Study(code, self.bench, self.survey.bounds).run(dtypes)
+    def _search(self, codes: Collection[str], dtypes: list[DType] | None) -> None:
+        def search(code: str) -> OperatorSearch:
+            return OperatorSearch(code, self.prober, self.survey.bounds).run(dtypes)
 
         with ThreadPoolExecutor(self.jobs) as pool:
             try:
                 for done, each in enumerate(
-                    pool.map(study, codes) if self.jobs > 1 else map(study, codes), 1
+                    pool.map(search, codes) if self.jobs > 1 else map(search, codes), 1
                 ):
-                    self.studies[each.code] = each
+                    self.searches[each.code] = each
                     self.progress(each.code, done, len(codes))
             except BaseException:
-                self.bench.stopped.set()
+                self.prober.stopped.set()
                 raise
 
-    def _study_what_is_needed(self, model: Module, codes: Collection[str]) -> None:
-        """Lower it as if all that is not yet studied were legal, and study what comes out, until that is nothing."""
+    def _search_what_is_needed(self, model: Module, codes: Collection[str]) -> None:
+        """Lower it as if all that is not yet searched were legal, and search what comes out, until that is nothing."""
         used = {
             element_dtype(value.type) for op in model.graph.walk() for value in (*op.operands, *op.results)
         }
         dtypes = list(dict.fromkeys([FLOAT, INT32, INT64, BOOL, *sorted(filter(None, used))]))
         while True:
-            handler, open_ = self.handler(), [code for code in codes if code not in self.studies]
-            hoped = target_from(
+            handler, open_ = self.handler(), [code for code in codes if code not in self.searches]
+            assumed = target_from(
                 {"format": 1, "ops": [{"names": open_ or "Identity", "dtypes": list(map(str, dtypes))}]},
                 self.path,
             )
-            result = api.lower(model, replace(handler, forms={**hoped.forms, **handler.forms}))
+            result = api.lower(model, replace(handler, forms={**assumed.forms, **handler.forms}))
             if not (needed := sorted({op.code for op in result.module.graph.walk()}.intersection(open_))):
                 return
-            self._study(needed, dtypes)
+            self._search(needed, dtypes)
 
     def _leave_out_the_erratic(self) -> None:
         """An op that is wrong in no simple way cannot be trusted in the forms that were not tried."""
-        erratic = [each for each in self.studies.values() if each.doubts() and not each.is_costly]
-        for study in sorted(erratic, key=lambda each: -each.doubts()):
-            self.distrusted.add(study.code)
+        erratic = [
+            each for each in self.searches.values() if each.unexplained_failures() and not each.is_costly
+        ]
+        for search in sorted(erratic, key=lambda each: -each.unexplained_failures()):
+            self.distrusted.add(search.code)
             handler, cases = (
                 self.handler(),
-                (with_true_ranges(each.case) for each in study.successes[:_REHEARSALS]),
+                (with_true_ranges(each.case) for each in search.successes[:_LOWERING_CHECKS]),
             )
             if not all(api.lower(each.module, handler).report.legal for each in cases):
-                self.distrusted.remove(study.code)
+                self.distrusted.remove(search.code)
 
-    def _rehearse(self, codes: list[str]) -> None:
+    def _check_lowerings(self, codes: list[str]) -> None:
         """Lowerings make forms, and meetings of ops, that no draw does."""
         handler, free = (
             self.handler(),
@@ -163,14 +165,14 @@ class _Learner:
         )
         for done, code in enumerate(codes, 1):
             self.progress(f"lowerings of {code}", done, len(codes))
-            main = self.studies[code].main.variable
-            usual = {main: FLOAT} if "tensor(float)" in self.studies[code].main.allowed else {}
+            main = self.searches[code].main.variable
+            usual = {main: FLOAT} if "tensor(float)" in self.searches[code].main.allowed else {}
             cases = (
                 with_true_ranges(probe.case)
-                for probe in islice(drawn(code, free, usual, "rehearsal"), 8 * _REHEARSALS)
+                for probe in islice(drawn(code, free, usual, "rehearsal"), 8 * _LOWERING_CHECKS)
             )
             for case in islice(
-                (each for each in cases if not api.check(each.module, handler).legal), _REHEARSALS
+                (each for each in cases if not api.check(each.module, handler).legal), _LOWERING_CHECKS
             ):
                 for _ in range(_RETRIES):
                     if not self._learns_from(case, handler):
@@ -180,10 +182,10 @@ class _Learner:
     def _learns_from(self, case: Case, handler: TableHandler) -> bool:
         result = api.lower(case.module, handler)
         lowered = Case(result.module, case.feeds)
-        if not result.report.legal or not self.bench(lowered).failed:
+        if not result.report.legal or not self.prober(lowered).failed:
             return False
-        found = diagnose(lowered, self.bench, handler, self.studies.__getitem__, _SHRINKING_SECONDS)
-        if found and not found.studied:
+        found = diagnose(lowered, self.prober, handler, self.searches.__getitem__, _SHRINKING_SECONDS)
+        if found and not found.searched:
             self.patterns.append((found.code, found.denial))
         return found is not None
 

@@ -14,7 +14,7 @@ from operator import and_, or_
 
 from onnxlower.ir import DEFINITIONS, attribute_names
 
-from ..backend import Clause, Denial, Subject
+from ..backend import Clause, Denial, Measure
 from ..ir import (
     BOOL,
     FLOAT,
@@ -30,8 +30,8 @@ from ..ir import (
     type_string,
 )
 from .explaining import Evidence, bits, explain
-from .prober import Bench, Result, Verdict, expected
-from .probes import Bounds, Probe, drawn
+from .prober import Behaviour, Prober, Verdict, expected
+from .probes import Probe, ProbeSpace, drawn
 from .sizes import magnitude_denials, size_denials
 from .vocabulary import values, vocabulary
 
@@ -41,15 +41,15 @@ _MAX_PROBES, _MAX_PROBES_IF_COSTLY = 60, 130
 _SUPPORT = 4  # failures after which a denial is no longer challenged
 _COMMON = 1.6  # the price up to which a clause is worth a probe of its own
 _MAX_BLIND = 3
-_HOPES = 5
+_RETRIES = 5
 _USUAL = (FLOAT, FLOAT16, INT32, INT64, UINT8, INT8, BOOL)
 
 
-class Study:
+class OperatorSearch:
     def __init__(
-        self, code: str, bench: Bench, bounds: Bounds, admits: Callable[[Probe], bool] = bool
+        self, code: str, prober: Prober, bounds: ProbeSpace, admits: Callable[[Probe], bool] = bool
     ) -> None:
-        self.code, self.bench, self.bounds, self.admits = code, bench, bounds, admits
+        self.code, self.prober, self.bounds, self.admits = code, prober, bounds, admits
         kinds = every_version(code)
         # The operand whose type a target file lists. That of a Where is not its first.
         self.main = next((f for f in kinds[-1].operands if len(f.allowed) > 1), kinds[-1].operand(0))
@@ -76,7 +76,7 @@ class Study:
 
     def _denial(self, mask: int) -> Denial:
         results = {v.result for probe, v in self.verdicts.items() if v.failed and self._covers(mask, probe)}
-        why = ", ".join(sorted(results - {Result.REFUSED}))
+        why = ", ".join(sorted(results - {Behaviour.REFUSED}))
         return Denial(tuple(self.clauses[each] for each in bits(mask)), why)
 
     @property
@@ -92,18 +92,18 @@ class Study:
             or (Trait.BROADCASTS in traits and Trait.MODULAR in traits)
         )
 
-    def doubts(self) -> int:
+    def unexplained_failures(self) -> int:
         """How many of its faults have no simple cause, so that there are likely to be more of them."""
         return sum(
             len(each.clauses) - 1 for each in map(self._denial, self.found) if each.why and each.clauses
         )
 
-    def faults(self) -> Counter[Result]:
+    def faults(self) -> Counter[Behaviour]:
         return Counter(each.result for each in self.verdicts.values() if each.failed)
 
     # The plan
 
-    def run(self, dtypes: Sequence[DType] | None = None) -> Study:
+    def run(self, dtypes: Sequence[DType] | None = None) -> OperatorSearch:
         """The forms in the first of the types that works, and then the other types."""
         usable = [
             each for each in dtypes or dict.fromkeys([*_USUAL, *self.bounds.dtypes]) if self._may_have(each)
@@ -111,7 +111,7 @@ class Study:
         firsts = [each for each in usable if each in _USUAL][:3] or usable[:2]
         tries = _FOOTHOLD_TRIES + min(len(attribute_names(self.code)), 6)
         base = next(
-            (each for n, each in enumerate(firsts) if self._has_foothold(each, 2 if n else tries)),
+            (each for n, each in enumerate(firsts) if self._has_a_success(each, 2 if n else tries)),
             None,
         )
         if base is None:
@@ -123,9 +123,9 @@ class Study:
         self.explore()
         for probes in others.values():
             self._try_dtype(probes)
-        if self.is_costly or not self.doubts():
-            self.by_size = list(size_denials(self.successes, self.bench, self.bounds))
-        self.by_size += magnitude_denials(self.successes, self.bench)
+        if self.is_costly or not self.unexplained_failures():
+            self.by_size = list(size_denials(self.successes, self.prober, self.bounds))
+        self.by_size += magnitude_denials(self.successes, self.prober)
         return self
 
     def start_from(self, failure: Probe, verdict: Verdict) -> Denial:
@@ -140,12 +140,14 @@ class Study:
         return self.denial_of(failure)
 
     def explore(self) -> None:
-        calm = dashed = 0  # probes in a row that were right as foreseen, and hopes in a row that failed
+        calm = failed_retries = (
+            0  # probes in a row that were right as foreseen, and retries in a row that failed
+        )
         while (
             len(self.verdicts) < (_MAX_PROBES_IF_COSTLY if self.is_costly else _MAX_PROBES) and self.successes
         ):
-            if dashed < _HOPES and (probe := self._most_hopeful()):
-                dashed = 0 if self._try(probe).right else dashed + 1
+            if failed_retries < _RETRIES and (probe := self._best_retry()):
+                failed_retries = 0 if self._try(probe).right else failed_retries + 1
             elif probe := next(filter(None, map(self._challenger, self.found)), None):
                 calm *= not self._try(probe).right
             elif probe := self._most_novel(calm):
@@ -153,7 +155,7 @@ class Study:
             else:
                 break
 
-    def _has_foothold(self, dtype: DType, tries: float) -> bool:
+    def _has_a_success(self, dtype: DType, tries: float) -> bool:
         """Try the plainest instances, each unlike those that have failed."""
         pool = self._drawn(dtype, _FIRST_POOL)
         self._prepare(pool, [])
@@ -167,7 +169,7 @@ class Study:
             if (verdict := self._try(probe, explained=False)).right:
                 return True
             tries -= verdict.failed * (
-                0.5 if verdict.result is Result.WRONG else 1
+                0.5 if verdict.result is Behaviour.WRONG else 1
             )  # then it does have the op
             shared.update(bits(self.masks[probe]) if verdict.failed else ())
         return False
@@ -178,9 +180,9 @@ class Study:
         while allowed := [each for each in probes if each not in self.verdicts and not self._is_denied(each)]:
             probe = min(allowed, key=_oddness) if not any(results) else max(allowed, key=_elements)
             verdict = self._try(probe, explained=False)
-            results += [verdict.right] * (verdict.result is not Result.UNKNOWN)
+            results += [verdict.right] * (verdict.result is not Behaviour.UNKNOWN)
             often_used = self.dtype_of(probe) in (INT32, INT64, UINT8, BOOL)
-            enough = 1 + (verdict.result is not Result.REFUSED and (often_used or verdict.failed))
+            enough = 1 + (verdict.result is not Behaviour.REFUSED and (often_used or verdict.failed))
             if len(results) >= (enough if len(set(results)) == 1 else 6):
                 break
         self._explain()
@@ -202,7 +204,7 @@ class Study:
         best = min(options, key=lambda p: ((self.masks[p] & rivals).bit_count(), _oddness(p)), default=None)
         return best if best and (rivals & ~self.masks[best] & self.telling or len(behind) < 2) else None
 
-    def _most_hopeful(self) -> Probe | None:
+    def _best_retry(self) -> Probe | None:
         """While most instances are denied: the one with the fewest clauses that only failures have had."""
         denied = [probe for probe in self._untried() if self._is_denied(probe)]
         if 3 * len(denied) < 2 * len(self.pool) or not denied:
@@ -210,11 +212,11 @@ class Study:
         cleared = reduce(or_, (self.masks[probe] for probe in self.successes))
         failures = (self.masks[probe] for probe, verdict in self._relevant().items() if verdict.failed)
         blame = Counter(each for mask in failures for each in bits(mask & ~cleared))
-        hopes = {
+        failures_near = {
             p: sum((blame[each] / self.prices[each]) ** 2 for each in bits(self.masks[p] & ~cleared))
             for p in denied
         }
-        return min(denied, key=lambda probe: (hopes[probe], _oddness(probe)))
+        return min(denied, key=lambda probe: (failures_near[probe], _oddness(probe)))
 
     def _nearest(self, failure: Probe) -> Probe | None:
         options = [probe for probe in self._untried() if not self._is_denied(probe)]
@@ -239,9 +241,9 @@ class Study:
             return sum((mask & ~partners[each]).bit_count() for each in bits(mask))
 
         faults = self.faults()
-        patience = 2 + self.common.bit_count() // (4 if faults else 8) + 12 * bool(faults[Result.WRONG])
+        patience = 2 + self.common.bit_count() // (4 if faults else 8) + 12 * bool(faults[Behaviour.WRONG])
         best = max(options, key=lambda p: (new_pairs(p), _elements(p)))
-        return best if calm < patience and (new_pairs(best) or faults[Result.WRONG] or calm < 3) else None
+        return best if calm < patience and (new_pairs(best) or faults[Behaviour.WRONG] or calm < 3) else None
 
     def _untried(self) -> list[Probe]:
         return [probe for probe in self.pool if probe not in self.verdicts]
@@ -298,7 +300,7 @@ class Study:
 
     def _blindness(self, probe: Probe) -> int:
         """The clauses about attributes without which the result would be the same."""
-        if (key := Subject("", "blind")) not in probe.measured:
+        if (key := Measure("", "blind")) not in probe.measured:
             module, feed = probe.case.module, probe.case.feeds[0]
             twins = {
                 n: probe.rebuilt(without=n)
@@ -314,7 +316,7 @@ class Study:
             probe.measured[key] = tuple(
                 n
                 for n, got in results.items()
-                if want and got and not self.bench.difference(module, want, got)
+                if want and got and not self.prober.difference(module, want, got)
             )
         return sum(
             1 << n
@@ -323,7 +325,7 @@ class Study:
         )
 
     def _try(self, probe: Probe, explained: bool = True) -> Verdict:
-        self._record(probe, verdict := self.bench(probe.case), explained)
+        self._record(probe, verdict := self.prober(probe.case), explained)
         return verdict
 
     def _record(self, probe: Probe, verdict: Verdict, explained: bool = True) -> None:
@@ -343,10 +345,10 @@ class Study:
     def _explain(self, also: Probe | None = None) -> None:
         evidence = [
             Evidence(
-                self.masks[probe], verdict.failed, verdict.result is Result.WRONG, self.blind.get(probe, 0)
+                self.masks[probe], verdict.failed, verdict.result is Behaviour.WRONG, self.blind.get(probe, 0)
             )
             for probe, verdict in self._relevant(also).items()
-            if verdict.result is not Result.UNKNOWN
+            if verdict.result is not Behaviour.UNKNOWN
         ]
         self.found = explain(evidence, self.prices, self.breadth)
 

@@ -16,18 +16,18 @@ from ..backend import (
     Died,
     ExecutionError,
     Executor,
+    External,
     Feed,
-    Outside,
     execute,
+    external_executor,
     get_executor,
     isolated,
     misevaluated,
-    outside_executor,
     to_proto,
 )
 from ..ir import InputError, Module, Trait
 from ..testing.cases import Case
-from .journal import Journal
+from .journal import ProbeLog
 
 # Of a result's peak. Vendors' kernels approximate, while a dropped attribute moves a result by far more.
 TOLERANCE, HALF_TOLERANCE = 4e-4, 5e-3
@@ -35,7 +35,7 @@ _JITTER_MARGIN = 4
 _FAILURES_BETWEEN_CHECKS = 6
 
 
-class Result(StrEnum):
+class Behaviour(StrEnum):
     RIGHT = "right"
     REFUSED = "refused"
     WRONG = "wrong results"
@@ -45,22 +45,22 @@ class Result(StrEnum):
 
 
 class Verdict(NamedTuple):
-    result: Result
+    result: Behaviour
     message: str = ""
 
     @property
     def right(self) -> bool:
-        return self.result is Result.RIGHT
+        return self.result is Behaviour.RIGHT
 
     @property
     def failed(self) -> bool:
-        return self.result not in (Result.RIGHT, Result.UNKNOWN)
+        return self.result not in (Behaviour.RIGHT, Behaviour.UNKNOWN)
 
 
 def whole_model_executor(executor: str | Executor, seconds: float | None = None) -> Executor:
     """The executor in a form that refuses a model rather than share it with the CPU."""
-    found = (isinstance(executor, str) and outside_executor(executor)) or get_executor(executor)
-    return replace(found, seconds=seconds) if seconds and isinstance(found, Outside) else found
+    found = (isinstance(executor, str) and external_executor(executor)) or get_executor(executor)
+    return replace(found, seconds=seconds) if seconds and isinstance(found, External) else found
 
 
 def expected(module: Module, feed: Feed, second_opinion: bool = False) -> list[Any] | None:
@@ -73,9 +73,9 @@ def expected(module: Module, feed: Feed, second_opinion: bool = False) -> list[A
     return None
 
 
-class Bench:
+class Prober:
     def __init__(
-        self, executor: Executor, journal: Journal | None = None, seconds: float | None = None
+        self, executor: Executor, journal: ProbeLog | None = None, seconds: float | None = None
     ) -> None:
         self.executor, self.journal, self.seconds = executor, journal, seconds
         self.half = bool(getattr(executor, "half_precision", False))
@@ -90,7 +90,7 @@ class Bench:
         self.runs += 1
         key = self._key(case, exact) if self.journal else ""
         if self.journal and (known := self.journal.get(key)):
-            verdict = Verdict(Result(known[0]), known[1])
+            verdict = Verdict(Behaviour(known[0]), known[1])
         else:
             verdict = self._judged(case, exact)
             with self._lock:
@@ -133,25 +133,25 @@ class Bench:
         module, feed = case.module, case.feeds[0]
         want = expected(module, feed)
         if want is None or not all(isinstance(each, np.ndarray) and _tells(each) for each in want):
-            return Verdict(Result.UNKNOWN)
+            return Verdict(Behaviour.UNKNOWN)
         try:
-            if isinstance(self.executor, Outside):
+            if isinstance(self.executor, External):
                 got = execute(module, feed, self.executor)
             else:
                 got = isolated(execute, module, feed, self.executor, seconds=self.seconds)
         except (Crashed, Died) as death:
-            return Verdict(Result.HUNG if death.timed_out else Result.CRASHED, str(death))
+            return Verdict(Behaviour.HUNG if death.timed_out else Behaviour.CRASHED, str(death))
         except ExecutionError as error:
-            return Verdict(Result.REFUSED, str(error))
+            return Verdict(Behaviour.REFUSED, str(error))
         if not (fault := self.difference(module, want, got, exact)):
-            return Verdict(Result.RIGHT)
+            return Verdict(Behaviour.RIGHT)
         if not exact:
             other = expected(module, feed, second_opinion=True)
             if other is not None and not self.difference(module, other, got):
-                return Verdict(Result.RIGHT)
+                return Verdict(Behaviour.RIGHT)
             if not self.difference(module, want, got, jitter=self._jitter(case, want)):
-                return Verdict(Result.RIGHT)
-        return Verdict(Result.WRONG, fault)
+                return Verdict(Behaviour.RIGHT)
+        return Verdict(Behaviour.WRONG, fault)
 
     def difference(
         self,

@@ -21,7 +21,7 @@ _MAX_ELEMENTS, _MAX_STRETCHED = 20_000, 3_000_000
 
 
 @dataclass(frozen=True)
-class Bounds:
+class ProbeSpace:
     """What the backend takes of any op, so that no probe is spent on the rest."""
 
     opsets: tuple[int, int]
@@ -67,7 +67,7 @@ class Probe:
         """The operands and results that are not parameters."""
         return [value for role, value in roles(self.op) if not is_parameter(self.op, role)]
 
-    def fits(self, bounds: Bounds) -> bool:
+    def fits(self, bounds: ProbeSpace) -> bool:
         op, graph = self.op, self.case.module.graph
         values = [*op.operands, *op.results]
         if len(graph.ops) != 1 or not graph.inputs or not all(map(_is_static, values)):
@@ -130,7 +130,7 @@ def versions(code: str, span: tuple[int, int]) -> list[list[int]]:
     ]
 
 
-def drawn(code: str, bounds: Bounds, dtypes: Mapping[str, DType], seed: str = "") -> Iterator[Probe]:
+def drawn(code: str, bounds: ProbeSpace, dtypes: Mapping[str, DType], seed: str = "") -> Iterator[Probe]:
     """The same ones each time, so that a journal can answer for them."""
     domain, groups = code.rpartition(".")[0], versions(code, bounds.opsets)
     last = 0

@@ -13,10 +13,10 @@ from ..backend import BackendHandler, Denying, ExecutionError, Executor, Feed, T
 from ..ir import HALF, PLAIN, Module, giving_up
 from ..testing.cases import Case
 from ..validation import STYLES, Validation, conformed, draw_feeds, validate
-from .diagnosis import Finding, diagnose
-from .operator_search import Study
-from .prober import Bench, expected, whole_model_executor
-from .probes import Bounds, Probe
+from .diagnosis import Diagnosis, diagnose
+from .operator_search import OperatorSearch
+from .prober import Prober, expected, whole_model_executor
+from .probes import Probe, ProbeSpace
 from .writing import deny_lines
 
 MAX_ROUNDS, _SHRINKING_SECONDS = 40, 600
@@ -58,9 +58,9 @@ def repaired(
     folder: str | os.PathLike[str] | None,
     timeout: float | None = None,
 ) -> api.Result:
-    bench, findings = Bench(whole_model_executor(executor, timeout), seconds=timeout), list[Finding]()
-    bench.half |= target.half_precision
-    original = giving_up(module, [HALF] * bench.half)
+    prober, findings = Prober(whole_model_executor(executor, timeout), seconds=timeout), list[Diagnosis]()
+    prober.half |= target.half_precision
+    original = giving_up(module, [HALF] * prober.half)
     while True:
         handler = Denying(target, [(each.code, each.denial) for each in findings])
         result, validation = lower(handler), None
@@ -71,7 +71,7 @@ def repaired(
             result.module,
             inputs=inputs,
             seed=seed,
-            executor=bench.executor,
+            executor=prober.executor,
             timeout=timeout and 30 * timeout,
         )
         if (
@@ -82,16 +82,16 @@ def repaired(
             break
         found = diagnose(
             Case(result.module, (feed,)),
-            bench,
+            prober,
             handler,
-            _studies(bench, handler, result.module),
+            _searches(prober, handler, result.module),
             _SHRINKING_SECONDS,
         )
-        bench.confirm()
+        prober.confirm()
         if found is None or (found.code, found.denial) in handler.denied:
             break
         findings.append(found)
-    denied = [_record(each, number, folder, bench.executor.name) for number, each in enumerate(findings, 1)]
+    denied = [_record(each, number, folder, prober.executor.name) for number, each in enumerate(findings, 1)]
     report = replace(result.report, denied=denied)
     return result.with_report(report if validation is None else report.with_validation(validation))
 
@@ -110,18 +110,18 @@ def _telling_feed(
         return None
 
 
-def _studies(bench: Bench, handler: BackendHandler, module: Module) -> Callable[[str], Study]:
+def _searches(prober: Prober, handler: BackendHandler, module: Module) -> Callable[[str], OperatorSearch]:
     """Only forms that the target still allows are worth a probe."""
 
     def admits(probe: Probe) -> bool:
         return not any(handler.refusals(probe.op, probe))
 
-    bounds = Bounds((module.opset, module.opset), handler.layout, PLAIN)
-    return lambda code: Study(code, bench, bounds, admits)
+    bounds = ProbeSpace((module.opset, module.opset), handler.layout, PLAIN)
+    return lambda code: OperatorSearch(code, prober, bounds, admits)
 
 
 def _record(
-    finding: Finding, number: int, folder: str | os.PathLike[str] | None, executor: str
+    finding: Diagnosis, number: int, folder: str | os.PathLike[str] | None, executor: str
 ) -> dict[str, str]:
     place = None if folder is None else Path(folder, f"{number}-{finding.code}")
     if place:

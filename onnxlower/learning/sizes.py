@@ -7,11 +7,11 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from ..backend import Clause, Denial, Subject, roles
+from ..backend import Clause, Denial, Measure, roles
 from ..ir import FLOAT, INT32, INT64, Trait, static
 from ..testing.cases import Case
-from .prober import Bench, Result, Verdict
-from .probes import Bounds, Probe
+from .prober import Behaviour, Prober, Verdict
+from .probes import Probe, ProbeSpace
 
 # Limits are round numbers, or one below a power of two. Denying from the last of these that works is safe.
 _LADDER = (
@@ -50,23 +50,23 @@ def longest(works: Callable[[int], bool], good: int, bad: int) -> int:
     return rungs[bisect_left(rungs, True, 1, key=lambda size: not works(size)) - 1]
 
 
-def size_denials(successes: Sequence[Probe], bench: Bench, bounds: Bounds) -> Iterator[Denial]:
+def size_denials(successes: Sequence[Probe], prober: Prober, bounds: ProbeSpace) -> Iterator[Denial]:
     """Stretch each axis of the instance whose sizes are easiest to tell apart."""
     base = [each for each in successes if each.op.input.dtype is successes[0].op.input.dtype]
     probe = max(base, key=lambda each: (min(len(_sizes(each)), 3), -sum(_sizes(each))))
     long = min(LONG, bounds.layout.max_dim or LONG)
     for size in _sizes(probe)[-1:] if probe.op.has(Trait.ELEMENTWISE) else _sizes(probe)[-4:]:
-        if (verdict := _with_size(probe, size, long, bench)).failed:
-            yield _denial(probe, size, longest(_works(probe, size, bench), size, long), verdict)
+        if (verdict := _with_size(probe, size, long, prober)).failed:
+            yield _denial(probe, size, longest(_works(probe, size, prober), size, long), verdict)
 
 
-def shrunk(failure: Probe, verdict: Verdict, bench: Bench) -> Probe | Denial:
+def shrunk(failure: Probe, verdict: Verdict, prober: Prober) -> Probe | Denial:
     """The failure with small sizes, or else a denial of the size that causes it."""
     for size in sorted((each for each in _sizes(failure) if each > SMALL), reverse=True):
         short = next(each for each in (4, 6, 3, 5, 7, 9, 10, 11, 12) if each not in _sizes(failure))
         smaller = failure.rebuilt({size: short})
-        if smaller and (found := bench(smaller.case)).right:
-            return _denial(failure, size, longest(_works(failure, size, bench), short, size), verdict)
+        if smaller and (found := prober(smaller.case)).right:
+            return _denial(failure, size, longest(_works(failure, size, prober), short, size), verdict)
         if smaller and found.failed:
             failure = smaller
     return failure
@@ -80,23 +80,23 @@ def _sizes(probe: Probe) -> list[int]:
     )
 
 
-def _with_size(probe: Probe, old: int, new: int, bench: Bench) -> Verdict:
+def _with_size(probe: Probe, old: int, new: int, prober: Prober) -> Verdict:
     stretched = probe.rebuilt({old: new})
-    return bench(stretched.case) if stretched else Verdict(Result.UNKNOWN)
+    return prober(stretched.case) if stretched else Verdict(Behaviour.UNKNOWN)
 
 
-def _works(probe: Probe, size: int, bench: Bench) -> Callable[[int], bool]:
-    return lambda other: _with_size(probe, size, other, bench).right
+def _works(probe: Probe, size: int, prober: Prober) -> Callable[[int], bool]:
+    return lambda other: _with_size(probe, size, other, prober).right
 
 
 def _denial(probe: Probe, size: int, limit: int, verdict: Verdict) -> Denial:
     role, shape = next((role, v.shape) for role, v in roles(probe.op) if v in probe.data and size in v.shape)
     axis = len(shape) - 1 - shape[::-1].index(size)
-    subject = Subject(role, "shape", axis if axis < min(2, len(shape) - 1) else axis - len(shape))
-    return Denial((Clause(subject, ">", limit),), verdict.result * (verdict.result is not Result.REFUSED))
+    subject = Measure(role, "shape", axis if axis < min(2, len(shape) - 1) else axis - len(shape))
+    return Denial((Clause(subject, ">", limit),), verdict.result * (verdict.result is not Behaviour.REFUSED))
 
 
-def magnitude_denials(successes: Sequence[Probe], bench: Bench) -> Iterator[Denial]:
+def magnitude_denials(successes: Sequence[Probe], prober: Prober) -> Iterator[Denial]:
     """Some kernels take integers but compute in floats, and some overflow on the way to a modest result."""
     exact = int(FLOAT.exact_bounds[1])
     for dtype in (INT32, INT64, FLOAT):
@@ -105,14 +105,14 @@ def magnitude_denials(successes: Sequence[Probe], bench: Bench) -> Iterator[Deni
             continue
         probe = max(probes, key=lambda each: each.array(each.op.input).size)
         op, x = probe.op, probe.array(probe.op.input)
-        if dtype is not FLOAT and op.has(Trait.BROADCASTS) and not bench.half:
+        if dtype is not FLOAT and op.has(Trait.BROADCASTS) and not prober.half:
             limit, large = exact, x * 2 + (4 * exact + 1)
         elif dtype is FLOAT and (op.has(Trait.SOFTMAX) or "Log" in op.code or op.code in _SATURATING):
             limit, large = _MODEST, x * 40
         else:
             continue
         feed = {**probe.case.feeds[0], op.input.name: np.asarray(large, dtype.numpy)}
-        if bench(Case(probe.case.module, (feed,))).result is Result.WRONG:
+        if prober(Case(probe.case.module, (feed,))).result is Behaviour.WRONG:
             role = op.kind.operand(0).role
-            clauses = Clause(Subject(role, "dtype"), "==", dtype), Clause(Subject(role, "max"), ">", limit)
-            yield Denial(clauses[dtype is FLOAT :], Result.WRONG)
+            clauses = Clause(Measure(role, "dtype"), "==", dtype), Clause(Measure(role, "max"), ">", limit)
+            yield Denial(clauses[dtype is FLOAT :], Behaviour.WRONG)

@@ -13,7 +13,7 @@ import onnx
 
 from onnxlower.ir import static
 
-from ..backend import Clause, Denial, Layout, Subject
+from ..backend import Clause, Denial, Layout, Measure
 from ..ir import (
     BFLOAT16,
     BOOL,
@@ -32,8 +32,8 @@ from ..ir import (
 )
 from ..testing.cases import Case
 from ..testing.instances import CaseBuilder, Style, dialect_with
-from .prober import Bench, Result, Verdict
-from .probes import Bounds
+from .prober import Behaviour, Prober, Verdict
+from .probes import ProbeSpace
 from .sizes import longest
 
 Build = Callable[[CaseBuilder, Value], Value]
@@ -61,11 +61,11 @@ _MAX_RANK, _MAX_DIM = 7, 70_000
 
 @dataclass
 class Survey:
-    bench: Bench
+    prober: Prober
     opset: int = 0
     real: DType = FLOAT
     basics: list[Build] = field(default_factory=list)
-    bounds: Bounds = field(default_factory=lambda: Bounds((0, 0), Layout(), ()))
+    bounds: ProbeSpace = field(default_factory=lambda: ProbeSpace((0, 0), Layout(), ()))
     settings: dict[str, Any] = field(default_factory=dict)  # keys of the target file
     computed_as: dict[DType, DType] = field(default_factory=dict)
     casts: dict[tuple[DType, DType], Verdict] = field(default_factory=dict)
@@ -74,7 +74,7 @@ class Survey:
     def run(self) -> Survey:
         self._find_basics()
         opsets = self._opsets()
-        self.bounds = Bounds(opsets, self._layout(), self._dtypes())
+        self.bounds = ProbeSpace(opsets, self._layout(), self._dtypes())
         self._edges()
         self._arithmetic()
         for source, destination in product(self.bounds.dtypes, repeat=2):
@@ -88,9 +88,9 @@ class Survey:
 
     def _verdict(self, build: Build, array: Any, opset: int = 0, exact: bool = False) -> Verdict:
         try:
-            return self.bench(self._case(build, array, opset), exact)
+            return self.prober(self._case(build, array, opset), exact)
         except Declined:
-            return Verdict(Result.UNKNOWN)
+            return Verdict(Behaviour.UNKNOWN)
 
     def _sample(self, shape: Sequence[int] = _IMAGE, dtype: DType | None = None) -> Any:
         dtype = dtype or self.real
@@ -102,7 +102,7 @@ class Survey:
 
     def _find_basics(self) -> None:
         complaints = []
-        known_half, self.bench.half = self.bench.half, True
+        known_half, self.prober.half = self.prober.half, True
         opsets = dict.fromkeys(
             each
             for each in (13, 17, 11, 18, 21, 9, *range(OLDEST_REWRITTEN_OPSET, _NEWEST + 1))
@@ -113,8 +113,8 @@ class Survey:
             complaints += [each.message for each in verdicts.values() if each.failed]
             if basics := [build for build, each in verdicts.items() if each.right][:2]:
                 self.basics, fine = basics, self._sample() * (1 + 2.0**-13)
-                self.bench.half = known_half or (self.real is FLOAT and self._loses_digits(fine))
-                self.settings |= {"half_precision": True} if self.bench.half else {}
+                self.prober.half = known_half or (self.real is FLOAT and self._loses_digits(fine))
+                self.settings |= {"half_precision": True} if self.prober.half else {}
                 return
         raise InputError(
             f"the executor runs none of {', '.join(_BASICS)} in any opset: {next(iter(complaints), '')}"
@@ -133,7 +133,7 @@ class Survey:
         self.opset = low = max(low, min(_RICH_OPSET, high))
         case = self._case(self.basics[0], self._sample())
         for version in range(onnx.IR_VERSION, 3, -1):
-            verdict = self.bench(Case(replace(case.module, ir_version=version), case.feeds))
+            verdict = self.prober(Case(replace(case.module, ir_version=version), case.feeds))
             if verdict.right:
                 break
             self.settings |= {"max_ir_version": version - 1} if verdict.failed else {}
@@ -193,7 +193,7 @@ class Survey:
             }
             for (code, role), build in ways.items():
                 if self._verdict(build, self._sample()).failed:
-                    self.denials.append((code, Denial((Clause(Subject(role, "state"), "==", "constant"),))))
+                    self.denials.append((code, Denial((Clause(Measure(role, "state"), "==", "constant"),))))
 
     def _arithmetic(self) -> None:
         """Integers that are computed in a narrower type, or as floats."""
@@ -202,7 +202,7 @@ class Survey:
             if not self._verdict(_BASICS["Add"], small).right:
                 continue
             for bits, narrow in ((11, FLOAT16), (24, FLOAT), (31, INT32))[: 2 + (dtype is INT64)]:
-                if self._verdict(_BASICS["Add"], small + (1 << bits), exact=True).result is Result.WRONG:
+                if self._verdict(_BASICS["Add"], small + (1 << bits), exact=True).result is Behaviour.WRONG:
                     self.computed_as[dtype] = narrow
                     break
 

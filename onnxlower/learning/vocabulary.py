@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from ..backend import Clause, Subject, roles
+from ..backend import Clause, Measure, roles
 from ..ir import Declined, DType, Op, Trait, attribute_names
 from .probes import Probe
 
@@ -14,7 +14,7 @@ Priced = Iterator[tuple[Clause, float]]
 _MAX_CHOICES = 8
 
 
-def values(probe: Probe, subject: Subject) -> tuple[Any, ...]:
+def values(probe: Probe, subject: Measure) -> tuple[Any, ...]:
     if subject not in probe.measured:
         try:
             probe.measured[subject] = subject.of(probe.op, probe.scene)
@@ -30,12 +30,12 @@ def vocabulary(pool: Sequence[Probe]) -> dict[Clause, float]:
     return found
 
 
-def _seen(pool: Sequence[Probe], subject: Subject) -> list[Any]:
+def _seen(pool: Sequence[Probe], subject: Measure) -> list[Any]:
     items = {item for probe in pool for item in values(probe, subject) if isinstance(item, int | float | str)}
     return sorted(items, key=lambda item: (isinstance(item, str), item))
 
 
-def _thresholds(subject: Subject, seen: Sequence[Any], price: float) -> Priced:
+def _thresholds(subject: Measure, seen: Sequence[Any], price: float) -> Priced:
     for position, item in enumerate(seen[:_MAX_CHOICES]):
         if position:
             yield Clause(subject, "<", item), price + 0.1
@@ -48,32 +48,32 @@ def _of_roles(pool: Sequence[Probe]) -> Priced:
     data = dict.fromkeys(role for probe in pool for role, value in roles(probe.op) if value in probe.data)
     first = pool[0].op.kind.result(0).role
     for place, role in enumerate(data):
-        dtypes = _seen(pool, subject := Subject(role, "dtype"))
+        dtypes = _seen(pool, subject := Measure(role, "dtype"))
         yield from (
             (Clause(subject, "==", DType(each)), 1.0 + 0.01 * place) for each in dtypes if len(dtypes) > 1
         )
         if role not in operands and role != first:
             continue
         later = 0.02 * place + 0.3 * (role in operands and place > 1)
-        ranks = _seen(pool, subject := Subject(role, "rank"))
+        ranks = _seen(pool, subject := Measure(role, "rank"))
         yield from _thresholds(subject, ranks, 1.1 + later)
         for rank in ranks[1:-1]:
             yield Clause(subject, "!=", rank), 1.25 + later
             yield Clause(subject, "==", rank), 1.5 + later
         if role in operands:
             yield from (
-                (Clause(Subject(role, "state"), "==", word), 1.0)
+                (Clause(Measure(role, "state"), "==", word), 1.0)
                 for word in ("constant", "variable", "absent", "given")
             )
         if role == "indices":
-            yield Clause(Subject(role, "min"), "<", 0), 1.2
+            yield Clause(Measure(role, "min"), "<", 0), 1.2
         if place < 2 and role in operands:
-            yield Clause(Subject(role, "shape", 0), ">", 1), 1.5 + later
+            yield Clause(Measure(role, "shape", 0), ">", 1), 1.5 + later
             for axis in (0, 1, -1):
-                yield Clause(Subject(role, "shape", axis), "==", 1), 2.1 + later
-                yield Clause(Subject(role, "shape", axis), ">", 1), 2.1 + later
-            yield Clause(Subject(role, "size"), "==", 1), 1.8 + later
-            yield Clause(Subject(role, "size"), ">", 1), 1.6 + later
+                yield Clause(Measure(role, "shape", axis), "==", 1), 2.1 + later
+                yield Clause(Measure(role, "shape", axis), ">", 1), 2.1 + later
+            yield Clause(Measure(role, "size"), "==", 1), 1.8 + later
+            yield Clause(Measure(role, "size"), ">", 1), 1.6 + later
 
 
 def _of_settings(pool: Sequence[Probe]) -> Priced:
@@ -83,11 +83,11 @@ def _of_settings(pool: Sequence[Probe]) -> Priced:
     )
     computed_with = {each.name for each in definition.parameters if each.is_data}
     for name in sorted(attribute_names(kind.code) - computed_with):
-        subject = Subject(name)
-        seen, lengths = _seen(pool, subject), _seen(pool, Subject(name, "length"))
-        yield Clause(Subject(name, "spelling"), "==", "omitted"), 1.35
+        subject = Measure(name)
+        seen, lengths = _seen(pool, subject), _seen(pool, Measure(name, "length"))
+        yield Clause(Measure(name, "spelling"), "==", "omitted"), 1.35
         if name in ("axis", "axes"):
-            yield Clause(Subject(name, "spelling"), "==", "negative"), 1.4
+            yield Clause(Measure(name, "spelling"), "==", "negative"), 1.4
             yield from ((Clause(subject, test, axis), 1.2) for axis in (-1, 0, 1) for test in ("!=", "=="))
             yield from ((Clause(subject, test, axis), 1.7) for axis in (2, -2) for test in ("==", "<"))
         elif any(isinstance(item, str) for item in seen):
@@ -109,31 +109,31 @@ def _of_settings(pool: Sequence[Probe]) -> Priced:
                 ]
                 yield from _thresholds(subject, [item for item in seen if item >= 0], 1.3)
         if name == "perm":
-            yield from ((Clause(Subject(name, "entry", n), "!=", n), 1.3) for n in (0, 1))
+            yield from ((Clause(Measure(name, "entry", n), "!=", n), 1.3) for n in (0, 1))
             yield from (
-                (Clause(Subject(name, "entry", n), "==", m), 1.7) for n in (1, 2, 3) for m in (1, 2, 3)
+                (Clause(Measure(name, "entry", n), "==", m), 1.7) for n in (1, 2, 3) for m in (1, 2, 3)
             )
         if lengths and lengths[-1] > 1:
-            yield from _thresholds(Subject(name, "length"), lengths, 1.4)
-            yield Clause(Subject(name, "length"), "==", 1), 1.4
+            yield from _thresholds(Measure(name, "length"), lengths, 1.4)
+            yield Clause(Measure(name, "length"), "==", 1), 1.4
 
 
 def _of_the_op(pool: Sequence[Probe]) -> Priced:
     op, names = pool[0].op, attribute_names(pool[0].op.code)
     variadic = op.kind.standard and op.kind.operand_counts[-1] > len(op.kind.operands)
     for name in ("operands", "results")[not variadic :]:
-        yield from _thresholds(Subject(name), _seen(pool, Subject(name)), 1.05)
+        yield from _thresholds(Measure(name), _seen(pool, Measure(name)), 1.05)
     for version in sorted({probe.op.kind.version for probe in pool})[1:] * ("." not in op.code):
-        yield Clause(Subject("opset"), ">", version - 1), 1.3
-        yield Clause(Subject("opset"), "<", version), 1.45
+        yield Clause(Measure("opset"), ">", version - 1), 1.3
+        yield Clause(Measure("opset"), "<", version), 1.45
     if (
         op.definition.coupled_axes
         and not op.has(Trait.ELEMENTWISE)
         and "axis" not in names
         and not op.has(Trait.REDUCES)
     ):
-        yield from ((Clause(Subject("works_on"), "==", axis), 1.4) for axis in (0, 1, -1))
-    yield from ((Clause(Subject(name, "condition"), "==", False), 1.3) for name in _conditions(op, names))
+        yield from ((Clause(Measure("works_on"), "==", axis), 1.4) for axis in (0, 1, -1))
+    yield from ((Clause(Measure(name, "condition"), "==", False), 1.3) for name in _conditions(op, names))
 
 
 def _conditions(op: Op, names: set[str]) -> Iterator[str]:

@@ -8,10 +8,10 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import fields, replace
 from typing import Any, NamedTuple
 
-from ..backend import Clause, Denial, Layout, Subject, formals_by_role, is_parameter, roles
+from ..backend import Clause, Denial, Layout, Measure, formals_by_role, is_parameter, roles
 from ..ir import DType, type_string
-from .operator_search import Study
-from .prober import Result
+from .operator_search import OperatorSearch
+from .prober import Behaviour
 from .survey import Survey
 
 _WIDTH = 108
@@ -36,15 +36,15 @@ def deny_lines(code: str, denial: Denial) -> str:
 
 def target_text(
     survey: Survey,
-    studies: Mapping[str, Study],
+    searches: Mapping[str, OperatorSearch],
     distrusted: Collection[str],
     patterns: Iterable[tuple[str, Denial]],
     header: Mapping[str, Any],
 ) -> str:
-    span = _opsets(survey.bounds.opsets, studies.values())
+    span = _opsets(survey.bounds.opsets, searches.values())
     rows: dict[Row, list[str]] = {}
-    for code, study in sorted(studies.items()):
-        if code not in distrusted and (row := _row(study, span)):
+    for code, search in sorted(searches.items()):
+        if code not in distrusted and (row := _row(search, span)):
             rows.setdefault(row, []).append(code)
     listed = {code for codes in rows.values() for code in codes}
     casts = {pair for pair, verdict in survey.casts.items() if verdict.right}
@@ -66,16 +66,16 @@ def target_text(
             for row, codes in sorted(rows.items(), key=lambda pair: (len(pair[0].unless) > 0, pair[1]))
         ),
         *(deny_lines(code, denial) for code, denial in patterns if code in listed),
-        "".join(_left_out({code: study for code, study in studies.items() if code not in listed})),
+        "".join(_left_out({code: search for code, search in searches.items() if code not in listed})),
     ]
     return "\n".join(filter(None, parts))
 
 
-def _opsets(span: tuple[int, int], studies: Collection[Study]) -> tuple[int, int]:
+def _opsets(span: tuple[int, int], searches: Collection[OperatorSearch]) -> tuple[int, int]:
     lasts = sorted(
         each.clauses[0].item
-        for study in studies
-        for each in study.denials()
+        for search in searches
+        for each in search.denials()
         if [(str(clause.subject), clause.test) for clause in each.clauses] == [("opset", ">")]
     )
     return span[0], next((each for each in lasts if lasts.count(each) >= _LAGGING_OPS), span[1])
@@ -99,10 +99,10 @@ def _within(denial: Denial, span: tuple[int, int]) -> Denial | None:
     return replace(denial, clauses=tuple(kept))
 
 
-def _row(study: Study, span: tuple[int, int]) -> Row | None:
-    probes = [each for each in study.successes if "." in study.code or each.op.kind.version <= span[1]]
-    denials = [found for each in study.denials() if (found := _within(each, span))]
-    formals = formals_by_role(study.code)
+def _row(search: OperatorSearch, span: tuple[int, int]) -> Row | None:
+    probes = [each for each in search.successes if "." in search.code or each.op.kind.version <= span[1]]
+    denials = [found for each in search.denials() if (found := _within(each, span))]
+    formals = formals_by_role(search.code)
     seen: dict[str, set[DType]] = {}
     for probe in probes:
         by_role = {each.role: each.variable for each in (*probe.op.kind.operands, *probe.op.kind.results)}
@@ -120,7 +120,7 @@ def _row(study: Study, span: tuple[int, int]) -> Row | None:
             denials.remove(denial)
     if not seen or not all(each.clauses for each in denials) or not all(seen.values()):
         return None
-    dtypes = frozenset(seen.get(study.main.role) or next(iter(seen.values())))
+    dtypes = frozenset(seen.get(search.main.role) or next(iter(seen.values())))
 
     def implied(role: str) -> set[DType]:
         only = formals[role].only_dtype
@@ -128,18 +128,18 @@ def _row(study: Study, span: tuple[int, int]) -> Row | None:
 
     special = tuple((role, frozenset(found)) for role, found in seen.items() if found != implied(role))
     wrong = {
-        study.dtype_of(probe): v.result
-        for probe, v in study.verdicts.items()
-        if v.failed and v.result is not Result.REFUSED
+        search.dtype_of(probe): v.result
+        for probe, v in search.verdicts.items()
+        if v.failed and v.result is not Behaviour.REFUSED
     }
     remarks = (
-        dtype_denial(study.main.role, dtype, why) for dtype, why in wrong.items() if dtype not in dtypes
+        dtype_denial(search.main.role, dtype, why) for dtype, why in wrong.items() if dtype not in dtypes
     )
     return Row(dtypes, special, tuple(sorted({*denials, *remarks}, key=str)))
 
 
 def dtype_denial(role: str, dtype: DType, why: str) -> Denial:
-    return Denial((Clause(Subject(role, "dtype"), "==", dtype),), str(why))
+    return Denial((Clause(Measure(role, "dtype"), "==", dtype),), str(why))
 
 
 def _named_sets(dtypes: Collection[DType]) -> dict[str, frozenset[DType]]:
@@ -179,7 +179,7 @@ def _cast_table(
         wrong = [
             b
             for (a, b), v in survey.casts.items()
-            if a is source and v.failed and v.result is not Result.REFUSED
+            if a is source and v.failed and v.result is not Behaviour.REFUSED
         ]
         remark = f"  # wrong results or a crash for {_listed(wrong, {})}" * bool(wrong)
         lines.append(
@@ -210,9 +210,9 @@ def _entry(codes: list[str], row: Row, sets: Mapping[str, frozenset[DType]]) -> 
     return "\n".join(lines) + "\n"
 
 
-def _left_out(studies: Mapping[str, Study]) -> Iterator[str]:
-    for result in (Result.WRONG, Result.CRASHED, Result.HUNG):
-        if codes := [code for code, study in sorted(studies.items()) if study.faults()[result]]:
+def _left_out(searches: Mapping[str, OperatorSearch]) -> Iterator[str]:
+    for result in (Behaviour.WRONG, Behaviour.CRASHED, Behaviour.HUNG):
+        if codes := [code for code, search in sorted(searches.items()) if search.faults()[result]]:
             yield (
                 textwrap.fill(
                     f"Left out ({result}): {' '.join(codes)}",

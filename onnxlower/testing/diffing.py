@@ -16,10 +16,10 @@ from ..backend import ExecutionError, Executor, Feed, adapt, exported_names, get
 from ..ir import HALF, Module, Op, Value, giving_up
 from ..validation import (
     Difference,
+    ErrorBound,
     Outcome,
     Tolerance,
     Validation,
-    Yardstick,
     as_granted,
     inner_values,
     validate,
@@ -148,10 +148,10 @@ def _verdicts(
     if rows:
         values, names = [value for value, _, _ in rows], exported_names(first.graph)
         with ExitStack() as stack:
-            yardstick = Yardstick(
+            bound = ErrorBound(
                 with_outputs(first, values), baseline, stack, tolerance, slack=slack_of(executors[1])
             )
-            found = yardstick.differences(
+            found = bound.differences(
                 feed, [names[v] for v in values], [mine[v] for v in values], [row[2] for row in rows]
             )
         for difference, (value, partner, _) in zip(found, rows, strict=True):

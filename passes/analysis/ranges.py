@@ -60,7 +60,7 @@ class Ranges:
         if bounds is not None:
             found = self._computed(Range(*bounds, may_be_nan=False), dtype) if dtype in PLAIN else found
             found = found._replace(
-                grounds=frozenset({flag("--range", f"{value.name}={bounds[0]}:{bounds[1]}")})
+                assumptions_used=frozenset({flag("--range", f"{value.name}={bounds[0]}:{bounds[1]}")})
             )
         return self._assumed(value, found, infinite)
 
@@ -110,11 +110,11 @@ class Ranges:
 
     def ideal(self, op: Op, slot: int = 0) -> Range:
         """The range of a result in exact arithmetic, before it wraps or rounds."""
-        grounds: set[str] = set()
+        assumptions_used: set[str] = set()
 
         def of(value: Value) -> Range:
             found = self[value]
-            grounds.update(found.grounds)
+            assumptions_used.update(found.assumptions_used)
             return found
 
         try:
@@ -123,7 +123,9 @@ class Ranges:
             given = []
         each_result = given if isinstance(given, list) else [given]
         known = slot < len(each_result) and each_result[slot].low <= each_result[slot].high
-        return (each_result[slot] if known else intervals.ANYTHING)._replace(grounds=frozenset(grounds))
+        return (each_result[slot] if known else intervals.ANYTHING)._replace(
+            assumptions_used=frozenset(assumptions_used)
+        )
 
     def _of_result(self, op: Op, value: Value) -> Range:
         dtype = element_dtype(value.type)
@@ -132,7 +134,7 @@ class Ranges:
         if dtype in self._precision.halved and found.may_be_infinite and not self._grows(op, ideal):
             found = intervals.in_dtype(ideal, dtype)
         if found != intervals.of_dtype(dtype):
-            found = found._replace(grounds=ideal.grounds)
+            found = found._replace(assumptions_used=ideal.assumptions_used)
         if not self._finite or found.finite:
             return found
         holds_constants = op.kind.function is not None or any(
@@ -157,7 +159,10 @@ class Ranges:
             least, most = -_INF, _INF
         low, high = (min(max(end, least), most) for end in (found.low, found.high))
         return found._replace(
-            low=low, high=high, may_be_nan=False, grounds=found.grounds | {f"--assume {FINITE}"}
+            low=low,
+            high=high,
+            may_be_nan=False,
+            assumptions_used=found.assumptions_used | {f"--assume {FINITE}"},
         )
 
     def remember(self, op: Op) -> None:
@@ -184,7 +189,7 @@ class Ranges:
                 integral, nan = own.integral or other.integral, own.may_be_nan and other.may_be_nan
                 negative_zero = own.may_be_negative_zero and low <= 0 <= high
                 self._known[carrier] = self._equated[carrier] = Range(
-                    low, high, integral, nan, negative_zero, own.grounds | other.grounds
+                    low, high, integral, nan, negative_zero, own.assumptions_used | other.assumptions_used
                 )
 
     def layer(self) -> Ranges:

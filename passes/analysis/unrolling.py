@@ -6,12 +6,12 @@ from collections.abc import Callable
 
 from onnxlower.ir import Graph, Op, Trait, Value
 
-Bounds = Callable[[Value], tuple[float, float]]
+BoundsOf = Callable[[Value], tuple[float, float]]
 MAX_ITERATIONS, MAX_STEPS = 1024, 4096
 _OPS_PER_CELL = 12
 
 
-def unrolled_size(op: Op, bounds: Bounds) -> int:
+def unrolled_size(op: Op, bounds: BoundsOf) -> int:
     """What is never unrolled counts once."""
     inner = sum(unrolled_size(each, bounds) for graph in op.attrs.graphs for each in graph.ops)
     if op.has(Trait.RECURRENT):
@@ -35,5 +35,5 @@ def _size(value: Value, axis: int, limit: int) -> int:
     return size if isinstance(size, int) and size <= limit else 1
 
 
-def unrolled_sizes(graph: Graph, bounds: Bounds) -> list[int]:
+def unrolled_sizes(graph: Graph, bounds: BoundsOf) -> list[int]:
     return [unrolled_size(op, bounds) for op in graph.ops if op.attrs.graphs or op.has(Trait.RECURRENT)]

@@ -17,13 +17,13 @@ TRIPPED = "tripped"
 
 @dataclass(slots=True)
 class Rewrite:
-    """A replacement that is still in scratch space, with all that it relied on."""
+    """A replacement that is still in a transaction, with all that it relied on."""
 
     rule: str
     ops: list[Op]
     results: list[Value | None]
     history: list[Op]  # every op on the way here, first versions first: ranges are judged by those
-    grounds: dict[str, set[str]]  # by rule
+    assumptions_used: dict[str, set[str]]  # by rule
     rounded: set[str]
     notes: list[Note]
     growth: int  # in bytes of folded constants
@@ -32,8 +32,8 @@ class Rewrite:
 
     def absorb(self, inner: Rewrite) -> None:
         """Take on what a rewrite of one of this one's ops relied on."""
-        for name, grounds in inner.grounds.items():
-            self.grounds.setdefault(name, set()).update(grounds)
+        for name, assumptions_used in inner.assumptions_used.items():
+            self.assumptions_used.setdefault(name, set()).update(assumptions_used)
         self.history += inner.history
         self.rounded |= inner.rounded
         self.notes += inner.notes
@@ -65,17 +65,25 @@ def attempt(each: Rule, op: Op, b: Builder, lowering: bool) -> Rewrite | None:
     results += [None] * (len(op.outputs) - len(results))
     pairs = [(old, new) for old, new in zip(op.outputs, results, strict=False) if old is not None]
     for old, new in pairs:
-        if new is old or (new is None and b.space.is_read(old)):
+        if new is old or (new is None and b.transaction.is_read(old)):
             return None
         if new is not None and contradict(old.type, new.type):
             raise InputError(
                 f"rule {each.name} turned {op.code} {op.label!r} from {old.type} into {new.type}"
             )
     ops = live(b.ops, [new for _, new in pairs if new])
-    grounds = {each.name: set(b.grounds)} if b.grounds else {}
+    assumptions_used = {each.name: set(b.assumptions_used)} if b.assumptions_used else {}
     rounded = {each.name} if b.rounded else set()
     return Rewrite(
-        each.name, ops, results, list(b.ops), grounds, rounded, list(b.notes), b.growth, list(b.functions)
+        each.name,
+        ops,
+        results,
+        list(b.ops),
+        assumptions_used,
+        rounded,
+        list(b.notes),
+        b.growth,
+        list(b.functions),
     )
 
 

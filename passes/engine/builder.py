@@ -26,17 +26,17 @@ from onnxlower.ir import (
     type_string,
 )
 
-from .rewriter import Scratch
+from .rewriter import Rewriter
 
 
-class Builder(Scratch):
+class Builder(Rewriter):
     """Makes typed ops, for a rule or for a new model, and folds those that read only constants."""
 
     def carries(self, carrier: Value, original: Value) -> Value:
         """Cast `carrier`, which holds the numbers of `original`, back, such that readers see through it."""
-        if carrier in self.space.made:
-            self.space.facts_asked += 1
-            self.space.ranges.narrow(carrier, self.space.ranges[original])
+        if carrier in self.transaction.made:
+            self.transaction.facts_asked += 1
+            self.transaction.ranges.narrow(carrier, self.transaction.ranges[original])
         if carrier.dtype in self.run.precision.halved and not original.dtype.is_float:
             self.require_fit(carrier.dtype, original)
         return self.cast(carrier, original.dtype)
@@ -64,7 +64,7 @@ class Builder(Scratch):
         return self.cast(source, dtype)
 
     def without_negative_zero(self, value: Value) -> Value:
-        if not self.space.range(value).may_be_negative_zero or self.assumes(NO_SIGNED_ZEROS):
+        if not self.transaction.range(value).may_be_negative_zero or self.assumes(NO_SIGNED_ZEROS):
             return value
         return self.add(value, 0)
 
@@ -79,7 +79,7 @@ class Builder(Scratch):
         if (
             is_static(shape) and 0 not in shape
         ):  # the commonest op of all, so it skips the parsing of parameters
-            operands = (source, self.space.constants.vector(static(shape)))
+            operands = (source, self.transaction.constants.vector(static(shape)))
             return self._known_to_have(self.emit(self._kind("Reshape"), operands, NO_ATTRIBUTES)[0], shape)
         for each in (source, value):
             if (entries := self.reshape_entries(each, shape)) is not None:
@@ -110,8 +110,8 @@ class Builder(Scratch):
         """Even a named size may be 0, as that of an empty cache is, unless the user grants otherwise."""
         if isinstance(dim, int):
             return dim > 0
-        sources = [self.space.size_source(Symbolic(1, (symbol,))) for symbol in dim.symbols]
-        inputs = self.run.workspace.inputs
+        sources = [self.transaction.size_source(Symbolic(1, (symbol,))) for symbol in dim.symbols]
+        inputs = self.run.editor.inputs
         return all(each is not None and each[0] in inputs for each in sources) and self.assumes(NONEMPTY)
 
     def _reshape_at_run_time(self, value: Value, shape: tuple[Dim, ...]) -> Value:
@@ -154,8 +154,8 @@ class Builder(Scratch):
 
     def _size_of(self, dim: Symbolic) -> Value:
         """The product of sizes that tensors have, as a vector of one element."""
-        workspace, unit = self.run.workspace, Symbolic(1, dim.symbols)
-        related = dict.fromkeys(each for symbol in dim.symbols for each in workspace.sizes_with(symbol))
+        editor, unit = self.run.editor, Symbolic(1, dim.symbols)
+        related = dict.fromkeys(each for symbol in dim.symbols for each in editor.sizes_with(symbol))
         parts: list[Value] = []
         left: Dim = dim
         for known in sorted(related, key=lambda each: (each != dim, each != unit, each.coefficient)):
@@ -163,7 +163,7 @@ class Builder(Scratch):
                 isinstance(left, Symbolic)
                 and (rest := quotient(left, Symbolic(1, known.symbols))) is not None
             ):
-                if (source := self.space.size_source(known)) is None:
+                if (source := self.transaction.size_source(known)) is None:
                     break
                 size = self.op("Gather", self.op("Shape", source[0]), self.constant([source[1]], INT64))
                 exact = quotient(rest, known.coefficient)

@@ -10,7 +10,7 @@ from typing import Any
 from onnxlower.backend import Cause, Refusal, form_of
 from onnxlower.ir import Op, Trait, Value, element_dtype
 
-from .transaction import Space
+from .transaction import Transaction
 
 # Rules care about a bound only by which of the types can hold it.
 _TELLING_BOUNDS = (0, 1, 2**7, 2**8, 2**11, 2**15, 2**16, 2**23, 2**24, 2**31, 2**53, 2**63, 1e38)
@@ -25,8 +25,8 @@ def rough_form(op: Op, refusals: list[Refusal], is_constant: Callable[[Value], b
     return op.kind, op.attrs.key, *operands, *ranks
 
 
-def rough_ranges(op: Op, space: Space) -> Hashable:
-    ranges = [space.range(value) for value in op.operands if value.tensor is None]
+def rough_ranges(op: Op, transaction: Transaction) -> Hashable:
+    ranges = [transaction.range(value) for value in op.operands if value.tensor is None]
     return tuple(
         (
             bisect(_TELLING_BOUNDS, -each.low),
@@ -38,10 +38,12 @@ def rough_ranges(op: Op, space: Space) -> Hashable:
     )
 
 
-def surroundings(op: Op, space: Space) -> Hashable:
+def surroundings(op: Op, transaction: Transaction) -> Hashable:
     """All that a rule is likely to ask of the operands."""
     variables = [value for value in op.operands if value.tensor is None]
-    return tuple((space.range(v)[:5], getattr(space.producer(v), "code", None)) for v in variables)
+    return tuple(
+        (transaction.range(v)[:5], getattr(transaction.producer(v), "code", None)) for v in variables
+    )
 
 
 def _telling(number: Any) -> Hashable:

@@ -29,9 +29,9 @@ class Constants:
             fingerprint = (
                 (constant.type, constant.content) if constant.content else constant.tensor.fingerprint()
             )
-            found = outer._twin(constant, fingerprint)
+            found = outer._equal(constant, fingerprint)
             if found is None and outer is not self:
-                found = self._twin(constant, fingerprint)
+                found = self._equal(constant, fingerprint)
             if found is None:
                 found = constant
                 self._alike.setdefault(fingerprint, []).append(constant)
@@ -53,7 +53,7 @@ class Constants:
             return alike[0]
         return self.with_content(Value("const", TensorType(INT64, (len(items),)), None, items))
 
-    def _twin(self, constant: Value, fingerprint: Hashable) -> Value | None:
+    def _equal(self, constant: Value, fingerprint: Hashable) -> Value | None:
         for other in self._alike.get(fingerprint, ())[:_MAX_COMPARED]:
             if constant.content or (
                 other.tensor and constant.tensor and other.tensor.same_bits(constant.tensor)

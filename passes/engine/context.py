@@ -13,7 +13,7 @@ from ..analysis.decisions import decisive_values
 from ..analysis.precision import Precision
 from ..analysis.ranges import Ranges
 from .constants import Constants
-from .graph_editor import Workspace
+from .graph_editor import GraphEditor
 from .journal import Application, Journal, Note
 
 if TYPE_CHECKING:
@@ -60,8 +60,8 @@ class Run(Remembering):
         self.constants = Constants()
         self.ranges = Ranges(module, precision=self.precision)
         self._decisive: set[Value] | None = None
-        self.workspace = Workspace(module.graph)
-        self._conditions: Hashable = None  # under which the workspace's ops were judged
+        self.editor = GraphEditor(module.graph)
+        self._conditions: Hashable = None  # under which the editor's ops were judged
 
     def compute_in(self, precision: Precision, module: Module) -> None:
         """What was proved for another precision no longer holds."""
@@ -79,25 +79,25 @@ class Run(Remembering):
     def focus(self, module: Module) -> None:
         """Go on with a module that was made from this run's values, but perhaps not by the driver."""
         self._decisive = None
-        if module.graph is not self.workspace.main.graph:
-            self.workspace = Workspace(module.graph)
+        if module.graph is not self.editor.main.graph:
+            self.editor = GraphEditor(module.graph)
             for op in module.graph.walk():
                 self.ranges.remember(op)
         # A rule that failed may succeed for another target, in another opset, or once it is enabled.
         if (conditions := (id(self.handler), self.dialect.opset, self.disabled)) != self._conditions:
             self._conditions = conditions
-            for node in self.workspace.nodes():
-                node.settled, node.refusals = (), None
+            for node in self.editor.nodes():
+                node.tried, node.refusals = (), None
 
     def producer(self, value: Value) -> Op | None:
-        node = self.workspace.definers.get(value)
+        node = self.editor.definers.get(value)
         return node.op if node else None
 
     @property
     def decisive(self) -> set[Value]:
         """The values that no rewrite may round otherwise. A replacement keeps an op's results, so this lasts a pass."""
         if self._decisive is None:
-            ops = [node.op for node in self.workspace.nodes()]
+            ops = [node.op for node in self.editor.nodes()]
             self._decisive = decisive_values(ops, lambda value: self.ranges[value].integral)
         return self._decisive
 

@@ -23,10 +23,10 @@ from onnxlower.ir import (
 from .attempts import Rewrite, attempt, splice
 from .builder import Builder
 from .context import Run
-from .graph_editor import Node
+from .graph_editor import Site
 from .journal import Decline
 from .rules import Rule, RuleSet
-from .transaction import Space
+from .transaction import Transaction
 
 # How often what one op became may be rewritten again. It stops rules that undo each other.
 MAX_GENERATIONS = 64
@@ -35,12 +35,12 @@ MAX_REWRITES_PER_OP = 2_000_000
 # What the driver does by itself. These can be disabled like rules.
 MERGE, FOLD = BUILT_IN_STEPS = "common_subexpression", "fold_constants"
 
-Guard = Callable[[Op, list[Op], Space], bool]
+Guard = Callable[[Op, list[Op], Transaction], bool]
 OnDecline = Callable[[str, Op, Declined], None]
 
 
 class Fallback(Protocol):
-    def takes_up(self, node: Node) -> bool: ...
+    def takes_up(self, node: Site) -> bool: ...
 
     def mend(self, op: Op, b: Builder) -> Rewrite | None: ...
 
@@ -50,7 +50,7 @@ def rewrite(
     run: Run,
     rules: RuleSet,
     *,
-    tidy: bool = True,
+    fold_and_cse: bool = True,
     lowering: bool = False,
     guard: Guard | None = None,
     fallback: Fallback | None = None,
@@ -59,16 +59,16 @@ def rewrite(
 ) -> Module:
     """Apply rules, earliest op first, until none fires.
 
-    `tidy` also folds constants and merges equal ops and constants. `guard` can veto the ops that a rule
+    `fold_and_cse` also folds constants and merges equal ops and constants. `guard` can veto the ops that a rule
     wants to put in an op's place, and `fallback` gets the ops that no rule took. With `once`, what a rule
     has made is left alone.
     """
     if module.opset < OLDEST_REWRITTEN_OPSET and "" in module.dialect.opsets:
-        rules, tidy, fallback = RuleSet(), False, None
+        rules, fold_and_cse, fallback = RuleSet(), False, None
     run.focus(module)
     generations = 1 if once else MAX_GENERATIONS
-    _Driver(run, rules, tidy, lowering, guard, fallback, on_decline, generations).work()
-    module = module.with_graph(run.workspace.frozen(run.workspace.main))
+    _Driver(run, rules, fold_and_cse, lowering, guard, fallback, on_decline, generations).work()
+    module = module.with_graph(run.editor.frozen(run.editor.main))
     return module if run.dialect is module.dialect else replace(module, dialect=run.dialect)
 
 
@@ -76,7 +76,7 @@ def rewrite(
 class _Driver:
     run: Run
     rules: RuleSet
-    tidy: bool
+    fold_and_cse: bool
     lowering: bool
     guard: Guard | None
     fallback: Fallback | None
@@ -84,37 +84,41 @@ class _Driver:
     generations: int
 
     def __post_init__(self) -> None:
-        self.workspace = self.run.workspace
+        self.editor = self.run.editor
         self.builder = Builder(self.run.dialect, self.run)
         self.screened: dict[Hashable, list[Rule]] = {}
         self.rewrites: Counter[int] = Counter()  # by the op of the main graph that they began at
 
     def work(self) -> None:
-        workspace, rules, fallback = self.workspace, self.rules, self.fallback
-        workspace.prune()
-        if self.tidy:
+        editor, rules, fallback = self.editor, self.rules, self.fallback
+        editor.prune()
+        if self.fold_and_cse:
             self._fold_shapes()
-        for node in workspace.nodes():
+        for node in editor.nodes():
             node.generation = 0
-            untried = rules not in node.settled and rules.matching(node.op)
-            if untried or (self.tidy and FOLD not in node.settled) or (fallback and fallback.takes_up(node)):
-                workspace.enqueue(node)
+            untried = rules not in node.tried and rules.matching(node.op)
+            if (
+                untried
+                or (self.fold_and_cse and FOLD not in node.tried)
+                or (fallback and fallback.takes_up(node))
+            ):
+                editor.enqueue(node)
         # Pruning a nested graph outdates the op that holds it, so that gets another turn.
-        while (waiting := workspace.next() or workspace.next_after_pruning()) is not None:
+        while (waiting := editor.next() or editor.next_after_pruning()) is not None:
             self._visit(waiting)
 
-    def _visit(self, node: Node) -> None:
+    def _visit(self, node: Site) -> None:
         active = not self.run.stopped and node.generation < self.generations
-        untidy = active and self.tidy and FOLD not in node.settled
-        if untidy:
+        unfolded = active and self.fold_and_cse and FOLD not in node.tried
+        if unfolded:
             self._merge_constants(node.op)
         if node.outdated or (not node.op.kind.standard and self._lacks_types(node.op)):
             self._bring_up_to_date(node)
-        if untidy and (self._merged(node) or self._folded(node)):
+        if unfolded and (self._merged(node) or self._folded(node)):
             return
-        if untidy:
-            node.settled += (FOLD,)
-        if active and (self.fallback or self.rules not in node.settled):
+        if unfolded:
+            node.tried += (FOLD,)
+        if active and (self.fallback or self.rules not in node.tried):
             self._rewrite(node)
 
     # Keeping ops in step with their operands
@@ -123,12 +127,12 @@ class _Driver:
         """A user's operator may have been defined after the model was read."""
         return op.definition.infer is not None and any(v.type is None for v in op.results)
 
-    def _bring_up_to_date(self, node: Node) -> None:
-        op, workspace = node.op, self.workspace
-        inputs = tuple([value and workspace.current(value) for value in op.inputs])
+    def _bring_up_to_date(self, node: Site) -> None:
+        op, editor = node.op, self.editor
+        inputs = tuple([value and editor.current(value) for value in op.inputs])
         attrs = op.attrs
         if node.nested:
-            graphs = dict(zip(attrs.graphs, map(workspace.frozen, node.nested), strict=True))
+            graphs = dict(zip(attrs.graphs, map(editor.frozen, node.nested), strict=True))
             attrs = attrs.with_graphs(graphs.__getitem__)
         outputs = op.outputs
         if attrs is not op.attrs or not op.kind.standard or any(map(_tells_more, inputs, op.inputs)):
@@ -140,16 +144,16 @@ class _Driver:
         if inputs == op.inputs and outputs == op.outputs and attrs is op.attrs:
             node.outdated = False
             return
-        workspace.update(node, op.rewired(inputs, outputs, attrs))
+        editor.update(node, op.rewired(inputs, outputs, attrs))
         self.run.ranges.remember(node.op)
 
-    # Tidying
+    # Folding and CSE
 
     def _fold_shapes(self) -> None:
         """Last first: once the end of a computation with shapes is a constant, the rest is dead."""
         known = [
             node
-            for node in self.workspace.nodes()
+            for node in self.editor.nodes()
             if node.op.outputs
             and (first := node.op.outputs[0])
             and first.content
@@ -164,25 +168,25 @@ class _Driver:
             if value is not None and value.tensor is not None:
                 if (
                     first := self.run.constants.canonical(value)
-                ) is not value and value in self.workspace.readers:
-                    self.workspace.replace(value, first)
+                ) is not value and value in self.editor.readers:
+                    self.editor.replace(value, first)
 
-    def _merged(self, node: Node) -> bool:
-        key, twins = _identity(node.op), self.workspace.twins
+    def _merged(self, node: Site) -> bool:
+        key, equal_ops = _identity(node.op), self.editor.equal_ops
         if key is None or MERGE in self.run.disabled:
             return False
-        twin = twins.setdefault(key, node)
-        if twin is node:
+        equal = equal_ops.setdefault(key, node)
+        if equal is node:
             return False
-        if twin.alive and not twin.outdated and _identity(twin.op) == key:
-            if twin.precedes(node):
-                return self._aliased(node, twin.op.outputs, MERGE)
-            if node.precedes(twin):
-                self.workspace.disturb(twin)
-        twins[key] = node
+        if equal.alive and not equal.outdated and _identity(equal.op) == key:
+            if equal.precedes(node):
+                return self._aliased(node, equal.op.outputs, MERGE)
+            if node.precedes(equal):
+                self.editor.invalidate(equal)
+        equal_ops[key] = node
         return False
 
-    def _folded(self, node: Node) -> bool:
+    def _folded(self, node: Site) -> bool:
         op, b = node.op, self.builder
         first, head = op.outputs[0] if op.outputs else None, op.inputs[0] if op.inputs else None
         known = first is not None and first.content is not None
@@ -191,56 +195,58 @@ class _Driver:
             or FOLD in self.run.disabled
         ):
             return False
-        space = b.space = Space(self.run, node)
+        transaction = b.transaction = Transaction(self.run, node)
         b.start(op, "", self.lowering)
         if (constants := b.fold(op)) is None:
-            self.workspace.watch(
-                node, (), space.readers_asked
+            self.editor.watch(
+                node, (), transaction.readers_asked
             )  # it may pay once an operand is no longer shared
             return False
         self.run.budget -= b.growth
-        space.keep((), constants)
+        transaction.keep((), constants)
         return self._aliased(node, constants, FOLD)
 
-    def _aliased(self, node: Node, results: Sequence[Value | None], name: str) -> bool:
+    def _aliased(self, node: Site, results: Sequence[Value | None], name: str) -> bool:
         aliases = {old: new for old, new in zip(node.op.outputs, results, strict=True) if old and new}
         if not self._can_alias(aliases):
             return False
         self.run.record(name, node.op)
-        self.workspace.put(node, [], aliases)
+        self.editor.put(node, [], aliases)
         return True
 
     def _can_alias(self, aliases: dict[Value, Value]) -> bool:
         """An output that becomes another value may need a second name for it."""
-        return all(self.builder.can_rename(old) or not self.workspace.is_output(old) for old in aliases)
+        return all(self.builder.can_rename(old) or not self.editor.is_output(old) for old in aliases)
 
     # Rewriting
 
-    def _rewrite(self, node: Node) -> None:
+    def _rewrite(self, node: Site) -> None:
         op = node.op
-        candidates = () if self.rules in node.settled else self._candidates(op)
+        candidates = () if self.rules in node.tried else self._candidates(op)
         fallback = self.fallback if self.fallback and self.fallback.takes_up(node) else None
         if not candidates and not fallback:
-            node.settled += (self.rules,) * (self.rules not in node.settled)
+            node.tried += (self.rules,) * (self.rules not in node.tried)
             return
-        space = self.builder.space = Space(self.run, node)
+        transaction = self.builder.transaction = Transaction(self.run, node)
         vetoed = False
         for each in candidates:
             if (found := self._attempt(each, op)) is not None:
-                if (self.guard is None or self.guard(op, found.ops, space)) and self._commit(node, found):
+                if (self.guard is None or self.guard(op, found.ops, transaction)) and self._commit(
+                    node, found
+                ):
                     return
                 vetoed = True  # another stage's guard may think otherwise
-        if not vetoed and self.rules not in node.settled:
-            node.settled += (self.rules,)
+        if not vetoed and self.rules not in node.tried:
+            node.tried += (self.rules,)
         if fallback and (found := fallback.mend(op, self.builder)) and self._commit(node, found):
             return
-        self.workspace.watch(node, space.producers_asked, space.readers_asked)
+        self.editor.watch(node, transaction.producers_asked, transaction.readers_asked)
 
     def _candidates(self, op: Op) -> list[Rule]:
         """The rules for the op, less those whose patterns need an operand that it does not have."""
         if not (rules := self.rules.matching(op)):
             return []
-        definers = self.workspace.definers
+        definers = self.editor.definers
         operands = [
             True if value and value.tensor else (node := value and definers.get(value)) and node.op.kind.code
             for value in op.inputs
@@ -267,7 +273,7 @@ class _Driver:
                 ]
             return None
 
-    def _commit(self, node: Node, found: Rewrite) -> bool:
+    def _commit(self, node: Site, found: Rewrite) -> bool:
         run, spliced = self.run, splice(found, node.op)
         if not self._can_alias(spliced.aliases):
             return False
@@ -277,8 +283,8 @@ class _Driver:
         run.record(found.rule, node.op)
         self._account(found)
         read = [value for op in spliced.ops for value in op.inputs]
-        self.builder.space.keep([*found.history, *spliced.ops], [*read, *found.results])
-        self.workspace.put(node, spliced.ops, spliced.aliases)
+        self.builder.transaction.keep([*found.history, *spliced.ops], [*read, *found.results])
+        self.editor.put(node, spliced.ops, spliced.aliases)
         return True
 
     def _account(self, found: Rewrite) -> None:
@@ -289,8 +295,8 @@ class _Driver:
         for name in found.rounded:
             journal.rounding[name] += 1
         journal.notes.update(dict.fromkeys(found.notes))
-        for name, grounds in found.grounds.items():
-            for ground in grounds:
+        for name, assumptions_used in found.assumptions_used.items():
+            for ground in assumptions_used:
                 journal.assumptions.setdefault(ground, Counter())[name] += 1
         for function in found.functions:
             if function.key not in run.dialect.functions:

@@ -1,6 +1,6 @@
 """A graph that can be edited in place, and the worklist of the ops that an edit may have affected.
 
-Passes see immutable graphs. Between the first and the last of them the same workspace lives on, so a
+Passes see immutable graphs. Between the first and the last of them the same editor lives on, so a
 pass costs what it changes: an op on which some rules have failed is not tried again with them until
 something that they looked at is different.
 """
@@ -27,13 +27,13 @@ class Block:
     """One graph, the main one or a nested one. It reads its own outputs."""
 
     graph: Graph  # as it last was
-    holder: Node | None
-    nodes: dict[Position, Node] = field(default_factory=dict)
+    holder: Site | None
+    nodes: dict[Position, Site] = field(default_factory=dict)
     changed: bool = False
 
 
 @dataclass(eq=False, slots=True)
-class Node:
+class Site:
     """The place of one op."""
 
     op: Op
@@ -41,13 +41,13 @@ class Node:
     block: Block
     generation: int = 0  # how many rewrites lie between it and an op that its pass began with
     nested: tuple[Block, ...] = ()
-    settled: tuple[Hashable, ...] = ()  # what has been tried on it in vain since it was last disturbed
+    tried: tuple[Hashable, ...] = ()  # what has been tried on it in vain since it was last invalidated
     outdated: bool = False  # an operand has been replaced, or a nested graph has changed
     alive: bool = True
     queued: bool = False
     refusals: list[Refusal] | None = None  # the target's, once it has been asked
 
-    def precedes(self, other: Node) -> bool:
+    def precedes(self, other: Site) -> bool:
         """Whether its results are defined wherever the other one runs."""
         return self.position < other.position and encloses(self.block, other.block)
 
@@ -58,21 +58,21 @@ def encloses(outer: Block, inner: Block) -> bool:
     return inner is outer
 
 
-class Workspace:
+class GraphEditor:
     def __init__(self, graph: Graph) -> None:
-        self.definers: dict[Value, Node] = {}
-        self.readers: dict[Value, dict[Node | Block, int]] = {}  # with how often each reads it
-        self.twins: dict[Hashable, Node] = {}  # for merging equal ops
+        self.definers: dict[Value, Site] = {}
+        self.readers: dict[Value, dict[Site | Block, int]] = {}  # with how often each reads it
+        self.equal_ops: dict[Hashable, Site] = {}  # for merging equal ops
         self._replaced: dict[Value, Value] = {}
         self._formals: dict[Value, Block] = {}
         self._sized: dict[
             str, dict[Symbolic, dict[Value, int]]
         ] = {}  # by symbol: who has a size, on which axis
         # Nodes to wake when a value's producer changes, and when its readers do.
-        self._watching_producer: dict[Value, set[Node]] = {}
-        self._watching_readers: dict[Value, set[Node]] = {}
+        self._watching_producer: dict[Value, set[Site]] = {}
+        self._watching_readers: dict[Value, set[Site]] = {}
         self._pruned = False
-        self._heap: list[tuple[Position, Node]] = []
+        self._heap: list[tuple[Position, Site]] = []
         self.inputs = frozenset(graph.inputs)
         self.main = self._opened(graph, None, ())
 
@@ -83,7 +83,7 @@ class Workspace:
             value = self._replaced[value]
         return value
 
-    def nodes(self, block: Block | None = None) -> Iterator[Node]:
+    def nodes(self, block: Block | None = None) -> Iterator[Site]:
         for node in (block or self.main).nodes.values():
             for nested in node.nested:
                 yield from self.nodes(nested)
@@ -100,7 +100,7 @@ class Workspace:
     def sizes_with(self, symbol: str) -> Iterable[Symbolic]:
         return self._sized.get(symbol, {}).keys()
 
-    def size_source(self, dim: Symbolic, at: Node) -> tuple[Value, int] | None:
+    def size_source(self, dim: Symbolic, at: Site) -> tuple[Value, int] | None:
         """A value that is defined before a node and has this size, with the axis."""
         for value, axis in self._sized.get(dim.symbols[0], {}).get(dim, {}).items():
             definer = self.definers.get(value)
@@ -110,12 +110,12 @@ class Workspace:
 
     # The worklist
 
-    def enqueue(self, node: Node) -> None:
+    def enqueue(self, node: Site) -> None:
         if not node.queued:
             node.queued = True
             heappush(self._heap, (node.position, node))
 
-    def next(self) -> Node | None:
+    def next(self) -> Site | None:
         """The earliest node that waits, so that an op's operands are always done before it."""
         while self._heap:
             node = heappop(self._heap)[1]
@@ -124,37 +124,37 @@ class Workspace:
                 return node
         return None
 
-    def next_after_pruning(self) -> Node | None:
+    def next_after_pruning(self) -> Site | None:
         self.prune()
         return self.next()
 
-    def watch(self, node: Node, producers_of: Iterable[Value], readers_of: Iterable[Value]) -> None:
+    def watch(self, node: Site, producers_of: Iterable[Value], readers_of: Iterable[Value]) -> None:
         for value in producers_of:
             if value not in node.op.inputs:  # the readers of a value are woken anyway
                 self._watching_producer.setdefault(value, set()).add(node)
         for value in readers_of:
             self._watching_readers.setdefault(value, set()).add(node)
 
-    def disturb(self, node: Node) -> None:
+    def invalidate(self, node: Site) -> None:
         if node.alive:
-            node.settled, node.refusals = (), None
+            node.tried, node.refusals = (), None
             self.enqueue(node)
 
     def _wake_readers(self, value: Value) -> None:
         for reader in self.readers.get(value, ()):
-            if type(reader) is Node:
-                self.disturb(reader)
+            if type(reader) is Site:
+                self.invalidate(reader)
         for node in self._watching_producer.pop(value, ()):
-            self.disturb(node)
+            self.invalidate(node)
 
     def _readers_changed(self, value: Value) -> None:
         if value in self._watching_readers and len(self.readers.get(value, ())) <= MAX_READERS:
             for node in self._watching_readers.pop(value):
-                self.disturb(node)
+                self.invalidate(node)
 
     # Edits
 
-    def put(self, node: Node, ops: list[Op], aliases: dict[Value, Value]) -> list[Node]:
+    def put(self, node: Site, ops: list[Op], aliases: dict[Value, Value]) -> list[Site]:
         """Let some ops, or some values that exist already, take a node's place."""
         stem = node.position[:-1]
         added = [self._added(op, (*stem, index, _LAST), node.block) for index, op in enumerate(ops)]
@@ -179,12 +179,12 @@ class Workspace:
         self._wake_readers(old)
         for reader, count in self.readers.pop(old, {}).items():
             self._read(new, reader, count)
-            if isinstance(reader, Node):
+            if isinstance(reader, Site):
                 reader.outdated = True
             else:
                 self._touch(reader)
 
-    def update(self, node: Node, op: Op) -> None:
+    def update(self, node: Site, op: Op) -> None:
         """Put in the op as it is on the current operands. Its results may have become better typed."""
         old, node.op, node.outdated = node.op, op, False
         self._touch(node.block)
@@ -196,7 +196,7 @@ class Workspace:
             elif after is not None:
                 self._wake_readers(after)
 
-    def relabel(self, node: Node, op: Op) -> None:
+    def relabel(self, node: Site, op: Op) -> None:
         """Put in an op that reads, makes and means the same, so that no neighbour need notice."""
         node.op = op
         self._touch(node.block)
@@ -215,7 +215,7 @@ class Workspace:
             block.graph, block.changed = replace(block.graph, ops=ops, outputs=outputs), False
         return block.graph
 
-    def _opened(self, graph: Graph, holder: Node | None, stem: Position) -> Block:
+    def _opened(self, graph: Graph, holder: Site | None, stem: Position) -> Block:
         block = Block(graph, holder)
         for value in graph.inputs:
             self._formals[value] = block
@@ -227,8 +227,8 @@ class Workspace:
             block.changed |= value in self._replaced
         return block
 
-    def _added(self, op: Op, position: Position, block: Block) -> Node:
-        node = block.nodes[position] = Node(op, position, block)
+    def _added(self, op: Op, position: Position, block: Block) -> Site:
+        node = block.nodes[position] = Site(op, position, block)
         for value in op.inputs:
             if value is not None:
                 if value in self._replaced:
@@ -245,12 +245,12 @@ class Workspace:
                 self._define(value, node)
         return node
 
-    def _define(self, value: Value, node: Node) -> None:
+    def _define(self, value: Value, node: Site) -> None:
         if value not in self.definers:
             self._note_sizes(value)
         self.definers[value] = node
 
-    def _undefine(self, value: Value, node: Node) -> None:
+    def _undefine(self, value: Value, node: Site) -> None:
         if self.definers.get(value) is node:  # else its replacement has taken the value over
             del self.definers[value]
             for dim in (
@@ -265,16 +265,16 @@ class Workspace:
                 for symbol in dim.symbols if type(dim) is Symbolic else ():
                     self._sized.setdefault(symbol, {}).setdefault(dim, {}).setdefault(value, axis)  # type: ignore[arg-type]
 
-    def _read(self, value: Value, reader: Node | Block, count: int) -> None:
+    def _read(self, value: Value, reader: Site | Block, count: int) -> None:
         readers = self.readers.setdefault(value, {})
         readers[reader] = readers.get(reader, 0) + count
         if value in self._watching_readers:
             self._readers_changed(value)
 
-    def _is_dead(self, node: Node) -> bool:
+    def _is_dead(self, node: Site) -> bool:
         return self.readers.keys().isdisjoint(node.op.outputs)
 
-    def _remove(self, first: Node) -> None:
+    def _remove(self, first: Site) -> None:
         """Take a node out, and in turn the nodes that only it needed."""
         self._touch(first.block)
         pending = [first]
@@ -292,7 +292,7 @@ class Workspace:
             for block in node.nested:
                 pending += [*block.nodes.values(), *self._unread(block, block.graph.outputs)]
 
-    def _unread(self, reader: Node | Block, values: Iterable[Value | None]) -> list[Node]:
+    def _unread(self, reader: Site | Block, values: Iterable[Value | None]) -> list[Site]:
         """Withdraw a reader, and return the nodes that this leaves dead."""
         dead = []
         for given in filter(None, values):
@@ -310,4 +310,4 @@ class Workspace:
         block.changed = True
         if block.holder is not None:
             block.holder.outdated = True
-            self.disturb(block.holder)
+            self.invalidate(block.holder)

@@ -36,7 +36,7 @@ from .cache import rough_form, rough_ranges, surroundings
 from .context import Run
 from .derivations import Ancestor, DeadEnd, Solution, Turn, Way, blocked
 from .driver import rewrite
-from .graph_editor import Node
+from .graph_editor import Site
 from .importing import rules_from
 from .journal import Decline
 from .legality import Legality, is_stale
@@ -65,7 +65,7 @@ def legalise(
     preferred: RuleSet | None = None,
     repeatable: RuleSet | None = None,
     borrow: bool = False,
-    tidy: bool = True,
+    fold_and_cse: bool = True,
 ) -> Module:
     """Apply `rules`, and the user's own, to the ops that are refused and `wanted`.
 
@@ -79,7 +79,9 @@ def legalise(
     resorts = sorted({each.last_resort for each in offered})
     tiers = [preferred or RuleSet(), *(RuleSet(*(r for r in offered if r.last_resort == n)) for n in resorts)]
     search = _Search(run, legality, tiers, bridges, wanted, borrow, repeatable or RuleSet())
-    return rewrite(module, run, cleanup, tidy=tidy, lowering=True, guard=legality.allows, fallback=search)
+    return rewrite(
+        module, run, cleanup, fold_and_cse=fold_and_cse, lowering=True, guard=legality.allows, fallback=search
+    )
 
 
 @dataclass
@@ -109,7 +111,7 @@ class _Search:
             self.run.memo[key] = arithmetic_dtypes(handler) if handler else set()
         return set(self.run.memo[key])
 
-    def takes_up(self, node: Node) -> bool:
+    def takes_up(self, node: Site) -> bool:
         return self.wanted(node.op) and self.legality.refuses(node, self.run)
 
     def mend(self, op: Op, b: Builder) -> Rewrite | None:
@@ -121,10 +123,10 @@ class _Search:
         if stamp := self.stamps.get(key):
             core, made = stamped(stamp, op, b)
             for each in made.ops:
-                b.space.add(each)
-            if not self.legality.refusals(core, b.space):
+                b.transaction.add(each)
+            if not self.legality.refusals(core, b.transaction):
                 return made
-            b.space.made.clear()
+            b.transaction.made.clear()
         found = self._answered(op, refusals)
         if key and isinstance(found, Solution) and found.way.rule in self.repeatable.rules:
             self.stamps[key] = stamp_of(op, found.rewrite, b)
@@ -144,11 +146,11 @@ class _Search:
         """Search, unless that has failed for many ops in this situation."""
         b, form = (
             self.b,
-            (form_of(op, self._is_constant), *refusals, *map(self.b.space.is_decisive, op.results)),
+            (form_of(op, self._is_constant), *refusals, *map(self.b.transaction.is_decisive, op.results)),
         )
         # Working out a situation reads the weights before it, so that waits until a form keeps failing.
         situation = (
-            (form, surroundings(op, b.space)) if self.failed_forms[form] >= _FAILURES_BELIEVED else None
+            (form, surroundings(op, b.transaction)) if self.failed_forms[form] >= _FAILURES_BELIEVED else None
         )
         if len(alike := self.failures.get(situation, [])) >= _FAILURES_BELIEVED:
             return alike[0]
@@ -169,10 +171,10 @@ class _Search:
 
     def _to_mend(self, op: Op, b: Builder) -> list[Refusal]:
         legality, handler = self.legality, self.legality.handler
-        assert b.space.node is not None
-        everything = legality.of_node(b.space.node, self.run)
+        assert b.transaction.node is not None
+        everything = legality.of_node(b.transaction.node, self.run)
         refusals = [each for each in everything if each.cause in legality.causes]
-        if not refusals or legality.enters(op, b.space) or legality.leaves(op, b.space):
+        if not refusals or legality.enters(op, b.transaction) or legality.leaves(op, b.transaction):
             return []
         # Nothing helps while a shape is open, unless that is only because the op is unknown or not unrolled yet.
         told = op.kind.standard and not op.has(Trait.CONTROL_FLOW)
@@ -188,17 +190,17 @@ class _Search:
 
     def _solved(self, op: Op, refusals: list[Refusal], ways: dict[Hashable, Way]) -> Solution | DeadEnd:
         """The answer from memory if that still works, else from a search. A way found goes into `ways`."""
-        turn, space = self.turn, self.b.space
-        form = rough_form(op, refusals, self._is_constant), any(map(space.is_decisive, op.results))
+        turn, transaction = self.turn, self.b.transaction
+        form = rough_form(op, refusals, self._is_constant), any(map(transaction.is_decisive, op.results))
         key = self._key(op, form)
         if (way := self.ways.get(key) or turn.ways.get(key)) and (made := self._followed(way, op, refusals)):
             return Solution(made, way)
         if key in turn.dead_ends:
             turn.cuts += key in turn.provisional
             return turn.dead_ends[key]
-        facts, cuts, provisional = space.facts_asked, turn.cuts, len(turn.provisional)
+        facts, cuts, provisional = transaction.facts_asked, turn.cuts, len(turn.provisional)
         found = self._searched(op, refusals)
-        if space.facts_asked > facts:
+        if transaction.facts_asked > facts:
             self.asking_facts.add(form)
             key = self._key(op, form)
         if isinstance(found, Solution):
@@ -212,10 +214,10 @@ class _Search:
 
     def _is_constant(self, value: Value) -> bool:
         handler = self.legality.handler
-        return handler is not None and handler.is_constant(value, self.b.space)
+        return handler is not None and handler.is_constant(value, self.b.transaction)
 
     def _key(self, op: Op, form: Hashable) -> Hashable:
-        return (form, rough_ranges(op, self.b.space)) if form in self.asking_facts else form
+        return (form, rough_ranges(op, self.b.transaction)) if form in self.asking_facts else form
 
     def _followed(self, way: Way, op: Op, refusals: list[Refusal]) -> Rewrite | None:
         inner, refusals = iter(way.inner), [Refusal(Cause.OP)] if way.as_if_lacked else refusals
@@ -344,13 +346,15 @@ class _Search:
         return sum(map(self.costs.cost, made.ops))
 
     def _estimate(self, made: Rewrite) -> float:
-        """What a rewrite will cost once it is legal. An op that the target lacks becomes at least one dearer op."""
+        """What a rewrite will cost once it is legal. An op that the target lacks becomes at least one costlier op."""
         lacked = [op for op in made.ops if self._lacks(op)]
         return self._cost(made) + _LACKED_SURCHARGE * sum(map(self.costs.cost, lacked))
 
     def _lacks(self, op: Op) -> bool:
         if op.kind not in self.lacked:
-            self.lacked[op.kind] = any(e.cause is Cause.OP for e in self.legality.refusals(op, self.b.space))
+            self.lacked[op.kind] = any(
+                e.cause is Cause.OP for e in self.legality.refusals(op, self.b.transaction)
+            )
         return self.lacked[op.kind] and op.kind.code not in self.bridges
 
     def _attempt(self, each: Rule, op: Op, refusals: list[Refusal]) -> Rewrite | None:
@@ -359,7 +363,7 @@ class _Search:
         if made := attempt(each, op, b, lowering=True):
             # What the rule proved rests on the ops that it made being exact, so their lowerings have to be.
             ends = filter(None, made.results) if b.decides else ()
-            b.space.decisive |= leading_to(made.ops, ends, decisions=not made.rounded)
+            b.transaction.decisive |= leading_to(made.ops, ends, decisions=not made.rounded)
         return made
 
     def _declined(self, each: Rule, declined: Declined, declines: list[tuple[Rule, Declined]]) -> None:
@@ -387,14 +391,14 @@ class _Search:
 
     def _completed(self, made: Rewrite, next_step: Callable[[Op, list[Refusal]], Rewrite]) -> Rewrite:
         """The rewrite, with each of its refused ops replaced by what `next_step` makes of it."""
-        space = self.b.space
+        transaction = self.b.transaction
         ops: list[Op] = []
         aliases: dict[Value, Value] = {}
         for new in made.ops:
             if aliases and (changed := new.substituted(aliases)) is not new:
-                space.add(new := changed)
-            waits = new.kind.code in self.bridges and not is_stale(new, space.dialect)
-            refusals = [] if waits else self.legality.refusals(new, space)
+                transaction.add(new := changed)
+            waits = new.kind.code in self.bridges and not is_stale(new, transaction.dialect)
+            refusals = [] if waits else self.legality.refusals(new, transaction)
             if not refusals:
                 ops.append(new)
                 continue
@@ -402,7 +406,7 @@ class _Search:
             made.absorb(inner)
             spliced = splice(inner, new)
             for each in spliced.ops:
-                space.add(each)
+                transaction.add(each)
             made.history += spliced.ops if spliced.aliases else ()  # a better typed result is a new value
             ops += spliced.ops
             aliases |= spliced.aliases

@@ -9,8 +9,8 @@ from onnxlower.backend import BackendHandler, Cause, Refusal, Surroundings
 from onnxlower.ir import Dialect, Module, Op, Trait, Value
 
 from .context import Run
-from .graph_editor import Block, Node
-from .transaction import Space
+from .graph_editor import Block, Site
+from .transaction import Transaction
 
 # An edge has a Cast and a Reshape or two. Following longer chains would make them cost their length squared.
 _MAX_ADAPTERS = 16
@@ -47,43 +47,43 @@ class Legality:
     def refusals(self, op: Op, around: Surroundings) -> list[Refusal]:
         return [each for each in self.all_refusals(op, around) if each.cause in self.causes]
 
-    def of_node(self, node: Node, run: Run) -> list[Refusal]:
-        """All the objections to an op of the graph. The target is asked again only once the op is disturbed."""
+    def of_node(self, node: Site, run: Run) -> list[Refusal]:
+        """All the objections to an op of the graph. The target is asked again only once the op is invalidated."""
         if self.handler is not run.handler or self.handler is None:
             return self.all_refusals(node.op, run)
         if node.refusals is None:
             node.refusals = self.all_refusals(node.op, run)
         return node.refusals
 
-    def refuses(self, node: Node, run: Run) -> bool:
+    def refuses(self, node: Site, run: Run) -> bool:
         found = self.of_node(node, run)
         return bool(found) and any(each.cause in self.causes for each in found)
 
     def refused(self, module: Module, run: Run) -> Iterator[Op]:
         run.focus(module)
-        return (node.op for node in run.workspace.nodes() if self.refuses(node, run))
+        return (node.op for node in run.editor.nodes() if self.refuses(node, run))
 
-    def is_legal(self, op: Op, space: Space) -> bool:
-        return not self.refusals(op, space) or self.enters(op, space)
+    def is_legal(self, op: Op, transaction: Transaction) -> bool:
+        return not self.refusals(op, transaction) or self.enters(op, transaction)
 
-    def enters(self, op: Op, space: Space) -> bool:
+    def enters(self, op: Op, transaction: Transaction) -> bool:
         """Whether the op is one of the adapters behind an input, which are free."""
         source: Op | None = op
         for _ in range(_MAX_ADAPTERS):
             if source is None or not self._adapts(source):
                 return False
-            if source.input in space.run.workspace.inputs:
+            if source.input in transaction.run.editor.inputs:
                 return True
-            source = space.producer(source.input)
+            source = transaction.producer(source.input)
         return False
 
-    def leaves(self, op: Op, space: Space) -> bool:
+    def leaves(self, op: Op, transaction: Transaction) -> bool:
         """Whether the op is one of the adapters that feed only outputs."""
         if not self._adapts(op):
             return False
         pending: list[Value] = [op.output]
         for value in pending:
-            for reader in space.readers(value):
+            for reader in transaction.readers(value):
                 if isinstance(reader, Block):
                     if reader.holder is not None:
                         return False
@@ -96,12 +96,12 @@ class Legality:
     def _adapts(self, op: Op) -> bool:
         return self.handler is not None and self.handler.is_adapter(op)
 
-    def takes_all(self, op: Op, replacements: list[Op], space: Space) -> bool:
-        return all(self.is_legal(each, space) for each in replacements)
+    def takes_all(self, op: Op, replacements: list[Op], transaction: Transaction) -> bool:
+        return all(self.is_legal(each, transaction) for each in replacements)
 
-    def allows(self, op: Op, replacements: list[Op], space: Space) -> bool:
+    def allows(self, op: Op, replacements: list[Op], transaction: Transaction) -> bool:
         """Clean-up never brings in an illegal op, but for one that was there: a bridge may only become bridges."""
-        illegal = [each for each in replacements if not self.is_legal(each, space)]
+        illegal = [each for each in replacements if not self.is_legal(each, transaction)]
         if not illegal:
             return True
-        return bool(self.refusals(op, space)) and (not _is_bridge(op) or all(map(_is_bridge, illegal)))
+        return bool(self.refusals(op, transaction)) and (not _is_bridge(op) or all(map(_is_bridge, illegal)))

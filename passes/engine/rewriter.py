@@ -1,4 +1,4 @@
-"""The space in which a rule works: it looks backwards, asks what is proved, and records what it relied on."""
+"""The transaction in which a rule works: it looks backwards, asks what is proved, and records what it relied on."""
 
 from __future__ import annotations
 
@@ -44,9 +44,9 @@ from onnxlower.ir import (
 )
 
 from .context import Run
-from .graph_editor import Node
+from .graph_editor import Site
 from .journal import Note
-from .transaction import Space
+from .transaction import Transaction
 
 # What a node costs in a file, at the least. Folding one away earns this back.
 _NODE_BYTES = 48
@@ -61,13 +61,13 @@ def is_bridge(op: Op) -> bool:
     return op.has(Trait.CONVERTS) or op.has(Trait.RESHAPES) or op.has(Trait.PERMUTES)
 
 
-class Scratch(GraphBuilder):
+class Rewriter(GraphBuilder):
     """Makes typed ops, folding those that read only constants. Nothing counts until a rule returns."""
 
     def __init__(self, opset: int | Dialect = 21, run: Run | None = None) -> None:
         super().__init__(opset)
         self.run = run or Run(self.module({}))
-        self.space = Space(self.run)
+        self.transaction = Transaction(self.run)
         self.root: Op | None = None
         self.objections: tuple[Op, list[Refusal]] | None = None  # as the legaliser has found them
         self.borrows = False  # whether an op that the opset lacks is made in its newest version instead
@@ -75,7 +75,7 @@ class Scratch(GraphBuilder):
             False  # whether each value made is one that the model computes, and so is covered by grants
         )
         self.lowering = run is None  # whether its constants are needed, rather than an optimisation
-        self.grounds: set[str] = set()
+        self.assumptions_used: set[str] = set()
         self.notes: list[Note] = []
         self.rounded = False
         self.growth = 0
@@ -83,8 +83,8 @@ class Scratch(GraphBuilder):
 
     def start(self, root: Op, rule: str, lowering: bool) -> None:
         """Forget the last attempt, and begin one to replace `root`."""
-        if self.ops or self.grounds or self.notes or self.functions:
-            self.ops, self.grounds, self.notes, self.functions = [], set(), [], []
+        if self.ops or self.assumptions_used or self.notes or self.functions:
+            self.ops, self.assumptions_used, self.notes, self.functions = [], set(), [], []
         self.root, self._rule, self.lowering = root, rule, lowering
         self.rounded, self.faithful, self.growth, self._origin = False, False, 0, None
         self.dialect = self.run.dialect
@@ -101,20 +101,20 @@ class Scratch(GraphBuilder):
 
     def producer(self, value: Value | None, *codes: str) -> Op | None:
         """The op that makes `value`, if it is one of `codes`, or any op when none are given."""
-        op = self.space.producer(value) if value else None
+        op = self.transaction.producer(value) if value else None
         return op if op and (not codes or op.kind.code in codes) else None
 
     def is_shared(self, value: Value) -> bool:
         """Whether something else reads the value too. This may decide what pays, never what is right."""
-        return self.space.is_shared(value)
+        return self.transaction.is_shared(value)
 
     def readers(self, value: Value) -> list[Op]:
         """The first few ops that read the value. Like `is_shared`, it is only advice."""
-        return [each.op for each in self.space.readers(value) if isinstance(each, Node)]
+        return [each.op for each in self.transaction.readers(value) if isinstance(each, Site)]
 
     def unreshaped(self, value: Value) -> Value:
         """The earliest value with the same elements in the same order."""
-        while (op := self.space.producer(value)) and op.has(Trait.RESHAPES):
+        while (op := self.transaction.producer(value)) and op.has(Trait.RESHAPES):
             value = op.input
         return value
 
@@ -122,14 +122,14 @@ class Scratch(GraphBuilder):
 
     def range(self, value: Value) -> Range:
         """What is proved of a value. The grants behind it are reported if the rule fires."""
-        found = self.space.range(value)
-        self.grounds |= found.grounds
+        found = self.transaction.range(value)
+        self.assumptions_used |= found.assumptions_used
         return found
 
     def assumes(self, fact: str) -> bool:
         granted = fact in self.run.grants.assumptions
         if granted:
-            self.grounds.add(f"--assume {fact}")
+            self.assumptions_used.add(f"--assume {fact}")
         return granted
 
     def rounds(self) -> None:
@@ -147,7 +147,7 @@ class Scratch(GraphBuilder):
     @property
     def decides(self) -> bool:
         """Whether every runtime gives the op's result alike, and a decision or an integer depends on its last bit."""
-        return self.root is not None and any(map(self.space.is_decisive, self.root.results))
+        return self.root is not None and any(map(self.transaction.is_decisive, self.root.results))
 
     def require_undecided(self) -> None:
         if self.decides:
@@ -194,7 +194,7 @@ class Scratch(GraphBuilder):
         """Decline unless `dtype` holds every element exactly."""
         for value in values:
             if not self.fits(value, dtype):
-                found = self.space.range(value)
+                found = self.transaction.range(value)
                 raise Declined(
                     f"{value.name!r} is {found}, which {self.precision(dtype)} does not hold",
                     self.range_hint(value),
@@ -210,7 +210,7 @@ class Scratch(GraphBuilder):
     def _holds(self, dtype: DType, value: Value) -> bool:
         if dtype.holds(value.dtype):
             return True
-        return dtype in PLAIN and self.space.range(value).fits(dtype) and bool(self.range(value))
+        return dtype in PLAIN and self.transaction.range(value).fits(dtype) and bool(self.range(value))
 
     # The target
 
@@ -236,21 +236,23 @@ class Scratch(GraphBuilder):
         """The target's objections to the op that the rule is to replace."""
         if self.objections is not None and self.objections[0] is self.root:
             return self.objections[1]
-        return list(self.handler.refusals(self.root, self.space)) if self.handler and self.root else []
+        return list(self.handler.refusals(self.root, self.transaction)) if self.handler and self.root else []
 
     def accepts(self, value: Value, *causes: Cause) -> bool:
         """Whether the target has none of these objections, or none at all, to the op just made."""
         op = self.producer(value)
         if op is None or self.handler is None:
             return True
-        return not any(not causes or each.cause in causes for each in self.handler.refusals(op, self.space))
+        return not any(
+            not causes or each.cause in causes for each in self.handler.refusals(op, self.transaction)
+        )
 
     # Making ops
 
     def constant(self, data: Any, dtype: DType | None = None) -> Value:
         if dtype is INT64 and type(data) in (list, tuple) and is_static(data):
-            return self.space.constants.vector(tuple(data))
-        return self.space.constants.canonical(super().constant(data, dtype))
+            return self.transaction.constants.vector(tuple(data))
+        return self.transaction.constants.canonical(super().constant(data, dtype))
 
     def multi(self, code: str, count: int, /, *operands: Operand, **parameters: Any) -> list[Value]:
         try:
@@ -293,7 +295,7 @@ class Scratch(GraphBuilder):
     def include(self, op: Op) -> None:
         """Add an op that is already typed."""
         self.ops.append(op)
-        self.space.add(op)
+        self.transaction.add(op)
 
     def call(self, function: Function, *operands: Value) -> Value:
         """Call a model-local function, which is added to the model."""
@@ -303,7 +305,7 @@ class Scratch(GraphBuilder):
 
     def fold(self, op: Op) -> list[Value] | None:
         """The results as constants, if they are known and the file can afford them."""
-        constants, first = self.space.constants, op.outputs[0] if op.outputs else None
+        constants, first = self.transaction.constants, op.outputs[0] if op.outputs else None
         if (
             first is not None
             and first.content is not None

@@ -43,7 +43,7 @@ def stamp_key(op: Op, b: Builder) -> Hashable:
 def stamp_of(op: Op, made: Rewrite, b: Builder) -> Stamp | None:
     """What the rewrite did, if it only reshaped. The caller vouches that its rule moves no element of a constant."""
     cores = [each for each in made.ops if not each.has(Trait.RESHAPES)]
-    if made.inner_rules or made.grounds or made.rounded or made.notes or len(cores) != 1:
+    if made.inner_rules or made.assumptions_used or made.rounded or made.notes or len(cores) != 1:
         return None
     (core,) = cores
     if core.kind is not op.kind or len(core.inputs) != len(op.inputs) or op.has(Trait.CONVERTS):

@@ -1,4 +1,4 @@
-"""The scratch space of one op's turn: a layer over the run, which is thrown away unless a rewrite is accepted."""
+"""The a transaction of one op's turn: a layer over the run, which is thrown away unless a rewrite is accepted."""
 
 from __future__ import annotations
 
@@ -10,13 +10,13 @@ from onnxlower.ir import Dialect, Op, Range, Symbolic, Value, element_dtype
 from ..analysis.ranges import Ranges
 from .constants import Constants
 from .context import Run
-from .graph_editor import MAX_READERS, Block, Node
+from .graph_editor import MAX_READERS, Block, Site
 
 
-class Space(Remembering):
+class Transaction(Remembering):
     """It also records what was looked at, so that the op gets another turn when that changes."""
 
-    def __init__(self, run: Run, node: Node | None = None) -> None:
+    def __init__(self, run: Run, node: Site | None = None) -> None:
         self.run, self.node, self.memo = run, node, run.memo
         self.made: dict[Value, Op] = {}
         self.producers_asked: list[Value] = []
@@ -58,7 +58,7 @@ class Space(Remembering):
     def producer(self, value: Value) -> Op | None:
         if (op := self.made.get(value)) is not None:
             return op
-        node = self.run.workspace.definers.get(value)
+        node = self.run.editor.definers.get(value)
         if node is None:
             return None
         self.producers_asked.append(value)
@@ -80,23 +80,22 @@ class Space(Remembering):
         if value in self.made:
             return False
         self.readers_asked.append(value)
-        return self.run.workspace.use_count(value) > 1
+        return self.run.editor.use_count(value) > 1
 
     def is_read(self, value: Value) -> bool:
-        """A result of an op in scratch space is taken to be."""
+        """A result of an op in a transaction is taken to be."""
         self.readers_asked.append(value)
-        return value in self.made or self.run.workspace.use_count(value) > 0
+        return value in self.made or self.run.editor.use_count(value) > 0
 
-    def readers(self, value: Value) -> list[Node | Block]:
+    def readers(self, value: Value) -> list[Site | Block]:
         self.readers_asked.append(value)
         return [
-            each
-            for each, _ in zip(self.run.workspace.readers.get(value, ()), range(MAX_READERS), strict=False)
+            each for each, _ in zip(self.run.editor.readers.get(value, ()), range(MAX_READERS), strict=False)
         ]
 
     def size_source(self, dim: Symbolic) -> tuple[Value, int] | None:
         """A value that has this size and can be read here, with the axis."""
-        found = self.run.workspace.size_source(dim, self.node) if self.node else None
+        found = self.run.editor.size_source(dim, self.node) if self.node else None
         self.producers_asked += found[:1] if found else ()
         return found
 

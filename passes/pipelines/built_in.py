@@ -71,7 +71,7 @@ def lower_rank(module: Module, run: Run, max: int = 4, max_dim: int = 0) -> Modu
     )  # kept alive, since answers go by its identity
     legality = Legality(run.handler)
     try:
-        module = legalise(module, run, legality, catalogue.MENDING, BRIDGES, bridges={"Reshape"})
+        module = legalise(module, run, legality, catalogue.LEGALISING, BRIDGES, bridges={"Reshape"})
         module = rewrite(module, run, BRIDGES + RuleSet(reshapes), lowering=True, guard=legality.allows)
         for op in module.graph.walk():
             if op.code != "Reshape" and op.results and (refusals := legality.refusals(op, run)):

@@ -212,7 +212,7 @@ def legalise_ops(module: Module, run: Run, before_fp16: bool = False) -> Module:
             start,
             run,
             legality,
-            catalogue.MENDING,
+            catalogue.LEGALISING,
             _CANCELLING,
             bridges={"Cast"},
             borrow=borrow,
@@ -247,17 +247,19 @@ def legalise_layout(module: Module, run: Run) -> Module:
     mended = partial(_legalised, run=run, legality=Legality(_target(run)), cleanup=BRIDGES, borrow=True)
     module = mended(
         module,
-        rules=catalogue.MENDING,
+        rules=catalogue.LEGALISING,
         bridges={"Cast", "Reshape"},
         repeatable=catalogue.RESHAPING,
         wanted=lambda op: op.code != "Reshape",
     )
-    rules = catalogue.LEFTOVER_CASTS + catalogue.MENDING
+    rules = catalogue.LEFTOVER_CASTS + catalogue.LEGALISING
     module = mended(module, rules=rules, bridges={"Reshape"}, wanted=lambda op: op.code == "Cast")
     forms = Legality(run.handler, frozenset({Cause.FORM}))
     if not any(op.code == "Reshape" for op in forms.refused(module, run)):
         return module
-    return mended(module, rules=catalogue.MENDING, cleanup=RuleSet(), wanted=lambda op: op.code == "Reshape")
+    return mended(
+        module, rules=catalogue.LEGALISING, cleanup=RuleSet(), wanted=lambda op: op.code == "Reshape"
+    )
 
 
 @built_in("finish")
@@ -329,7 +331,7 @@ def _made_by_a_node(b: Builder, handler: BackendHandler, constant: Value) -> Val
                 b.ops.append(plain.ops[-1])
                 return plain.ops[-1].output
     plain.op("Identity", constant)
-    if any(handler.refusals(plain.ops[-1], b.space)) and 0 not in constant.shape:
+    if any(handler.refusals(plain.ops[-1], b.transaction)) and 0 not in constant.shape:
         source = b.reshape(constant, (product(constant.shape), *[1] * (constant.rank == 1)))
         plain.op("Reshape", source, plain.constant(list(constant.shape), INT64))
     b.ops.append(plain.ops[-1])

@@ -10,7 +10,7 @@ import math
 from onnxlower.ir import DOUBLE, FLOAT, Op, Value, require
 
 from ..engine import Builder, rule
-from .facts import LACKED
+from .facts import UNSUPPORTED
 from .powers import odd_polynomial
 from .precision import largest, note_narrowing, rounded_down
 from .scaling import times
@@ -59,7 +59,7 @@ def prelu_as_parts(x: Value, slope: Value, b: Builder) -> Value:
     return b.add(b.op("Max", x, 0), b.mul(b.op("Min", x, 0), slope))
 
 
-@rule("PRelu(x, slope)", mends=LACKED)
+@rule("PRelu(x, slope)", mends=UNSUPPORTED)
 def prelu_as_choice(x: Value, slope: Value, b: Builder) -> Value:
     """slope x where x is negative."""
     return b.op("Where", b.op("Less", x, 0), b.mul(x, slope), x)

@@ -8,7 +8,7 @@ from onnxlower.backend import Cause
 from onnxlower.ir import Op, Trait, Value
 
 from ..engine import Builder, rule
-from .facts import LACKED
+from .facts import UNSUPPORTED
 from .precision import is_half
 
 
@@ -47,7 +47,7 @@ def mean_as_chain(op: Op, b: Builder) -> Value:
     return b.div(reduce(b.add, op.operands), count)
 
 
-@rule("Neg(x)", mends=LACKED)
+@rule("Neg(x)", mends=UNSUPPORTED)
 def negation_as_difference(x: Value, b: Builder) -> Value:
     """-0.0 - x, which also turns the sign of a zero."""
     return b.sub(-0.0, x)

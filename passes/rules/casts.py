@@ -134,11 +134,11 @@ def _overflows(tensor: Tensor) -> bool:
 def _first_proved(op: Op, variable: str, options: list[DType], b: Builder) -> DType | None:
     reasons = []
     for dtype in options:
-        grounds = set(b.grounds)
+        assumptions_used = set(b.assumptions_used)
         try:
             prove_retyping(op, variable, dtype, b, rounds_back=True)
         except Declined as declined:
-            b.grounds = grounds
+            b.assumptions_used = assumptions_used
             half = dtype is FLOAT16 and bound_values(op)[variable][0][0].dtype is FLOAT
             reasons.append(Declined("float16 would round it", "try --fp16") if half else declined)
         else:

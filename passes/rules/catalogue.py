@@ -96,12 +96,12 @@ RESHAPING = RuleSet(
 DECOMPOSITIONS = _without(
     _TRIVIAL + _FAMILIES, LEFTOVER_CASTS + _ON_REQUEST + RESTATING + RuleSet(*QUANTIZED_PATTERNS)
 )
-MENDING = _without(RuleSet(casts), LEFTOVER_CASTS) + DECOMPOSITIONS + _LAYOUT + RuleSet(control, spellings)
+LEGALISING = _without(RuleSet(casts), LEFTOVER_CASTS) + DECOMPOSITIONS + _LAYOUT + RuleSet(control, spellings)
 ALL_RULES = (
     RuleSet(*QUANTIZED_PATTERNS, *IN_RANGE)
     + SIMPLIFY
     + FUSE
-    + MENDING
+    + LEGALISING
     + LEFTOVER_CASTS
     + _ON_REQUEST
     + RESTATING

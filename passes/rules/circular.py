@@ -8,7 +8,7 @@ from onnxlower.backend import Cause
 from onnxlower.ir import Op, Value
 
 from ..engine import Builder, rule
-from .facts import LACKED
+from .facts import UNSUPPORTED
 from .powers import odd_polynomial, series
 from .precision import is_half, note_narrowing, require_full
 
@@ -52,7 +52,7 @@ def tangent_as_quotient(x: Value, b: Builder) -> Value:
     return b.div(b.op("Sin", x), b.op("Cos", x))
 
 
-@rule("Cos(x)", mends=LACKED, rounds=True, within=4)
+@rule("Cos(x)", mends=UNSUPPORTED, rounds=True, within=4)
 def cosine_from_sine(x: Value, b: Builder) -> Value:
     """1 - 2 sin(x / 2)^2. Halving is exact, where adding a quarter turn would round a large angle."""
     sine = b.op("Sin", b.mul(x, 0.5))
@@ -63,7 +63,7 @@ def _sine_series(b: Builder, x: Value, reach: float) -> Value:
     return odd_polynomial(b, x, series(lambda n: (-1) ** n / math.factorial(2 * n + 1), reach**2, x.dtype))
 
 
-@rule("Sin(x)", mends=LACKED, rounds=True, within=4)
+@rule("Sin(x)", mends=UNSUPPORTED, rounds=True, within=4)
 def sine_from_cosine(x: Value, b: Builder) -> Value:
     """sin x sin s = cos(x - s) - cos x cos s. A step s of 1 toward zero is exact. Up to 1, the series is used."""
     step = b.op("Clip", x, min=-1, max=1)

@@ -10,7 +10,7 @@ from onnxlower.backend import Cause
 from onnxlower.ir import BOOL, FINITE, PLAIN, Op, Trait, Value
 
 from ..engine import Builder, rule
-from .facts import LACKED
+from .facts import UNSUPPORTED
 from .logic import bit
 from .retyping import carrier_of, prove_retyping
 
@@ -28,7 +28,7 @@ def decided_test(op: Op, b: Builder) -> Value | None:
     found = b.range(op.output)
     if found.low != found.high:
         return None
-    if not op.has(Trait.COMPARES) and f"--assume {FINITE}" in found.grounds:
+    if not op.has(Trait.COMPARES) and f"--assume {FINITE}" in found.assumptions_used:
         b.note("nan-guard", f"{op.code} {op.label!r} was removed by --assume {FINITE}")
     return b.expand(b.constant(bool(found.low), BOOL), op.output.shape)
 
@@ -97,25 +97,25 @@ def mirrored_comparison(op: Op, b: Builder) -> Value:
 def _where_ordered(
     b: Builder, truth: Value, operands: Sequence[Value], test: Callable[[Value], Value]
 ) -> Value:
-    doubtful = [each for each in dict.fromkeys(operands) if b.range(each).may_be_nan]
-    return reduce(lambda x, y: b.op("And", x, y), map(test, doubtful), truth)
+    unordered = [each for each in dict.fromkeys(operands) if b.range(each).may_be_nan]
+    return reduce(lambda x, y: b.op("And", x, y), map(test, unordered), truth)
 
 
-@rule("Less(x, y)", mends=LACKED, last_resort=True)
+@rule("Less(x, y)", mends=UNSUPPORTED, last_resort=True)
 def strict_comparison(x: Value, y: Value, b: Builder) -> Value:
     """x < y is not y <= x, unless one is NaN."""
     above = b.op("Not", b.op("LessOrEqual", y, x))
     return _where_ordered(b, above, (x, y), lambda each: b.op("LessOrEqual", each, each))
 
 
-@rule("Less(x, y)", mends=LACKED, last_resort=True)
+@rule("Less(x, y)", mends=UNSUPPORTED, last_resort=True)
 def order_from_equality(x: Value, y: Value, b: Builder) -> Value:
     """x < y if x is not their maximum."""
     beaten = b.op("Not", b.op("Equal", b.op("Max", x, y), x))
     return _where_ordered(b, beaten, (x, y), lambda each: b.op("Equal", each, each))
 
 
-@rule("Equal(x, y)", mends=LACKED)
+@rule("Equal(x, y)", mends=UNSUPPORTED)
 def equality_from_order(x: Value, y: Value, b: Builder) -> Value | None:
     """Neither is less. A NaN is neither below 1 nor above 0."""
     if x.dtype not in PLAIN - {BOOL}:
@@ -124,7 +124,7 @@ def equality_from_order(x: Value, y: Value, b: Builder) -> Value | None:
     return _where_ordered(b, tied, (x, y), lambda v: b.op("Or", b.op("Less", v, 1), b.op("Less", 0, v)))
 
 
-@rule("Equal(x, y)", mends=LACKED)
+@rule("Equal(x, y)", mends=UNSUPPORTED)
 def equality_from_weak_order(x: Value, y: Value, b: Builder) -> Value | None:
     """Each is at most the other."""
     if x.dtype not in PLAIN - {BOOL}:

@@ -183,7 +183,7 @@ def if_as_where(op: Op, b: Builder) -> list[Value]:
             all(first.shape == second.shape for first, second in pairs), "its branches give different shapes"
         )
     except Declined as declined:
-        if op.input not in b.run.workspace.inputs:
+        if op.input not in b.run.editor.inputs:
             raise
         raise Declined(
             declined.reason, f"choose a branch with {flag('--fix', f'{op.input.name}=1')} or =0"

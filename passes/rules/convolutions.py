@@ -11,7 +11,7 @@ from onnxlower.backend import Cause
 from onnxlower.ir import Op, Value, ops, product, require, resized, static
 
 from ..engine import Builder, rule
-from .facts import objects_to
+from .facts import refuses_for
 from .tables import MAX_BRANCHES, require_table
 from .windows import folded, geometry, patches, taps_of, with_padding
 
@@ -141,7 +141,7 @@ def _spaced(b: Builder, x: Value, steps: Sequence[int]) -> Value:
 def dilation_as_zeros(op: Op, b: Builder) -> Value | None:
     """A larger kernel, with zeros between its taps."""
     found = ops.windows.as_written(op)
-    if found.reach == found.kernel or not objects_to(b, "dilations"):
+    if found.reach == found.kernel or not refuses_for(b, "dilations"):
         return None
     b.require_finite(op.input)
     spaced = _spaced(b, op.operands[1], found.dilations)
@@ -168,7 +168,7 @@ def groups_as_branches(op: Op, b: Builder) -> Value | None:
     """As few convolutions side by side as the target's limits on groups and channels allow."""
     groups, (channels, filters) = op.attr("group"), static([op.input.shape[1], op.output.shape[1]])
     too_wide = any(each.axis in (0, 1) for each in b.refusals)
-    if groups == 1 or not (too_wide or objects_to(b, "group")):
+    if groups == 1 or not (too_wide or refuses_for(b, "group")):
         return None
     allowed = next((each.limit for each in b.refusals if each.attribute == "group" and each.limit), None)
     size = -(-groups // 2) if too_wide else max(1, min(int(max(allowed)), groups - 1)) if allowed else 1
@@ -185,7 +185,7 @@ def groups_as_branches(op: Op, b: Builder) -> Value | None:
 def groups_as_zeros(op: Op, x: Value, weights: Value, b: Builder) -> Value | None:
     """One group, whose weights are zero outside the blocks on the diagonal."""
     groups, (filters, wide, *kernel) = op.attr("group"), static(weights.shape)
-    if groups == 1 or not objects_to(b, "group"):
+    if groups == 1 or not refuses_for(b, "group"):
         return None
     b.require_finite(x, weights)
     require_table(groups * math.prod(static(weights.shape)), "weights")

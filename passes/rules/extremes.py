@@ -12,7 +12,7 @@ from onnxlower.backend import Cause
 from onnxlower.ir import BOOL, DOUBLE, Op, Range, Value, parameter_operand, product, require
 
 from ..engine import Builder, rule
-from .facts import LACKED, proved
+from .facts import UNSUPPORTED, proved
 from .precision import is_half, largest, require_full, smallest_normal
 
 OPPOSITE = {"Max": "Min", "Min": "Max"}
@@ -53,7 +53,7 @@ def sign_as_comparisons(x: Value, b: Builder) -> Value:
     return b.add(sign, b.mul(b.op("Clip", x, min=-1, max=1), 0)) if b.range(x).may_be_nan else sign
 
 
-@rule("Relu(x)", mends=LACKED, rounds=True, within=1)
+@rule("Relu(x)", mends=UNSUPPORTED, rounds=True, within=1)
 def relu_from_absolute(x: Value, b: Builder) -> Value:
     """x / 2 + |x / 2|."""
     require(x.dtype.is_float, "halving an integer loses its last bit")
@@ -62,7 +62,7 @@ def relu_from_absolute(x: Value, b: Builder) -> Value:
     return b.add(half, b.op("Abs", half))
 
 
-@rule("Abs(x)", mends=LACKED)
+@rule("Abs(x)", mends=UNSUPPORTED)
 def absolute_from_ramps(x: Value, b: Builder) -> Value:
     """relu(x) + relu(-x)."""
     require(x.dtype.is_float, "the least integer has no negation")
@@ -85,13 +85,13 @@ def maximum_through_negation(op: Op, b: Builder) -> Value:
     return _as_opposite(op, b)
 
 
-@rule("Max(x, scalar(zero))", mends=LACKED)
+@rule("Max(x, scalar(zero))", mends=UNSUPPORTED)
 def maximum_as_relu(op: Op, x: Value, zero: Value, b: Builder) -> Value | None:
     """max(x, 0)."""
     return b.reshape(b.op("Relu", x), op.output.shape) if zero.scalar == 0 else None
 
 
-@rule("(Max | Min)(x, scalar(bound))", mends=LACKED)
+@rule("(Max | Min)(x, scalar(bound))", mends=UNSUPPORTED)
 def extreme_as_clip(op: Op, x: Value, bound: Value, b: Builder) -> Value:
     """A Clip whose other bound stops nothing."""
     low, high = (-math.inf, math.inf) if x.dtype.is_float else x.dtype.bounds
@@ -100,7 +100,7 @@ def extreme_as_clip(op: Op, x: Value, bound: Value, b: Builder) -> Value:
     return b.reshape(b.op("Clip", x, min=low, max=high), op.output.shape)
 
 
-@rule("(Max | Min)(x, y)", mends=LACKED)
+@rule("(Max | Min)(x, y)", mends=UNSUPPORTED)
 def extreme_as_choice(op: Op, x: Value, y: Value, b: Builder) -> Value:
     """Compare and pick. Against a constant, a NaN is passed on."""
     x, y = (y, x) if x.tensor else (x, y)
@@ -146,7 +146,7 @@ def _magnified(b: Builder, x: Value, between: Callable[[Value], Value]) -> Value
     return b.mul(x, factor)
 
 
-@rule("Sign(x)", mends=LACKED)
+@rule("Sign(x)", mends=UNSUPPORTED)
 def sign_by_saturating(x: Value, b: Builder) -> Value:
     """Magnify, and clip to [-1, 1]."""
     large = x if b.range(x).integral else _magnified(b, x, partial(b.op, "Clip", min=-1, max=1))

@@ -11,15 +11,15 @@ from onnxlower.ir import INT32, INT64, DType, Operand, Range, Value, intervals, 
 from ..engine import Builder
 
 # For the rules that connect the core: an op is made from its kin only where the target lacks it.
-LACKED = (Cause.OP, Cause.DTYPE)
+UNSUPPORTED = (Cause.OP, Cause.DTYPE)
 # For a rule that takes an op apart, unless reshaping it is enough.
 BUT_LAYOUT = (Cause.OP, Cause.DTYPE, Cause.FORM, Cause.OPSET)
 
 
 def proved(b: Builder, value: Value, found: Range) -> Value:
     """The rule vouches for this range, so that what it made can be lowered in turn."""
-    if value in b.space.made:
-        b.space.ranges.narrow(value, found._replace(grounds=frozenset(b.grounds)))
+    if value in b.transaction.made:
+        b.transaction.ranges.narrow(value, found._replace(assumptions_used=frozenset(b.assumptions_used)))
     return value
 
 
@@ -65,7 +65,7 @@ def choice(b: Builder, condition: Value, chosen: Any, other: Any, dtype: DType) 
     return b.op("Where", condition, b.constant(chosen, dtype), b.constant(other, dtype))
 
 
-def objects_to(b: Builder, *attributes: str) -> bool:
+def refuses_for(b: Builder, *attributes: str) -> bool:
     """Whether the target may have refused the op for one of these. A handler need not say for which."""
     vague = [each for each in b.refusals if each.cause is Cause.FORM and not each.attribute and not each.role]
     return not b.refusals or bool(vague) or any(each.attribute in attributes for each in b.refusals)
@@ -76,6 +76,6 @@ def not_negative(b: Builder, value: Value) -> Value:
     return proved(b, value, Range(0, math.inf))
 
 
-def objects_to_role(b: Builder, role: str) -> bool:
+def refuses_operand(b: Builder, role: str) -> bool:
     """Whether the target refused the op for what this operand is or comes from."""
     return any(each.cause is Cause.FORM and each.role == role for each in b.refusals)

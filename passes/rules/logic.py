@@ -12,7 +12,7 @@ from onnxlower.ir import BOOL, INT32, NO_SIGNED_ZEROS, PLAIN, Declined, DType, O
 
 from ..analysis.type_groups import why_fixed
 from ..engine import Builder, rule
-from .facts import LACKED
+from .facts import UNSUPPORTED
 from .retyping import carrier_of, prove_retyping, retyped, selects
 from .simplify.identities import uniform
 
@@ -182,7 +182,7 @@ def xor_as_logic(x: Value, y: Value, b: Builder) -> Value:
     return b.op("And", b.op("Or", x, y), b.op("Not", b.op("And", x, y)))
 
 
-@rule("Where(condition, chosen, other)", mends=LACKED, last_resort=True)
+@rule("Where(condition, chosen, other)", mends=UNSUPPORTED, last_resort=True)
 def where_as_blend(condition: Value, chosen: Value, other: Value, b: Builder) -> Value | None:
     """c x + (1 - c) y, for finite branches. The one not taken is made -0.0, which changes no sum."""
     dtype = chosen.dtype

@@ -31,7 +31,7 @@ from onnxlower.ir import (
 
 from ..engine import Builder, rule
 from . import bounded
-from .facts import LACKED, counted, objects_to
+from .facts import UNSUPPORTED, counted, refuses_for
 from .layout.placement import around
 from .layout.views import View, refine
 from .tables import MAX_TABLE, along, gathered, index_table, require_table
@@ -152,7 +152,7 @@ def _grown_axes(op: Op) -> list[tuple[int, int]]:
     return [(axis, size) for axis, size in enumerate(full) if padded(given, len(full))[axis] != size]
 
 
-@rule("Expand", mends=LACKED)
+@rule("Expand", mends=UNSUPPORTED)
 def expand_as_tile(op: Op, b: Builder) -> Value:
     """Repeat along each axis of size 1 that grows."""
     rank, grown = op.output.rank, dict(_grown_axes(op))
@@ -191,7 +191,7 @@ def expand_as_gather(op: Op, b: Builder) -> Value:
 def concat_in_halves(op: Op, b: Builder) -> Value | None:
     """For a target that takes only so many operands."""
     parts, axis = op.operands, axis_of(op)
-    if len(parts) < 3 or not objects_to(b, "operands"):
+    if len(parts) < 3 or not refuses_for(b, "operands"):
         return None
     most = max(2, next((int(max(e.limit)) for e in b.refusals if e.attribute == "operands" and e.limit), 2))
     size = most ** (math.ceil(math.log(len(parts), most) - 1e-9) - 1) if most < len(parts) else len(parts) - 1

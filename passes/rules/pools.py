@@ -26,7 +26,7 @@ from onnxlower.ir import (
 
 from ..engine import Builder, rule
 from . import bounded
-from .facts import BUT_LAYOUT, counted, counter, flag, not_negative, objects_to
+from .facts import BUT_LAYOUT, counted, counter, flag, not_negative, refuses_for
 from .indexing import valid_positions
 from .precision import is_half, may_overflow, smallest_normal, widened
 from .scaling import norm
@@ -167,7 +167,7 @@ def pool_with_separate_padding(op: Op, x: Value, b: Builder) -> Value | None:
 @rule("AveragePool(x, count_include_pad=included)", mends=Cause.FORM, rounds=True, within=2)
 def padding_counted_otherwise(op: Op, x: Value, included: int, b: Builder) -> Value | None:
     """Count the padding or do not, as the target has it, and scale each mean."""
-    if not objects_to(b, "count_include_pad"):
+    if not refuses_for(b, "count_include_pad"):
         return None
     require(not is_disputed(op, b.dialect), "in this opset, onnx infers another shape than the one that runs")
     return _as_mean_of(b, op, b.like(op, x, count_include_pad=1 - included)[0], _counts(op, not included))
@@ -248,7 +248,7 @@ def _covering_windows(pool: Op) -> list[Array]:
 @rule("MaxUnpool(x, places, ...)", mends=Cause, ignores="kernel_shape strides pads output_shape")
 def unpool_by_comparing(op: Op, x: Value, places: Value, b: Builder) -> Value:
     """A scatter into zeros. If a MaxPool found the positions, each pixel has to ask only the windows that cover it."""
-    shape, pool = static(op.output.shape), b.space.ranges.first_producer(places)
+    shape, pool = static(op.output.shape), b.transaction.ranges.first_producer(places)
     require(0 not in (*shape, *x.shape), "the tensor is empty")
     if not (pool and pool.code == "MaxPool" and pool.input.shape == shape and not pool.attr("storage_order")):
         count, size = static([product(x.shape)])[0], math.prod(shape)

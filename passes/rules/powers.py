@@ -11,7 +11,7 @@ from onnxlower.backend import Cause
 from onnxlower.ir import DOUBLE, FLOAT, INT32, NO_SIGNED_ZEROS, Declined, DType, Op, Trait, Value, require
 
 from ..engine import Builder, rule
-from .facts import LACKED, choice
+from .facts import UNSUPPORTED, choice
 from .precision import require_full, smallest_normal
 
 _MAX_SQUARED_EXPONENT = 16
@@ -67,7 +67,7 @@ def decisive_in_wider_type(op: Op, b: Builder) -> Value | None:
 def division_as_product(x: Value, y: Value, b: Builder) -> Value:
     """x / y = x (1 / y). A y so small that its reciprocal would overflow is scaled up first."""
     # A quantizer's step is worth a wider type, where the target has one.
-    if b.space.node and b.space.node.op.has(Trait.QUANTIZES) and (wide := _wider(b, x)):
+    if b.transaction.node and b.transaction.node.op.has(Trait.QUANTIZES) and (wide := _wider(b, x)):
         return b.cast(b.mul(b.cast(x, wide), b.op("Reciprocal", b.cast(y, wide))), x.dtype)
     return _near_quotient(b, x, y)
 
@@ -99,7 +99,7 @@ def power_as_root(x: Value, b: Builder) -> Value:
     return b.op("Sqrt", b.without_negative_zero(x))
 
 
-@rule("Pow(x, exponent)", mends=LACKED, within=1)
+@rule("Pow(x, exponent)", mends=UNSUPPORTED, within=1)
 def exponent_as_float(x: Value, exponent: Value, b: Builder) -> Value | None:
     """Runtimes take the power in floating point, whatever the exponent's type."""
     if exponent.dtype is x.dtype or not x.dtype.is_float:
@@ -143,7 +143,7 @@ def whole_division_as_product(x: Value, y: Value, b: Builder) -> Value | None:
     return b.op("Where", b.op("Less", b.op("Abs", step), b.op("Abs", near)), b.add(near, step), near)
 
 
-@rule("Reciprocal(x)", mends=LACKED, rounds=True, within=1)
+@rule("Reciprocal(x)", mends=UNSUPPORTED, rounds=True, within=1)
 def reciprocal_as_power(x: Value, b: Builder) -> Value:
     """x^-1."""
     return b.op("Pow", x, -1)
@@ -156,7 +156,7 @@ def root_as_power(x: Value, b: Builder) -> Value:
     return b.add(root, b.mul(b.op("Min", x, 0), 0)) if b.range(x).low == -math.inf else root
 
 
-@rule("Sqrt(x)", mends=LACKED, rounds=True, within=32, last_resort=True)
+@rule("Sqrt(x)", mends=UNSUPPORTED, rounds=True, within=32, last_resort=True)
 def root_from_logarithm(x: Value, b: Builder) -> Value:
     """exp(log(x) / 2)."""
     require_full(b, x)
@@ -185,7 +185,7 @@ def power_as_products(op: Op, x: Value, exponent: Value, b: Builder) -> Value | 
     )
 
 
-@rule("Pow(x, exponent)", mends=LACKED)
+@rule("Pow(x, exponent)", mends=UNSUPPORTED)
 def integer_power_by_squaring(op: Op, x: Value, exponent: Value, b: Builder) -> Value | None:
     """One factor for each bit of the exponent."""
     found = b.range(exponent)
@@ -207,7 +207,7 @@ def _has_sign_bit(b: Builder, x: Value) -> Value:
 
 
 # The error of the logarithm is magnified by its size, which is up to 88 in float32.
-@rule("Pow(x, y)", mends=LACKED, rounds=True, within=128, last_resort=True)
+@rule("Pow(x, y)", mends=UNSUPPORTED, rounds=True, within=128, last_resort=True)
 def power_from_logarithm(x: Value, y: Value, b: Builder) -> Value | None:
     """exp(y log |x|), with the sign and the special cases that C gives it."""
     if not x.dtype.is_float or y.dtype is not x.dtype:
@@ -310,7 +310,7 @@ def reciprocal_by_iteration(x: Value, b: Builder) -> Value:
     return _with_sign_of(b, x, b.op("Where", b.op("Equal", size, math.inf), 0, found))
 
 
-@rule("Reciprocal(Sqrt(x))", mends=LACKED, rounds=True, within=2)
+@rule("Reciprocal(Sqrt(x))", mends=UNSUPPORTED, rounds=True, within=2)
 def inverse_root_as_power(x: Value, b: Builder) -> Value:
     """x to the power of -1/2. At -0.0 and -inf the two differ, so x has to be known not to be negative."""
     found = b.range(x)

@@ -14,7 +14,7 @@ from onnxlower.ir import DOUBLE, Declined, Op, Trait, Value, axis_of, product, r
 from ..engine import Builder, rule
 from . import bounded
 from .extremes import OPPOSITE, in_reverse_order
-from .facts import LACKED, objects_to
+from .facts import UNSUPPORTED, refuses_for
 from .layout.placement import around
 from .precision import is_half, largest, may_overflow, rounds_floats, widened
 from .scaling import logarithm_of_fractions, mean_in_range, norm, over_peak
@@ -121,7 +121,7 @@ def minimum_as_maximum(op: Op, b: Builder) -> Value:
     return _as_opposite(op, b)
 
 
-@rule("ReduceMax", mends=LACKED)
+@rule("ReduceMax", mends=UNSUPPORTED)
 def maximum_as_minimum(op: Op, b: Builder) -> Value:
     """The minimum of the negation, negated."""
     return _as_opposite(op, b)
@@ -231,7 +231,7 @@ def scan_by_doubling(op: Op, b: Builder) -> Value:
 @rule(Trait.REDUCES, "ArgMax", "ArgMin", mends=Cause.FORM)
 def other_keepdims(op: Op, b: Builder) -> Value | None:
     """Keep the axes or drop them, and reshape."""
-    if not objects_to(b, "keepdims"):
+    if not refuses_for(b, "keepdims"):
         return None
     return b.reshape(b.like(op, *op.inputs, keepdims=1 - op.attr("keepdims"))[0], op.output.shape)
 

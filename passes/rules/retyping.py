@@ -67,13 +67,13 @@ def prove_retyping(op: Op, variable: str, dtype: DType, b: Builder, rounds_back:
 
 def _stays_whole(op: Op, dtype: DType, b: Builder) -> bool:
     whole = op.has(Trait.WHOLE) and all(b.range(each).fits(dtype) for each in op.operands)
-    return whole and b.space.ranges.ideal(op).fits(dtype)
+    return whole and b.transaction.ranges.ideal(op).fits(dtype)
 
 
 def _prove_order(operands: list[Value], dtype: DType, b: Builder) -> None:
     """Rounding keeps any integer on its side of a constant strictly inside the exact range."""
     low, high = b.precision(dtype).exact_bounds
-    if not any(each.tensor and b.space.ranges[each].within(low + 1, high - 1) for each in operands):
+    if not any(each.tensor and b.transaction.ranges[each].within(low + 1, high - 1) for each in operands):
         b.require_fit(dtype, *operands)
 
 
@@ -93,8 +93,8 @@ def _prove_whole(
         raise Declined("the extreme of nothing depends on the type")
     if not results or selects(op) or bitwise:
         return
-    ideal = b.space.ranges.ideal(op)
-    b.grounds |= ideal.grounds
+    ideal = b.transaction.ranges.ideal(op)
+    b.assumptions_used |= ideal.assumptions_used
     if op.code == "Div" and dtype.is_float:  # strictly inside, a quotient cannot round up to the next integer
         ideal = intervals.whole(-b.range(op.input).magnitude - 1, b.range(op.input).magnitude + 1)
         wraps = (
@@ -114,7 +114,7 @@ def _prove_whole(
 def _stands_for_int32(op: Op, b: Builder) -> bool:
     """Whether the op is one on int32 that was widened."""
     widened = op.origin is not None and "change_dtype" in op.origin.rules
-    root = b.space.node.op if b.space.node else op
+    root = b.transaction.node.op if b.transaction.node else op
     return widened and any(element_dtype(each.type) is INT32 for each in root.results)
 
 
@@ -136,7 +136,7 @@ def retyped(
         elif op.code == "Div" and new.dtype.is_float and not old.dtype.is_float:
             results.append(b.carries(truncated(b, new), old))
         elif old.dtype.is_float or (
-            op.has(Trait.MODULAR) and not b.space.ranges.ideal(op).within(*old.dtype.bounds)
+            op.has(Trait.MODULAR) and not b.transaction.ranges.ideal(op).within(*old.dtype.bounds)
         ):
             results.append(b.cast(new, old.dtype))  # this Cast rounds or wraps
         else:

@@ -8,7 +8,7 @@ from onnxlower.backend import Cause
 from onnxlower.ir import DOUBLE, INT32, INT64, NO_SIGNED_ZEROS, Declined, Op, Range, Value, require
 
 from ..engine import Builder, rule
-from .facts import LACKED, counted, flag, proved
+from .facts import UNSUPPORTED, counted, flag, proved
 from .precision import require_full, smallest_normal
 from .retyping import carrier_of, truncated
 
@@ -91,13 +91,13 @@ def floored_modulo(x: Value, y: Value, b: Builder) -> Value | None:
     return b.op("Where", opposed, b.add(rest, y), signed)
 
 
-@rule("Floor(x)", mends=LACKED)
+@rule("Floor(x)", mends=UNSUPPORTED)
 def floor_from_ceil(x: Value, b: Builder) -> Value:
     """-ceil(-x)."""
     return b.op("Neg", b.op("Ceil", b.op("Neg", x)))
 
 
-@rule("Floor(x)", mends=LACKED)
+@rule("Floor(x)", mends=UNSUPPORTED)
 def floor_from_round(x: Value, b: Builder) -> Value:
     """Step down where rounding went up."""
     nearest = b.op("Round", x)
@@ -118,7 +118,7 @@ def round_by_addition(x: Value, b: Builder) -> Value:
     return _signed_like(b, whole, small)
 
 
-@rule("Mod(x, y, fmod=truncates)", mends=LACKED)
+@rule("Mod(x, y, fmod=truncates)", mends=UNSUPPORTED)
 def integer_modulo_by_division(x: Value, y: Value, truncates: int, b: Builder) -> Value | None:
     """x - y (x / y), plus y where the remainder has to have its sign."""
     if x.dtype.is_float:
@@ -136,7 +136,7 @@ def integer_modulo_by_division(x: Value, y: Value, truncates: int, b: Builder) -
     return b.cast(rest, dtype)
 
 
-@rule("Mod(x, y, fmod=1)", mends=LACKED, last_resort=True)
+@rule("Mod(x, y, fmod=1)", mends=UNSUPPORTED, last_resort=True)
 def modulo_by_long_division(x: Value, y: Value, b: Builder) -> Value | None:
     """Take off each doubling of |y| that fits, the largest first. Every such difference is exact."""
     if not x.dtype.is_float:

@@ -13,7 +13,7 @@ from onnxlower.ir import Op, Trait, Value, padded, parameter, parameter_operand,
 
 from ..engine import Builder, rule
 from . import bounded
-from .facts import objects_to, objects_to_role
+from .facts import refuses_for, refuses_operand
 from .tables import gathered, require_table
 
 _MAX_SEARCHED_RANK = 4
@@ -105,7 +105,7 @@ def operands_in_one_rank(op: Op, b: Builder) -> list[Value] | None:
     """Put the leading axes of size 1 that broadcasting would."""
     rank, least = op.output.rank, 2 * (op.code == "MatMul")
     if (
-        not objects_to(b)
+        not refuses_for(b)
         or all(each.rank == rank for each in op.operands)
         or min(v.rank for v in op.operands) < least
     ):
@@ -136,7 +136,7 @@ def transpose_in_steps(op: Op, x: Value, b: Builder) -> Value | None:
 def constant_in_full(op: Op, b: Builder) -> list[Value] | None:
     """For a backend that broadcasts no constant."""
     small = [each for each in op.operands if each.tensor and each.shape != op.output.shape]
-    if not small or not objects_to(b):
+    if not small or not refuses_for(b):
         return None
     require_table(math.prod(shape := static(op.output.shape)))
     full = {
@@ -150,7 +150,7 @@ def constant_in_full(op: Op, b: Builder) -> list[Value] | None:
 @rule("Div(const(x), y)", mends=Cause.FORM)
 def numerator_as_variable(op: Op, x: Value, y: Value, b: Builder) -> Value | None:
     """A constant is multiplied by ones, which come from the divisor."""
-    if not objects_to_role(b, "A") or not y.dtype.is_float:
+    if not refuses_operand(b, "A") or not y.dtype.is_float:
         return None
     ones = b.op("Clip", y, min=1, max=1)
     return b.div(ones if x.scalar == 1 and y.shape == op.output.shape else b.mul(ones, x), y)
@@ -159,7 +159,7 @@ def numerator_as_variable(op: Op, x: Value, y: Value, b: Builder) -> Value | Non
 @rule("Equal(top := ReduceMax(x, ...), const(bound))", mends=Cause.FORM)
 def nothing_but_minus_infinity(top: Op, x: Value, bound: Value, b: Builder) -> Value | None:
     """Some kernels start a maximum from the least finite number. No other is below 3/4 of that once it is halved."""
-    if bound.scalar != -math.inf or not objects_to_role(b, "A"):
+    if bound.scalar != -math.inf or not refuses_operand(b, "A"):
         return None
     (halved,) = b.like(top, b.mul(x, 0.5), *top.inputs[1:])
     return b.op("Less", halved, np.full(static(bound.shape), 0.75 * x.dtype.bounds[0]))

@@ -64,7 +64,7 @@ def moved(b: Builder, x: Value, source: int, destination: int) -> Value:
 
 def require_unrollable(op: Op, b: Builder) -> None:
     """If the model's loops and recurrences are too many ops together, each may take only its share."""
-    run, size = b.run, unrolled_size(op, lambda value: b.space.range(value)[:2])
+    run, size = b.run, unrolled_size(op, lambda value: b.transaction.range(value)[:2])
     if "unrolled" not in run.memo:
         run.memo["unrolled"] = unrolled_sizes(run.original.graph, run.bounds)
     sizes = run.memo["unrolled"]

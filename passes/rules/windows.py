@@ -13,7 +13,7 @@ from onnxlower.ir import Array, Declined, Op, Trait, Value, Window, integers, op
 
 from ..engine import Builder, rule
 from . import bounded
-from .facts import objects_to
+from .facts import refuses_for
 from .tables import gathered, require_table
 
 # A larger table of positions is stored as one for each axis.
@@ -131,7 +131,7 @@ def columns_folded_back(op: Op, columns: Value, b: Builder) -> Value:
 def padding_as_automatic(op: Op, b: Builder) -> list[Value] | None:
     """For a target that takes padding only by the name of a scheme."""
     found = ops.windows.window(op)
-    if op.attr("auto_pad") != "NOTSET" or op.attr("ceil_mode") or not objects_to(b, "auto_pad", "pads"):
+    if op.attr("auto_pad") != "NOTSET" or op.attr("ceil_mode") or not refuses_for(b, "auto_pad", "pads"):
         return None
     for scheme in ("VALID", "SAME_UPPER", "SAME_LOWER"):
         with suppress(Declined):
@@ -149,7 +149,7 @@ def strides_as_slice(op: Op, b: Builder) -> Value | None:
         set(found.strides) == {1}
         or len(op.results) > 1
         or op.attr("ceil_mode")
-        or not objects_to(b, "strides")
+        or not refuses_for(b, "strides")
     ):
         return None
     if not op.has(Trait.SELECTS):

@@ -42,10 +42,10 @@ def saturated(array: Array, dtype: DType) -> Array:
 
 
 def _narrowed(constant: Value, b: Builder) -> Value:
-    tensor, found = constant.tensor, b.space.ranges[constant]
+    tensor, found = constant.tensor, b.transaction.ranges[constant]
     assert tensor is not None
     if _SMALLEST_NORMAL <= found.magnitude <= _LARGEST:
-        return b.space.constants.canonical(Value.constant(tensor.cast(FLOAT16), constant.name))
+        return b.transaction.constants.canonical(Value.constant(tensor.cast(FLOAT16), constant.name))
     if any((np.isfinite(block) & (np.abs(block) > _LARGEST)).any() for block in tensor.blocks()):
         b.note("saturated", f"constant {constant.name!r}, {found}, was saturated to ±{_LARGEST:g}")
     if 0 < found.magnitude < _SMALLEST_NORMAL:  # an epsilon must not vanish
@@ -53,7 +53,7 @@ def _narrowed(constant: Value, b: Builder) -> Value:
         tensor = Tensor.of(
             np.where(array == 0, array, np.copysign(np.maximum(np.abs(array), _SMALLEST), array)), FLOAT
         )
-    return b.space.constants.canonical(Value.constant(tensor.cast(FLOAT16, saturated), constant.name))
+    return b.transaction.constants.canonical(Value.constant(tensor.cast(FLOAT16, saturated), constant.name))
 
 
 def _is_exact_in_half(op: Op, run: Run) -> bool:
@@ -97,12 +97,12 @@ def to_fp16(module: Module, run: Run, lossless: bool = False) -> Module:
         made = retyped(op, b, dtypes, lambda v, _: _entering(_clipped(v, b) if v in filled else v, b))
         for old, new in zip(op.outputs, made, strict=True):
             if lossless and old and new and (bridge := b.producer(new, "Cast")):
-                b.space.ranges.equate(bridge.input, old)
+                b.transaction.ranges.equate(bridge.input, old)
         return made
 
     if not chosen:
         return module
-    module = rewrite(module, run, RuleSet(compute_in_half), tidy=False, lowering=True, once=True)
+    module = rewrite(module, run, RuleSet(compute_in_half), fold_and_cse=False, lowering=True, once=True)
     if not lossless:
         run.adopt(module)
     return rewrite(module, run, BRIDGES, lowering=True)

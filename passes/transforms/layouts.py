@@ -31,15 +31,17 @@ _OUTVOTES = 8
 
 
 def choose_layouts(module: Module, run: Run, spell_norms: bool = True) -> Module:
-    """Give ops the order of elements that needs the fewest Transposes. Where those are dear, norms may be spelled out."""
+    """Give ops the order of elements that needs the fewest Transposes. Where those are costly, norms may be spelled out."""
     run.focus(module)
     graph, b = module.graph, Builder(run.dialect, run)
     if (transpose := next((op for op in graph.ops if op.code == "Transpose"), None)) is None:
         return module
-    dearness = run.handler.cost(transpose) / Costs().cost(transpose) if run.handler else 1
+    transpose_cost = run.handler.cost(transpose) / Costs().cost(transpose) if run.handler else 1
     # The wider search knows nothing of quantized groups.
-    if run.handler and dearness > 1 and not any(op.code == "QuantizeLinear" for op in graph.ops):
-        return choose_orders(module, run, run.handler, dearness, spell_norms and not run.precision.halved)
+    if run.handler and transpose_cost > 1 and not any(op.code == "QuantizeLinear" for op in graph.ops):
+        return choose_orders(
+            module, run, run.handler, transpose_cost, spell_norms and not run.precision.halved
+        )
     chosen: dict[Value, View] = {}
     for region in _regions(graph):
         if view := _best_view(graph, region, b):
@@ -60,7 +62,7 @@ def choose_layouts(module: Module, run: Run, spell_norms: bool = True) -> Module
         made = applied(b, op, [each for each in operands if each], None if axis is None else perm.index(axis))
         return b.reshape(b.transpose(made, inverted(perm)), full)
 
-    return rewrite(module, run, RuleSet(change_layout), tidy=False, lowering=True, once=True)
+    return rewrite(module, run, RuleSet(change_layout), fold_and_cse=False, lowering=True, once=True)
 
 
 def _full_operands(op: Op) -> list[Value]:

@@ -28,7 +28,14 @@ def with_opset(module: Module, run: Run, opset: int) -> Module:
     try:
         start = _relabelled(replace(module, dialect=run.dialect), run)
         moved = legalise(
-            start, run, legality, DECOMPOSITIONS, RuleSet(), preferred=RESTATING, borrow=True, tidy=False
+            start,
+            run,
+            legality,
+            DECOMPOSITIONS,
+            RuleSet(),
+            preferred=RESTATING,
+            borrow=True,
+            fold_and_cse=False,
         )
     finally:
         run.fuel = fuel
@@ -51,14 +58,12 @@ def keeps_calls(module: Module, run: Run, opset: int) -> bool:
 def _relabelled(module: Module, run: Run) -> Module:
     """Most new versions only take more dtypes, which needs no rule."""
     run.focus(module)
-    for node in run.workspace.nodes():
+    for node in run.editor.nodes():
         op = node.op
         kind = run.dialect.kind(op.kind.type, op.kind.domain, op.kind.overload)
         if op.kind.function is not kind.function or (op.kind.standard and only_gains_dtypes(op.kind, kind)):
-            run.workspace.relabel(
-                node, Op(kind, op.inputs, op.outputs, op.attrs, op.name, op.origin, op.notes)
-            )
-    return rewrite(module, run, RuleSet(), tidy=False)
+            run.editor.relabel(node, Op(kind, op.inputs, op.outputs, op.attrs, op.name, op.origin, op.notes))
+    return rewrite(module, run, RuleSet(), fold_and_cse=False)
 
 
 def without_unused_functions(module: Module, run: Run) -> Module:

@@ -1,4 +1,4 @@
-"""Chooses the order of the elements across products, convolutions and norms, for a target whose Transposes are dear.
+"""Chooses the order of the elements across products, convolutions and norms, for a target whose Transposes are costly.
 
 Reshapes and Transposes are read as edges between the other ops. A move gives one op the order that its neighbour
 across a costly edge has, and takes along every op that would otherwise need a new Transpose. It is kept if it pays.
@@ -16,14 +16,14 @@ from onnxlower.backend import BackendHandler, form_of
 from onnxlower.ir import FLOAT, Declined, Module, Op, Trait, Value, having, is_static, static
 
 from ..engine import Builder, RuleSet, Run, rewrite, rule
-from ..engine.graph_editor import Node
+from ..engine.graph_editor import Site
 from ..rules.layout.placement import free_axes
 from ..rules.layout.reordering import RESULT, SPELLED_WITH, Reordering, at_port, reordered, unchanged, viewed
 from ..rules.layout.transposes import first_step
 from ..rules.layout.views import IN_ORDER, View, traced
 
 _ROUNDS = 3
-# Ops looked at in all moves. The dearest edges go first, so a huge graph loses only the least.
+# Ops looked at in all moves. The costliest edges go first, so a huge graph loses only the least.
 _VISITS_PER_OP, _MAX_VISITS = 24, 40_000
 
 
@@ -52,11 +52,11 @@ _VIEWS = having(Trait.RESHAPES, Trait.PERMUTES)
 
 
 def choose_orders(
-    module: Module, run: Run, handler: BackendHandler, dearness: float, may_spell: bool
+    module: Module, run: Run, handler: BackendHandler, transpose_cost: float, may_spell: bool
 ) -> Module:
-    """`dearness` is what a Transpose costs beside another op that moves as many bytes."""
+    """`transpose_cost` is what a Transpose costs beside another op that moves as many bytes."""
     may_spell &= not run.grants.exact and all(_has(handler, run, code) for code in SPELLED_WITH)
-    search = _Search(run, free_axes(handler.layout), dearness, may_spell)
+    search = _Search(run, free_axes(handler.layout), transpose_cost, may_spell)
     search.improve(module.graph.ops)
     moved = {op: choice for op, choice in search.chosen.items() if op and choice.way.views}
     chosen = {op.output: choice for op, choice in moved.items()}
@@ -90,7 +90,7 @@ def choose_orders(
         ]
 
     return (
-        rewrite(module, run, RuleSet(change_order), tidy=False, lowering=True, once=True)
+        rewrite(module, run, RuleSet(change_order), fold_and_cse=False, lowering=True, once=True)
         if chosen
         else module
     )
@@ -122,9 +122,9 @@ def _bytes(value: Value) -> float:
 
 
 class _Search:
-    def __init__(self, run: Run, free: int, dearness: float, may_spell: bool) -> None:
-        self.workspace, self.builder = run.workspace, Builder(run.dialect, run)
-        self.free, self.dearness, self.may_spell = free, dearness, may_spell
+    def __init__(self, run: Run, free: int, transpose_cost: float, may_spell: bool) -> None:
+        self.editor, self.builder = run.editor, Builder(run.dialect, run)
+        self.free, self.transpose_cost, self.may_spell = free, transpose_cost, may_spell
         self.chosen: _Move = {}
         self.rejected: set[tuple[Op | None, tuple[tuple[int, View], ...]]] = set()
         self._ways: dict[Hashable, _Ways] = {}
@@ -155,7 +155,7 @@ class _Search:
         return self._sources[value]
 
     def _edge(self, source: Value, view: View, reader: Op | None, slot: int) -> _Edge:
-        node = self.workspace.definers.get(source)
+        node = self.editor.definers.get(source)
         maker, port = (node.op, RESULT - node.op.outputs.index(source)) if node else (None, RESULT)
         return _Edge(source, view, maker, port, reader, slot)
 
@@ -165,8 +165,8 @@ class _Search:
             found = self._edges[source] = []
             for value in (pending := [source]):
                 view = self._source(value)[1] if value is not source else IN_ORDER
-                for reader in self.workspace.readers.get(value, ()):
-                    if not isinstance(reader, Node) or reader.block.holder is not None or reader.nested:
+                for reader in self.editor.readers.get(value, ()):
+                    if not isinstance(reader, Site) or reader.block.holder is not None or reader.nested:
                         found.append(self._edge(source, view, None, 0))
                     elif (op := reader.op).code in _VIEWS and self._source(op.output)[0] is source:
                         pending.append(op.output)
@@ -243,7 +243,7 @@ class _Search:
                     pending += self._ends(edge, move)
         for source in sources:
             if more := self._transposes_of(source, move) - self._transposes_of(source, _NO_MOVE):
-                added += more * 2 * self.dearness * _bytes(source)
+                added += more * 2 * self.transpose_cost * _bytes(source)
         if added < 0:
             self.chosen |= move
         else:

@@ -56,7 +56,7 @@ class Moves:
 
         if not self.dtypes:
             return module
-        module = rewrite(module, self.run, RuleSet(move_group), tidy=False, lowering=True, once=True)
+        module = rewrite(module, self.run, RuleSet(move_group), fold_and_cse=False, lowering=True, once=True)
         return rewrite(module, self.run, BRIDGES, lowering=True)
 
 

@@ -55,4 +55,4 @@ def regroup_quantized(module: Module, run: Run) -> Module:
             for each, again in zip(b.like(op, *op.inputs), wanted, strict=True)
         ]
 
-    return rewrite(module, run, RuleSet(repeat_quantization), tidy=False, once=True)
+    return rewrite(module, run, RuleSet(repeat_quantization), fold_and_cse=False, once=True)

@@ -10,7 +10,7 @@ from helpers import model
 import onnxlower
 from onnxlower.backend.runtime.mapping import mapped
 from onnxlower.backend.runtime.onnxruntime import OnnxRuntime
-from onnxlower.validation import Shortcuts, head_start, validate_in_time
+from onnxlower.validation import Shortcuts, prefetch, validate_in_time
 from onnxlower.validation.bounds import estimate as yardstick
 from onnxlower.validation.bounds.tails import tail_of
 
@@ -77,8 +77,8 @@ def test_a_fault_is_found_in_head_and_tail(change):
 @pytest.mark.parametrize("last", ["Div(a8,#3)", "Div(a8,#3.1)"])
 def test_a_head_start_leaves_the_verdict_as_it_is(seed, last):
     original, result = layers(), layers(last=last)
-    with head_start(original, None, [], 0) as early:
-        found = validate_in_time(original, result, [], Shortcuts(head_start=early), seed, None, None)
+    with prefetch(original, None, [], 0) as early:
+        found = validate_in_time(original, result, [], Shortcuts(prefetch=early), seed, None, None)
     plain = onnxlower.validate(original, result, seed=seed)
     assert dataclasses.replace(found, feed=None, outputs=(), cause="") == dataclasses.replace(
         plain, feed=None, outputs=(), cause=""

@@ -11,7 +11,7 @@ from small_targets import target_of
 import onnxlower
 from onnxlower.learning.explaining import Evidence, explain
 from onnxlower.learning.journal import Journal
-from onnxlower.learning.prober import Bench
+from onnxlower.learning.prober import Prober
 
 ROOT = Path(__file__).parents[2]
 RUNTIMES = ROOT / "tests/support/runtimes.py"
@@ -20,8 +20,8 @@ HOPEFUL = "Add Sub Mul Div Max Exp Less Equal Where Cast MatMul ReduceSum Reduce
 
 
 def test_learning_finds_the_silent_faults_and_goes_on_where_it_was_stopped(tmp_path, monkeypatch):
-    path, module, judged, runs = tmp_path / "toy.toml", onnxlower.load(LEAKY), Bench._judged, []
-    monkeypatch.setattr(Bench, "_judged", lambda *arguments: runs.append(1) or judged(*arguments))
+    path, module, judged, runs = tmp_path / "toy.toml", onnxlower.load(LEAKY), Prober._judged, []
+    monkeypatch.setattr(Prober, "_judged", lambda *arguments: runs.append(1) or judged(*arguments))
 
     def stop(step, done, total):
         if step == "LeakyRelu":

@@ -86,7 +86,7 @@ def test_validation_gives_up_and_says_so(monkeypatch, forks, executor):
 def test_a_result_on_which_the_runtime_crashes_is_a_mismatch(monkeypatch):
     monkeypatch.setattr(validator, "can_fork", lambda: True)
     monkeypatch.setattr(
-        validator.Pair,
+        validator.Session,
         "run_result",
         lambda self, feed: self.patience.doing(validator.Doing.RESULT)(os._exit)(9),
     )

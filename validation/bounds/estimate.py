@@ -18,12 +18,12 @@ from ..effort import is_heavy
 from .instrument import NOISE, NOISE_LENGTH, half_results
 from .rounding import STEPS, with_rounding_error
 from .tails import Tail
-from .unspecified import with_open_results
+from .unspecified import with_unspecified_results
 
 # An element may be off by this many times the most that it moved in a twin.
 MARGIN = 4
 # A near-tie flips in about every other run. So runs go on until so many have excused nothing more.
-_PATIENCE, _PATIENCE_IF_HEAVY, _PATIENCE_OF_TAILS = 32, 6, 4
+_STALL_LIMIT, _STALL_LIMIT_IF_HEAVY, _STALL_LIMIT_OF_TAILS = 32, 6, 4
 _FEW = 16  # so few elements may all be near-ties, however long a run takes
 _MAX_RUNS = 256
 
@@ -57,7 +57,7 @@ class _Sampler:
         return opened(twin, self.executor, stack) if twin else None
 
 
-class Yardstick:
+class ErrorBound:
     """With a `tolerance`, that takes the place of the measured rounding error. A `slack` is allowed beside it.
 
     A `second` runtime may overrule the executor on what the original gives, since each has faults of its own.
@@ -81,12 +81,12 @@ class Yardstick:
         self.saturates = HALF in precision
         self.heavy = is_heavy(module)
         reusable = not any(map(is_seeded, module.graph.ops))  # the model's own draws have to start afresh
-        reusable &= module.opset >= 14 or isinstance(executor, OnnxRuntime)  # see `Twin.uniform`
+        reusable &= module.opset >= 14 or isinstance(executor, OnnxRuntime)  # see `Instrumenter.uniform`
         self.rounded = _Sampler(
             lambda seed: with_rounding_error(module, precision, steps, seed), executor, stack, reusable
         )
-        self.doubted = _Sampler(
-            lambda seed: with_open_results(module, precision, seed), executor, stack, reusable
+        self.unspecified = _Sampler(
+            lambda seed: with_unspecified_results(module, precision, seed), executor, stack, reusable
         )
         # A twin's distance from the file would excuse the importer's own faults.
         self.plain = _Sampler(lambda _: module, executor, stack, reusable) if file else None
@@ -132,11 +132,11 @@ class Yardstick:
         if self.tail and not self.tolerance and faulty.issubset(self.tail.places):
             made = [each_output[place] for place in self.tail.places]
             start = self.tail.feed(feed, with_taps)
-            _widen(made, self.rounded_tail, start, self.plain_tail, lambda _: _PATIENCE_OF_TAILS)
+            _widen(made, self.rounded_tail, start, self.plain_tail, lambda _: _STALL_LIMIT_OF_TAILS)
         centre = self.plain or (lambda _: expected)
-        if not self.tolerance and not _widen(each_output, self.rounded, feed, centre, self._patience):
+        if not self.tolerance and not _widen(each_output, self.rounded, feed, centre, self._stall_limit):
             each_output = compared(self.unmeasured)
-        _widen(each_output, self.doubted, feed, None, self._patience)
+        _widen(each_output, self.unspecified, feed, None, self._stall_limit)
         if self.second is not None and any(each.faults for each in each_output):
             with suppress(ExecutionError), ExitStack() as stack:
                 results = opened(self.module, self.second, stack, self.file)(feed)
@@ -144,8 +144,8 @@ class Yardstick:
                     comparison.confirm(result)
         return [each.difference() for each in each_output]
 
-    def _patience(self, faults: int) -> int:
-        return _PATIENCE_IF_HEAVY if self.heavy and faults > _FEW else _PATIENCE
+    def _stall_limit(self, faults: int) -> int:
+        return _STALL_LIMIT_IF_HEAVY if self.heavy and faults > _FEW else _STALL_LIMIT
 
 
 def _widen(
@@ -153,7 +153,7 @@ def _widen(
     twin: _Sampler,
     feed: Feed,
     centre: Callable[[Feed], Sequence[Any] | None] | None,
-    patience: Callable[[int], int],
+    stall_limit: Callable[[int], int],
 ) -> bool:
     """Run a twin for as long as that excuses elements. False if it failed each time.
 
@@ -162,7 +162,7 @@ def _widen(
     margin, unmoved = MARGIN if centre else float("inf"), None
     left, idle, failed, ran = sum(each.faults for each in each_output), 0, False, False
     for _ in range(_MAX_RUNS):
-        if not left or idle >= patience(left):
+        if not left or idle >= stall_limit(left):
             break
         try:
             if (results := twin(feed)) is None:
@@ -173,7 +173,7 @@ def _widen(
                 comparison.allow(*pair, margin=margin)
         except ExecutionError:  # noise can move an index out of bounds
             failed = True
-            idle += 0 if ran else _PATIENCE // 4
+            idle += 0 if ran else _STALL_LIMIT // 4
         before, left = left, sum(each.faults for each in each_output)
         idle = 0 if left < before * 0.99 else idle + 1
     return ran or not failed

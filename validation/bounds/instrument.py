@@ -73,7 +73,7 @@ def without_calls(module: Module) -> Module:
     return with_each_op(module, inlined) if module.dialect.functions else module
 
 
-class Twin(GraphBuilder):
+class Instrumenter(GraphBuilder):
     """A subclass says what happens to the float operands and results of each op."""
 
     def __init__(self, module: Module, seed: int = 0) -> None:
@@ -152,7 +152,7 @@ class Twin(GraphBuilder):
         )
 
 
-class _Stored(Twin):
+class _Stored(Instrumenter):
     def result(self, op: Op, own: Value, value: Value) -> Value:
         return self.stored(value) if value.dtype is FLOAT16 else value
 

@@ -33,7 +33,7 @@ from onnxlower.ir import (
     shape_deciding_values,
 )
 
-from .instrument import Twin, is_float, without_calls
+from .instrument import Instrumenter, is_float, without_calls
 
 # In rounding steps. Kernels approximate, and a rewrite may make several ops of one.
 STEPS = 8
@@ -55,7 +55,7 @@ def with_rounding_error(
     return made if twin.changes else None
 
 
-class _Noisy(Twin):
+class _Noisy(Instrumenter):
     def __init__(self, module: Module, precision: Collection[str], steps: float, seed: int) -> None:
         super().__init__(module, seed)
         self.precision, self.steps = precision, steps

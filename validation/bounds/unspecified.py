@@ -11,16 +11,16 @@ from dataclasses import replace
 
 from onnxlower.ir import DOUBLE, FLOAT, SINGLE, DType, GraphBuilder, Module, Op, Trait, Value, element_dtype
 
-from .instrument import Twin, is_float, with_each_op, without_calls
+from .instrument import Instrumenter, is_float, with_each_op, without_calls
 
 # Whether a sum of values this near to the end of their type overflows depends on its order.
 _HEADROOM = 16
 
 
-def with_open_results(module: Module, precision: frozenset[str], seed: int) -> Module | None:
+def with_unspecified_results(module: Module, precision: frozenset[str], seed: int) -> Module | None:
     """None if the module has no op that leaves anything open."""
     module = without_calls(module)
-    twin = _Doubting(_in_opset_9(module) if module.opset < 9 else module, seed)
+    twin = _Unspecified(_in_opset_9(module) if module.opset < 9 else module, seed)
     twin.narrows_double = SINGLE in precision
     made = twin.made()
     return made if twin.changes else None
@@ -39,7 +39,7 @@ def _in_opset_9(module: Module) -> Module:
     return replace(with_each_op(module, moved), dialect=b.dialect)
 
 
-class _Doubting(Twin):
+class _Unspecified(Instrumenter):
     narrows_double = False
 
     def operand(self, op: Op, slot: int, value: Value) -> Value:

@@ -39,7 +39,7 @@ def _gates(module: Module) -> list[tuple[Value, Value]]:
     ][:_MAX_GATES]
 
 
-def at_thresholds(module: Module, feeds: Sequence[Feed], executor: Executor) -> Iterator[Feed]:
+def boundary_inputs(module: Module, feeds: Sequence[Feed], executor: Executor) -> Iterator[Feed]:
     """For each gate that `feeds` pass on both sides, feeds from a bisection between two of them."""
     if not (gates := _gates(module)):
         return

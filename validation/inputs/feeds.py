@@ -44,8 +44,8 @@ def draw_feeds(module: Module, style: str, seed: int) -> Iterator[dict[str, Any]
 
 
 class FeedSource:
-    def __init__(self, module: Module, marks: Sequence[float] = ()) -> None:
-        self.module, self.marks = module, marks
+    def __init__(self, module: Module, numbers: Sequence[float] = ()) -> None:
+        self.module, self.numbers = module, numbers
         graph = module.graph
         self.plans = size_plans(module, graph.inputs)
         self.sizing = shape_deciding_inputs(graph) if _has_open_shapes(module) else []
@@ -73,7 +73,7 @@ class FeedSource:
         unbounded = [value for value in inputs if _is_integer(value) and value.name not in self.ranges]
         for tame in (False, True)[: 1 + bool(unbounded)]:
             drawer = Drawer(
-                np.random.default_rng([*seed, EVERY_STYLE.index(style)]), style, sizes, finite, self.marks
+                np.random.default_rng([*seed, EVERY_STYLE.index(style)]), style, sizes, finite, self.numbers
             )
             modest = replace(drawer, style=style if style in STYLES[:3] else "wide")
             feed = {
@@ -161,7 +161,7 @@ def _with_whole_sequences(
     return feed
 
 
-def marks_of(*modules: Module) -> list[float]:
+def model_constants(*modules: Module) -> list[float]:
     """The numbers that the graphs name. Those that something is compared with come first."""
     ops = [op for module in modules for op in module.graph.walk()]
     ops.sort(

@@ -11,8 +11,8 @@ from onnxlower.backend import ExecutionError, Executor, Feed, Runner
 from onnxlower.ir import HALF, UNQUANTIZED, Module, element_dtype
 
 from ..effort import has_open_loop, is_heavy
-from .boundaries import at_thresholds
-from .feeds import FeedSource, marks_of
+from .boundaries import boundary_inputs
+from .feeds import FeedSource, model_constants
 from .shapes import Sizes
 from .values import EVERY_STYLE
 
@@ -20,7 +20,7 @@ from .values import EVERY_STYLE
 _ORDINARY = ("plain", "wide", "edges", "padded", "positions", "ties", "positive", "negative")
 # In a small tensor one draw of these meets only a few of the cases.
 _REPEATS = {
-    "marks": 8,
+    "constants": 8,
     "filled": 6,
     "edges": 3,
     "extremes": 3,
@@ -62,12 +62,12 @@ def _styles(module: Module, heavy: bool) -> list[str]:
     return [style for style in (_ORDINARY if half else EVERY_STYLE) for _ in range(_REPEATS.get(style, 1))]
 
 
-def explored(
+def scheduled_feeds(
     original: Module, result: Module, run: Runner, executor: Executor, seed: int, styles: Sequence[str] | None
 ) -> Iterator[Sample | ExecutionError]:
     """Plain values in each size that runs, then each style, and then feeds at the graph's own thresholds."""
     heavy = is_heavy(original)
-    source = FeedSource(original, marks_of(original, result) if styles or not heavy else ())
+    source = FeedSource(original, model_constants(original, result) if styles or not heavy else ())
     first, *others = styles or ["plain", *_styles(original, heavy)]
     plans: list[Sizes] = []
     failures: list[ExecutionError] = []
@@ -91,5 +91,5 @@ def explored(
             yield sample
     if not styles and not heavy and not has_open_loop(original):
         with np.errstate(all="ignore"):
-            steered = list(at_thresholds(original, taken, executor))
-        yield from (sample for feed in steered if isinstance(sample := attempted([feed], run), Sample))
+            at_boundaries = list(boundary_inputs(original, taken, executor))
+        yield from (sample for feed in at_boundaries if isinstance(sample := attempted([feed], run), Sample))

@@ -26,7 +26,7 @@ _NORMAL = {
 }
 EVERY_STYLE = (
     *("plain", "wide", "edges", "extremes", "large", "huge", "tiny", "minute", "offset"),
-    *("spread", "positive", "negative", "ties", "filled", "marks", "padded", "positions"),
+    *("spread", "positive", "negative", "ties", "filled", "constants", "padded", "positions"),
 )
 # Of all the inputs of one feed. Drawing and comparing take some 60 bytes for each.
 _MAX_ELEMENTS = 1 << 25
@@ -39,7 +39,7 @@ class Drawer:
     style: str
     sizes: Sizes
     finite: bool
-    marks: Sequence[float]  # numbers that the graphs name
+    numbers: Sequence[float]  # numbers that the graphs name
     drawn: int = 0
 
     def value(self, type_: Type | None, bounds: Bounds | None) -> Any:
@@ -79,7 +79,7 @@ class Drawer:
         kinds = self.rng.permutation(items)[: 1 if self.style == "filled" else None]
         return (
             np.resize(kinds, shape)
-            if self.style == "marks" and np.prod(shape) < 4 * len(kinds)
+            if self.style == "constants" and np.prod(shape) < 4 * len(kinds)
             else self.rng.choice(kinds, shape)
         )
 
@@ -94,8 +94,8 @@ class Drawer:
 
         if style == "extremes" or (bounds and style == "edges"):
             return among(low, high, low + 1, high - 1, 0, 1, -1, 2049, 2**24 + 1, -(2**24) - 1)
-        if style in ("marks", "filled"):
-            return among(0, 1, *(int(mark) + step for mark in self.marks for step in (0, -1, 1)))
+        if style in ("constants", "filled"):
+            return among(0, 1, *(int(number) + step for number in self.numbers for step in (0, -1, 1)))
         if style == "padded" and shape and (bounds is None or (low, high) == (0, 1)):
             kept = np.arange(shape[-1]) < self.rng.integers(
                 1, max(1, shape[-1] - 1), (*shape[:-1], 1), endpoint=True
@@ -133,19 +133,19 @@ class Drawer:
             drawn = np.copysign(drawn, 1 if style == "positive" else -1)
         elif style == "ties":
             drawn = np.round(drawn) * rng.choice([1, 0.5, 0.3])
-        elif style in ("marks", "filled"):
+        elif style in ("constants", "filled"):
             drawn = self._among(self._around_marks(dtype), shape)
         elif style in ("edges", "extremes"):
-            marks = [
-                mark for mark in (0.0, -0.0, 1.0, -1.0, 0.5, -2.5, 2.0, *ends) if low <= mark <= high
+            numbers = [
+                number for number in (0.0, -0.0, 1.0, -1.0, 0.5, -2.5, 2.0, *ends) if low <= number <= high
             ] or [low]
             if style == "extremes" and not bounds and not self.finite:
-                marks += [np.inf, -np.inf, np.nan]
-            return np.where(rng.random(shape) < 0.5, rng.choice(marks, shape), np.clip(drawn, low, high))
+                numbers += [np.inf, -np.inf, np.nan]
+            return np.where(rng.random(shape) < 0.5, rng.choice(numbers, shape), np.clip(drawn, low, high))
         return np.clip(drawn, low, high)
 
     def _around_marks(self, dtype: DType) -> Array:
-        """Each mark itself, its neighbours, and values well to either side."""
-        marks = np.array([0, *self.marks], np.float64).astype(dtype.numpy).astype(np.float64)
+        """Each number itself, its neighbours, and values well to either side."""
+        numbers = np.array([0, *self.numbers], np.float64).astype(dtype.numpy).astype(np.float64)
         factors = [1, 1, 1 + dtype.epsilon, 1 - dtype.epsilon, 1.01, 0.99, 2, -1]
-        return np.concatenate([marks[:1], np.outer(marks[1:], factors).ravel()])
+        return np.concatenate([numbers[:1], np.outer(numbers[1:], factors).ravel()])

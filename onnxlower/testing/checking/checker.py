@@ -173,7 +173,7 @@ def applied(
             module,
             run,
             RuleSet(rule),
-            tidy=False,
+            fold_and_cse=False,
             lowering=True,
             once=True,
             on_decline=lambda _, __, why: declines.update([why.reason]),

@@ -304,7 +304,7 @@ def on_another_axis(op: Op, b: Builder) -> list[Value | None] | None:
 
 def _objections(b: Builder, value: Value) -> list[Refusal]:
     op = b.producer(value)
-    return list(b.handler.refusals(op, b.space)) if op and b.handler else []
+    return list(b.handler.refusals(op, b.transaction)) if op and b.handler else []
 
 
 @rule(

@@ -24,8 +24,8 @@ def test_a_rejected_attempt_leaves_no_trace():
     run = Run(module)
     assert rewrite(module, run, RuleSet(gives_up)) is module
     indexes = (
-        run.workspace.definers,
-        run.workspace.readers,
+        run.editor.definers,
+        run.editor.readers,
         run.ranges._producers,
         run.ranges._known,
         run.constants._first,
