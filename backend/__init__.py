@@ -11,14 +11,13 @@ from .export.regions import extract
 from .export.writer import drafted, save
 from .flat_gather import FLAT_GATHER, flat_gather_function
 from .handler import BackendHandler
-from .legality import Layout, Remembering, Surroundings, form_of, is_parameter, roles
+from .legality import Layout, Remembering, Surroundings, form_of, roles
 from .plans.data import Attribute, Node, NodeResult, Operand, Plan, Source, Subgraph, data_file
 from .plans.manifest import is_part_of_a_split, save_pieces
 from .plans.partitions import Piece, make_pieces, stages
 from .plans.planner import make_plan
 from .refusals import Cause, Refusal
 from .routing import CompileClass, Traits
-from .runtime.deadline import OutOfTime, stopped_after
 from .runtime.execution import (
     EXECUTORS,
     Chain,
@@ -29,12 +28,12 @@ from .runtime.execution import (
     serialised,
     stored_bytes,
 )
-from .runtime.executor import Crashed, ExecutionError, Executor, Feed, Runner
+from .runtime.executor import Capabilities, Crashed, ExecutionError, Executor, Feed, Runner, capabilities
 from .runtime.external import External, external_executor
 from .runtime.importing import newest_loaded_opset, onnxruntime
 from .runtime.onnxruntime import OnnxRuntime
 from .runtime.own_ops import has_own_ops
-from .runtime.process import Child, Copy, Died, can_fork, end_children, forked, is_isolated, isolated
+from .runtime.process import Child, Copy, Died, can_fork, contained, end_children, isolated
 from .runtime.reference import misevaluated
 from .targets import Target, get_target, target_names
 from .targets.conditions import CONDITIONS, PLANE_ALIGNMENT
@@ -51,6 +50,7 @@ __all__ = [
     "PLANE_ALIGNMENT",
     "Attribute",
     "BackendHandler",
+    "Capabilities",
     "Cause",
     "Chain",
     "Child",
@@ -73,7 +73,6 @@ __all__ = [
     "NodeResult",
     "OnnxRuntime",
     "Operand",
-    "OutOfTime",
     "Outputs",
     "Piece",
     "Plan",
@@ -93,7 +92,9 @@ __all__ = [
     "atomic_file",
     "by_source",
     "can_fork",
+    "capabilities",
     "claim",
+    "contained",
     "data_file",
     "drafted",
     "edge_adapters",
@@ -103,15 +104,12 @@ __all__ = [
     "external_executor",
     "extract",
     "flat_gather_function",
-    "forked",
     "form_of",
     "formals_by_role",
     "get_executor",
     "get_target",
     "has_own_ops",
     "io_recipe",
-    "is_isolated",
-    "is_parameter",
     "is_part_of_a_split",
     "isolated",
     "make_pieces",
@@ -129,7 +127,6 @@ __all__ = [
     "save_pieces",
     "serialised",
     "stages",
-    "stopped_after",
     "stored_bytes",
     "stored_facts",
     "target_from",

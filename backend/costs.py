@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from onnxlower.ir import Declined, Dim, Op, Trait, Value
+from onnxlower.ir import Dim, Op, Trait, Value, term_count
 
 # Starting a kernel costs about as much as moving this many bytes.
 _LAUNCH = 64.0
@@ -21,19 +21,12 @@ class Costs:
             return 1.0
         work = sum(map(_bytes, op.results))
         if op.has(Trait.CONTRACTS):
-            work *= 1 + _terms(op) / _PRODUCTS_PER_MOVE
+            work *= 1 + _estimate(term_count(op) or 1) / _PRODUCTS_PER_MOVE
         return _LAUNCH + work + sum(map(_bytes, op.operands))
 
 
 def _estimate(dim: Dim) -> int:
     return dim if isinstance(dim, int) else _USUAL_SIZE * dim.coefficient
-
-
-def _terms(op: Op) -> int:
-    try:
-        return _estimate(op.definition.terms(op)) if op.definition.terms else 1
-    except (Declined, IndexError):
-        return 1
 
 
 def _bytes(value: Value) -> float:

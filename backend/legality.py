@@ -7,7 +7,18 @@ from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol
 
-from onnxlower.ir import NEWEST_OPSET, Dialect, DType, Op, Shape, TensorType, Trait, Value, is_static
+from onnxlower.ir import (
+    NEWEST_OPSET,
+    Dialect,
+    DType,
+    Op,
+    Shape,
+    TensorType,
+    Trait,
+    Value,
+    is_parameter,
+    is_static,
+)
 
 from .refusals import Cause, Refusal, Span, dtype_refusal
 
@@ -30,7 +41,9 @@ class Surroundings(Protocol):
 class Remembering:
     """Surroundings in which a handler may keep its verdicts. They last for one pipeline, so a handler may change between two."""
 
-    memo: dict[Hashable, Any]
+    @property
+    def memo(self) -> dict[Hashable, Any]:
+        raise NotImplementedError
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,11 +58,6 @@ class Layout:
     max_batch: int | None = None
     vector_dtypes: frozenset[DType] = frozenset()  # these may also have rank 1
 
-    def fault(self, shape: Shape, dtype: DType | None = None) -> str | None:
-        """Why a computed tensor may not have this shape."""
-        found = self.refusal("", shape, dtype)
-        return found and found.message.lstrip()
-
     def refusal(self, role: str, shape: Shape, dtype: DType | None = None) -> Refusal | None:
         def refused(why: str, limit: Span, axis: int | None = None) -> Refusal:
             return Refusal(Cause.LAYOUT, f"{role} has {why}", role=role, axis=axis, limit=limit)
@@ -63,7 +71,7 @@ class Layout:
                 return refused("a batch above 1", (1, 1), 0)
         if self.max_batch and shape and isinstance(shape[0], int) and shape[0] > self.max_batch:
             return refused(f"a batch above {self.max_batch}", (0, self.max_batch), 0)
-        for axis, dim in enumerate(shape) if self.max_dim else ():
+        for axis, dim in enumerate(shape):
             if self.max_dim and isinstance(dim, int) and dim > self.max_dim:
                 return refused(f"a dimension above {self.max_dim}", (0, self.max_dim), axis)
         return None
@@ -152,11 +160,6 @@ def roles(op: Op) -> list[tuple[str, Value]]:
     kind = op.kind
     found = [(kind.operand(slot).role, v) for slot, v in enumerate(op.inputs) if v is not None]
     return found + [(kind.result(slot).role, v) for slot, v in enumerate(op.outputs) if v is not None]
-
-
-def is_parameter(op: Op, role: str) -> bool:
-    """Whether an operand configures the op, as shapes and axes do, rather than being its data."""
-    return role in op.kind.parameter_roles
 
 
 def form_of(op: Op, is_constant: Callable[[Value], bool]) -> Hashable:

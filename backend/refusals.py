@@ -1,10 +1,11 @@
-"""A backend's objection to an op, as data. Text is made from it last, and nothing branches on text."""
+"""A backend's refusal of an op, as data. Text is made from it last, and nothing branches on text."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable
+from dataclasses import KW_ONLY, dataclass
 from enum import StrEnum
-from typing import Any, NamedTuple
+from typing import Any
 
 from onnxlower.ir import DType, Op, TensorType, Value
 
@@ -24,37 +25,26 @@ class Cause(StrEnum):
     DYNAMIC = "dynamic"
 
 
-class _Objection(NamedTuple):
-    cause: Cause
-    message: str
+@dataclass(frozen=True, slots=True)
+class Refusal:
+    """One reason to refuse an op: a cause, and the `role`, `attribute`, `dtype`, `axis` or `limit` at fault.
 
-
-class Refusal(_Objection):
-    """One objection to an op: a cause, and the `role`, `attribute`, `dtype`, `axis` or `limit` at fault.
-
-    Without a message, one is made from those. It unpacks as `(cause, message)`.
+    Without a message, one is made from those.
     """
 
+    cause: Cause
+    message: str = ""
+    _: KW_ONLY
     role: str = ""  # an operand or result, named as in the schema
     attribute: str = ""  # an attribute or parameter
     dtype: DType | None = None  # what the role has
     axis: int | None = None  # of the role, whose size is at fault
     limit: Limit | None = None  # what would be allowed
 
-    def __new__(
-        cls,
-        cause: Cause,
-        message: str = "",
-        *,
-        role: str = "",
-        attribute: str = "",
-        dtype: DType | None = None,
-        axis: int | None = None,
-        limit: Limit | None = None,
-    ) -> Refusal:
-        made = super().__new__(cls, cause, message or _described(role, attribute, dtype, axis, limit))
-        made.role, made.attribute, made.dtype, made.axis, made.limit = role, attribute, dtype, axis, limit
-        return made
+    def __post_init__(self) -> None:
+        if not self.message:
+            described = _described(self.role, self.attribute, self.dtype, self.axis, self.limit)
+            object.__setattr__(self, "message", described)
 
 
 def _described(role: str, attribute: str, dtype: DType | None, axis: int | None, limit: Limit | None) -> str:

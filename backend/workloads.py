@@ -5,11 +5,10 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Iterable
-from contextlib import suppress
 from itertools import accumulate
 from typing import NamedTuple
 
-from onnxlower.ir import Declined, Graph, Op, Trait, Value
+from onnxlower.ir import Graph, Op, Trait, Value, term_count
 
 
 class Workload(NamedTuple):
@@ -36,10 +35,8 @@ def _bytes(value: Value) -> int:
 def _multiplications(op: Op) -> int:
     if op.code in ("Mul", "Div"):
         return _elements(op.output)
-    if op.definition.terms and op.results and (op.has(Trait.CONTRACTS) or op.has(Trait.RECURRENT)):
-        with suppress(Declined, IndexError):
-            terms = op.definition.terms(op)
-            return _elements(op.results[0]) * (terms if isinstance(terms, int) else terms.coefficient)
+    if op.results and (op.has(Trait.CONTRACTS) or op.has(Trait.RECURRENT)) and (terms := term_count(op)):
+        return _elements(op.results[0]) * (terms if isinstance(terms, int) else terms.coefficient)
     return 0
 
 

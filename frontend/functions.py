@@ -59,7 +59,8 @@ def read_functions(model: onnx.ModelProto, weights: Weights) -> dict[Key, Functi
                 for tensor in (attribute.t, *attribute.tensors, *attribute.g.initializer):
                     weights.embed(tensor)
         found[key] = local_function(by_key[key], random)
-        random.update([key] * found[key].draws_random)
+        if found[key].draws_random:
+            random.add(key)
     return {key: found[key] for key in by_key}
 
 

@@ -15,6 +15,7 @@ from onnxlower.ir import (
     IO_METADATA,
     Dialect,
     FrozenMap,
+    Graph,
     InputError,
     Module,
     NotText,
@@ -114,14 +115,7 @@ def _decode_remarks(message: Any) -> bool:
     return found
 
 
-def _read(
-    proto: onnx.ModelProto,
-    weights: Weights,
-    shapes: Mapping[str, Sequence[int]],
-    dims: Mapping[str, int],
-    fix: Mapping[str, Any],
-    freeze: bool,
-) -> Module:
+def _opsets(proto: onnx.ModelProto) -> dict[str, int]:
     opsets = {"" if o.domain == "ai.onnx" else o.domain: o.version for o in proto.opset_import}
     if not opsets and proto.ir_version >= 3:
         raise InputError("the model is truncated or not a valid ONNX model: it names no opset")
@@ -134,6 +128,31 @@ def _read(
     ):
         if not 0 <= each.version < 1 << 31:
             raise InputError(f"there is no opset {each.version} of {each.domain or 'ai.onnx'!r}")
+    return opsets
+
+
+def _true_inputs(proto: onnx.ModelProto, freeze: bool) -> list[onnx.ValueInfoProto]:
+    """Before IR version 4 every initializer had to be listed as an input, and was still a constant."""
+    listed = {weight.name for weight in proto.graph.initializer} if proto.ir_version < 4 or freeze else ()
+    return [info for info in proto.graph.input if info.name not in listed]
+
+
+def _with_every_initializer(graph: Graph, proto: onnx.ModelProto, weights: Weights) -> Graph:
+    """Training graphs refer to the initializers by name."""
+    kept = {value.name for value in (*graph.captures, *graph.inputs)}
+    unread = [Value.constant(weights(w), w.name) for w in proto.graph.initializer if w.name not in kept]
+    return replace(graph, retained=(*graph.retained, *unread))
+
+
+def _read(
+    proto: onnx.ModelProto,
+    weights: Weights,
+    shapes: Mapping[str, Sequence[int]],
+    dims: Mapping[str, int],
+    fix: Mapping[str, Any],
+    freeze: bool,
+) -> Module:
+    opsets = _opsets(proto)
     for function in proto.functions:  # they are read only when they are called
         if _decode_remarks(deepcopy(function)):
             raise NotText("a function has a remark that is not UTF-8 text")
@@ -141,9 +160,7 @@ def _read(
     for sparse in proto.graph.sparse_initializer:
         weights.embed(sparse.values)
         weights.embed(sparse.indices)
-    # Before IR version 4 every initializer had to be listed as an input, and was still a constant.
-    listed = {weight.name for weight in proto.graph.initializer} if proto.ir_version < 4 or freeze else ()
-    inputs = [info for info in proto.graph.input if info.name not in listed]
+    inputs = _true_inputs(proto, freeze)
     fixed = fixed_inputs(pinned_inputs(inputs, shapes, dims)[0], fix) if fix else {}
     types, sizes = pinned_inputs(
         inputs, {**shapes, **{name: each.shape for name, each in fixed.items()}}, dims
@@ -151,11 +168,8 @@ def _read(
     reader = Reader(dialect, weights, lambda name: sizes[name] if name in sizes else dim_named(name))
     reader.pinned = bool(shapes or dims or fix)
     graph = reader.graph(proto.graph, types, fixed=fixed)
-    if proto.training_info:  # training graphs refer to the initializers by name
-        kept = {value.name for value in (*graph.captures, *graph.inputs)}
-        unread = [w for w in proto.graph.initializer if w.name not in kept]
-        retained = [Value.constant(weights(w), w.name) for w in unread]
-        graph = replace(graph, retained=(*graph.retained, *retained))
+    if proto.training_info:
+        graph = _with_every_initializer(graph, proto, weights)
     rest = {f.name: item for f, item in proto.ListFields() if f.name not in _HELD_BY_THE_IR}
     metadata = FrozenMap({entry.key: entry.value for entry in proto.metadata_props})
     require_text(*metadata, *metadata.values())

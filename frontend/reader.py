@@ -83,19 +83,7 @@ class Reader:
             _define(local, Value.constant(self.tensor(weight), weight.name, notes))
         for sparse in proto.sparse_initializer:
             _define(local, Value.constant(protos.read_sparse(sparse), sparse.values.name))
-        inputs, defaults = [], {}
-        for info in proto.input:
-            if fixed and info.name in fixed:
-                local[info.name] = Value.constant(fixed[info.name], info.name)
-            elif info.name in types:
-                default = local.pop(info.name, None)
-                type_ = types[info.name] or (without_shape(default.type) if default else None)
-                inputs.append(Value(info.name, type_, notes=info.SerializeToString()))
-                if default is not None and default.tensor is None:
-                    raise InputError(f"input {info.name!r} is declared twice")
-                if default is not None and default.tensor is not None:
-                    defaults[inputs[-1]] = default.tensor
-                local[info.name] = inputs[-1]
+        inputs, defaults = _read_inputs(proto, types, fixed, local)
         scope = local if outer is None else ChainMap(local, outer)
         hints = {info.name: info for info in (*proto.value_info, *proto.output)}
         ops = self.nodes(proto.node if outer is None else _sorted(proto.node), local, scope, hints)
@@ -161,12 +149,7 @@ class Reader:
         for name, (type_, content) in zip(names, inferred, strict=True):
             value = None
             if name:
-                notes = b""
-                if name in hints:
-                    notes = _notes(hints[name], onnx.ValueInfoProto)
-                    # Ops of other domains are often typed only by what the file declares.
-                    if type_ is None or (kind.domain and type_ == without_shape(type_)):
-                        type_ = self._hinted(hints[name].type, inputs) or type_
+                type_, notes = self._declared(hints.get(name), type_, kind, inputs)
                 value = Value(name, type_, None, content, notes)
                 _define(local, value)
             outputs.append(value)
@@ -176,6 +159,16 @@ class Reader:
         ops.append(Op(kind, inputs, tuple(outputs), attrs, str(node.name), None, notes))
         if fault:
             self._faults[ops[-1]] = fault
+
+    def _declared(
+        self, hint: Any, type_: Type | None, kind: OpKind, inputs: tuple[Value | None, ...]
+    ) -> tuple[Type | None, bytes]:
+        """A result's type and notes. Ops of other domains are often typed only by what the file declares."""
+        if hint is None:
+            return type_, b""
+        if type_ is None or (kind.domain and type_ == without_shape(type_)):
+            type_ = self._hinted(hint.type, inputs) or type_
+        return type_, _notes(hint, onnx.ValueInfoProto)
 
     def _hinted(self, declared: onnx.TypeProto, inputs: Iterable[Value | None]) -> Type | None:
         """The declared type of a result that cannot be inferred."""
@@ -195,8 +188,28 @@ class Reader:
         key = b"" if nested else b"".join([proto.SerializeToString() for proto in attributes])
         if key in self._attributes:
             return self._attributes[key]
+        items = self._plain_attributes(node, kind)
+        if not nested:
+            return self._attributes.setdefault(key, Attributes(items))
+        holder = Op(kind, inputs, (), Attributes(items))
+        for proto in nested:
+            given = self.arguments.get(proto.ref_attr_name) if proto.ref_attr_name else proto.g
+            if proto.type == AttributeProto.GRAPH and isinstance(given, GraphProto):
+                items[proto.name] = self._body(given, holder, scope)
+            elif proto.graphs:
+                items[proto.name] = tuple(self._body(g, holder, scope) for g in proto.graphs)
+        if kind.code == "If" and self._has_failing_branches() and inputs and inputs[0]:
+            items = with_failing_branch(items, inputs[0], self._faults, self.dialect)
+        return Attributes({proto.name: items[proto.name] for proto in attributes if proto.name in items})
+
+    def _has_failing_branches(self) -> bool:
+        """Pinning a shape can make the branch that is not taken invalid."""
+        return bool(self.pinned and self._faults) and self.dialect.opset >= 8
+
+    def _plain_attributes(self, node: NodeProto, kind: OpKind) -> dict[str, Any]:
+        """All but the graphs, whose types are only checked."""
         items: dict[str, Any] = {}
-        for proto in attributes:
+        for proto in node.attribute:
             require_text(proto.name)
             wanted = kind.attribute_types.get(proto.name, proto.type)
             given = self.arguments.get(proto.ref_attr_name)
@@ -207,25 +220,7 @@ class Reader:
                     items[proto.name] = given
             elif proto.type not in (AttributeProto.GRAPH, AttributeProto.GRAPHS):
                 items[proto.name] = protos.read_attribute(proto, self.tensor)
-        if not nested:
-            return self._attributes.setdefault(key, Attributes(items))
-        holder = Op(kind, inputs, (), Attributes(items))
-        for proto in nested:
-            given = self.arguments.get(proto.ref_attr_name) if proto.ref_attr_name else proto.g
-            if proto.type == AttributeProto.GRAPH and isinstance(given, GraphProto):
-                items[proto.name] = self._body(given, holder, scope)
-            elif proto.graphs:
-                items[proto.name] = tuple(self._body(g, holder, scope) for g in proto.graphs)
-        if (
-            self.pinned
-            and self._faults
-            and kind.code == "If"
-            and inputs
-            and inputs[0]
-            and self.dialect.opset >= 8
-        ):
-            items = with_failing_branch(items, inputs[0], self._faults, self.dialect)
-        return Attributes({proto.name: items[proto.name] for proto in attributes if proto.name in items})
+        return items
 
     def _body(self, proto: GraphProto, holder: Op, scope: Scope) -> Graph:
         if self.depth >= MAX_NESTING:
@@ -308,3 +303,26 @@ def _sorted(nodes: Sequence[NodeProto]) -> list[NodeProto]:
     except Cycle as cycle:
         path = " -> ".join(_describe(nodes[i]) for i in cycle.members[:8])
         raise InputError(f"the graph has a cycle: {path}") from None
+
+
+def _read_inputs(
+    proto: GraphProto,
+    types: Mapping[str, Type | None],
+    fixed: Mapping[str, Tensor] | None,
+    local: dict[str, Value | None],
+) -> tuple[list[Value], dict[Value, Tensor]]:
+    """The inputs and their defaults. It defines them in `local`."""
+    inputs, defaults = [], {}
+    for info in proto.input:
+        if fixed and info.name in fixed:
+            local[info.name] = Value.constant(fixed[info.name], info.name)
+        elif info.name in types:
+            default = local.pop(info.name, None)
+            type_ = types[info.name] or (without_shape(default.type) if default else None)
+            inputs.append(Value(info.name, type_, notes=info.SerializeToString()))
+            if default is not None and default.tensor is None:
+                raise InputError(f"input {info.name!r} is declared twice")
+            if default is not None and default.tensor is not None:
+                defaults[inputs[-1]] = default.tensor
+            local[info.name] = inputs[-1]
+    return inputs, defaults

@@ -11,7 +11,7 @@ from .analysis.shape_constants import (
 from .builder import GraphBuilder, Operand
 from .collector import collector_paused
 from .definition import DEFINITIONS, KNOWN_OPSET, OpDef, Trait, define_op, having
-from .drawing import Body, Draw, Fixed, Instance, Made
+from .drawing import Body, Choices, Draw, Fixed, Instance, Made
 from .dtypes import (
     BFLOAT16,
     BOOL,
@@ -79,6 +79,7 @@ from .parameters import (
     parameter_operand,
 )
 from .payloads import Array, Converted, InFile, LateFile, Payload, Raw, SourceFile, Sparse, Transposed
+from .predicates import has_static_shape, is_adapter, is_bridge, is_float, is_parameter, is_tensor, term_count
 from .printer import format_graph, printable
 from .quoting import command_line, flag
 from .reads import MODEL, Read, current_command, note_read, one_command, reads_of
@@ -94,7 +95,7 @@ from .schemas import (
     standard_op_types,
     type_string,
 )
-from .segment import region
+from .segment import Segment, region, run_in_order
 from .shapes.dims import (
     Dim,
     Shape,
@@ -147,6 +148,7 @@ __all__ = [
     "Array",
     "Attributes",
     "Body",
+    "Choices",
     "ContainerType",
     "Converted",
     "Counting",
@@ -184,6 +186,7 @@ __all__ = [
     "Range",
     "Raw",
     "Read",
+    "Segment",
     "Shape",
     "SourceFile",
     "Sparse",
@@ -216,15 +219,21 @@ __all__ = [
     "flag",
     "format_graph",
     "giving_up",
+    "has_static_shape",
     "having",
     "infer",
     "integers",
     "intervals",
+    "is_adapter",
+    "is_bridge",
     "is_default",
     "is_disputed",
+    "is_float",
     "is_foldable",
+    "is_parameter",
     "is_seeded",
     "is_static",
+    "is_tensor",
     "live",
     "map_dims",
     "may_round",
@@ -253,6 +262,7 @@ __all__ = [
     "require_text",
     "resized",
     "restated",
+    "run_in_order",
     "shape_constants",
     "shape_deciding_inputs",
     "shape_deciding_values",
@@ -264,6 +274,7 @@ __all__ = [
     "standard_op_types",
     "static",
     "symbol",
+    "term_count",
     "type_string",
     "undefined_elements",
     "unknown",

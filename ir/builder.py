@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -62,6 +63,15 @@ class GraphBuilder:
         """The model made so far, with these outputs by name."""
         return Module(self.graph(outputs, name), self.dialect)
 
+    @contextmanager
+    def apart(self) -> Iterator[list[Op]]:
+        """The ops that are made meanwhile go into this list instead: for a nested graph, or only to look at them."""
+        outer, self.ops = self.ops, []
+        try:
+            yield self.ops
+        finally:
+            self.ops = outer
+
     def constant(self, data: Any, dtype: DType | None = None) -> Value:
         tensor = data if isinstance(data, Tensor) else Tensor.of(data, dtype)
         return Value.constant(tensor, self._name("const"))
@@ -89,15 +99,16 @@ class GraphBuilder:
         self, kind: OpKind, count: int, operands: Sequence[Operand], parameters: Mapping[str, Any]
     ) -> list[Value]:
         slots, attributes = list(operands), dict(parameters)
-        for name, slot in kind.slots.items() if parameters else ():
-            if (given := attributes.pop(name, None)) is not None:
-                slots += [None] * (slot.position + 1 - len(slots))
-                if not isinstance(given, Value):
-                    first = slots[0]
-                    dtype = slot.dtype or (first.dtype if isinstance(first, Value) else FLOAT)
-                    listed = slot.scalar or (type(given) in (list, tuple) and is_static(given))
-                    given = self.constant(given if listed else np.ravel(given), dtype)
-                slots[slot.position] = given
+        if parameters:
+            for name, slot in kind.slots.items():
+                if (given := attributes.pop(name, None)) is not None:
+                    slots += [None] * (slot.position + 1 - len(slots))
+                    if not isinstance(given, Value):
+                        first = slots[0]
+                        dtype = slot.dtype or (first.dtype if isinstance(first, Value) else FLOAT)
+                        listed = slot.scalar or (type(given) in (list, tuple) and is_static(given))
+                        given = self.constant(given if listed else np.ravel(given), dtype)
+                    slots[slot.position] = given
         while slots and slots[-1] is None:
             slots.pop()
         return self.emit(kind, self._values(kind, slots), _attributes(kind, attributes), count)
@@ -197,9 +208,7 @@ def _attributes(kind: OpKind, parameters: Mapping[str, Any]) -> Attributes:
             continue
         wanted = kind.attribute_types.get(name)
         if wanted is None and kind.standard:
-            if name not in (known := attribute_names(kind.code)):
-                raise Misspelt(str(unknown_name(f"attribute of {kind.type}", name, known)))
-            raise NeedsOpset(f"version {kind.version} of {kind.type} has no {name}")
+            raise _no_such_attribute(kind, name)
         if isinstance(given, Value):
             if given.tensor is None:
                 raise Declined(f"version {kind.version} of {kind.type} needs a constant {name}")
@@ -211,13 +220,22 @@ def _attributes(kind: OpKind, parameters: Mapping[str, Any]) -> Attributes:
         elif wanted == AttributeProto.INT:
             items[name] = int(given if isinstance(given, int) else np.ravel(given)[0])
         elif wanted == AttributeProto.FLOAT:
-            number = float(np.ravel(given)[0])
-            if FLOAT.bounds[1] < abs(number) < np.inf:
-                raise NeedsOpset(f"the {name} of {kind.type} is a float32, which cannot be {number:g}")
-            items[name] = float(np.float32(number))
+            items[name] = _float32(kind, name, float(np.ravel(given)[0]))
         elif wanted in (AttributeProto.INTS, AttributeProto.FLOATS):
             if len(given):
                 items[name] = tuple(map(int if wanted == AttributeProto.INTS else float, given))
         else:
             items[name] = tuple(given) if isinstance(given, list) else given
     return Attributes(items) if items else NO_ATTRIBUTES
+
+
+def _no_such_attribute(kind: OpKind, name: str) -> Exception:
+    if name not in (known := attribute_names(kind.code)):
+        return Misspelt(str(unknown_name(f"attribute of {kind.type}", name, known)))
+    return NeedsOpset(f"version {kind.version} of {kind.type} has no {name}")
+
+
+def _float32(kind: OpKind, name: str, number: float) -> float:
+    if FLOAT.bounds[1] < abs(number) < np.inf:
+        raise NeedsOpset(f"the {name} of {kind.type} is a float32, which cannot be {number:g}")
+    return float(np.float32(number))

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from .dtypes import BFLOAT16, BOOL, FLOAT, INT64, PLAIN, STRING, DType
+from .errors import Declined
 from .graph import Graph, Value
 from .payloads import Array
 from .schemas import Formal, OpKind, type_string
@@ -55,18 +56,12 @@ class Instance:
     results: int
 
 
-class Draw:
-    """The random choices for one instance of one version of an operator."""
+class Choices:
+    """Seeded choices of numbers and tensors."""
 
-    def __init__(self, rng: Random, kind: OpKind, special: bool = False) -> None:
-        self.rng, self.kind = rng, kind
+    def __init__(self, rng: Random, special: bool = False) -> None:
+        self.rng, self.numpy = rng, np.random.default_rng(rng.getrandbits(32))
         self.special = special  # whether floats may be infinite, NaN, huge or tiny
-        self.numpy = np.random.default_rng(rng.getrandbits(32))
-        self.dtypes: dict[str, DType] = {}  # by type variable; a caller may fix some beforehand
-        self.roomy = False  # whether sizes and windows may be as large as in real models
-        self.hint: Sizes | None = None  # a shape to draw first, so that the op fits another
-
-    # Choices
 
     def one_of(self, *options: T) -> T:
         return self.rng.choice(options)
@@ -75,6 +70,8 @@ class Draw:
         return self.rng.random() < probability
 
     def between(self, low: int, high: int) -> int:
+        if high < low:
+            raise Declined("no such number")
         return self.rng.randint(low, high)
 
     def several(self, count: int, low: int, high: int) -> Sizes:
@@ -85,6 +82,36 @@ class Draw:
 
     def flag(self) -> int | None:
         return self.one_of(None, 0, 1, 1)
+
+    def values(self, shape: Sequence[int], dtype: DType) -> Array:
+        rng = self.numpy
+        if dtype is STRING:
+            return np.array(rng.choice(["a", "b b", "The", "7"], shape), object)
+        if dtype is BOOL:
+            return np.asarray(rng.random(shape) < 0.5)
+        if dtype.is_integer:
+            low, high = map(int, dtype.bounds)
+            reach = 128 if dtype.bits == 8 and self.special else 6
+            drawn = rng.integers(max(low, -reach), min(high, 2 * reach), shape, endpoint=True)
+            return np.asarray(drawn).astype(dtype.numpy)
+        marked = rng.random(shape) < self.one_of(0, 0.2, 0.6)
+        drawn = np.where(marked, rng.choice(_TIES, shape), rng.normal(0, 2, shape))
+        if self.special:
+            drawn = np.where(rng.random(shape) < self.one_of(0.03, 0.3), rng.choice(_SPECIAL, shape), drawn)
+        return np.asarray(drawn).astype(dtype.numpy)
+
+
+class Draw(Choices):
+    """The random choices for one instance of one version of an operator."""
+
+    def __init__(self, rng: Random, kind: OpKind, special: bool = False) -> None:
+        super().__init__(rng, special)
+        self.kind = kind
+        self.dtypes: dict[str, DType] = {}  # by type variable; a caller may fix some beforehand
+        self.roomy = False  # whether sizes and windows may be as large as in real models
+        self.hint: Sizes | None = None  # a shape to draw first, so that the op fits another
+
+    # Attributes
 
     def has(self, name: str) -> bool:
         """Whether this version has an attribute, parameter or operand."""
@@ -147,23 +174,6 @@ class Draw:
     def data(self, shape: Sequence[int], slot: int = 0) -> Array:
         """Any values for an operand, with ties among them."""
         return self.values(shape, self.dtype(slot))
-
-    def values(self, shape: Sequence[int], dtype: DType) -> Array:
-        rng = self.numpy
-        if dtype is STRING:
-            return np.array(rng.choice(["a", "b b", "The", "7"], shape), object)
-        if dtype is BOOL:
-            return np.asarray(rng.random(shape) < 0.5)
-        if dtype.is_integer:
-            low, high = map(int, dtype.bounds)
-            reach = 128 if dtype.bits == 8 and self.special else 6
-            drawn = rng.integers(max(low, -reach), min(high, 2 * reach), shape, endpoint=True)
-            return np.asarray(drawn).astype(dtype.numpy)
-        marked = rng.random(shape) < self.one_of(0, 0.2, 0.6)
-        drawn = np.where(marked, rng.choice(_TIES, shape), rng.normal(0, 2, shape))
-        if self.special:
-            drawn = np.where(rng.random(shape) < self.one_of(0.03, 0.3), rng.choice(_SPECIAL, shape), drawn)
-        return np.asarray(drawn).astype(dtype.numpy)
 
     def within(self, shape: Sequence[int], low: float, high: float, slot: int = 0) -> Fixed:
         """Values for an operand that has to stay between two bounds, both included."""

@@ -142,11 +142,12 @@ def _check_bodies(op: Op) -> None:
     given = {"If": 0, "Loop": max(2, len(op.inputs)), "Scan": len(op.inputs) - (op.kind.version < 9)}.get(
         op.code
     )
-    for graph in op.attrs.graphs if given is not None else ():
-        if len(graph.inputs) != given or len(graph.outputs) - (op.code == "Loop") != len(op.outputs):
-            raise InputError(
-                f"its graph {graph.name!r} has {len(graph.inputs)} inputs and {len(graph.outputs)} outputs, which do not fit it"
-            )
+    if given is not None:
+        for graph in op.attrs.graphs:
+            if len(graph.inputs) != given or len(graph.outputs) - (op.code == "Loop") != len(op.outputs):
+                raise InputError(
+                    f"its graph {graph.name!r} has {len(graph.inputs)} inputs and {len(graph.outputs)} outputs, which do not fit it"
+                )
 
 
 def _result_dtypes(op: Op, bound: dict[str, Type]) -> list[DType | None]:
@@ -166,6 +167,25 @@ def _ask_onnx(op: Op, dialect: Dialect) -> list[Type | None]:
     if op.attrs.graphs or any(value.type is None for value in op.operands):
         return []
     names: dict[Symbolic, str] = {}
+    types, data = _operands_for_onnx(op, node, names)
+    opsets = [onnx.helper.make_opsetid(d, v) for d, v in ({"": NEWEST_OPSET} | dialect.opsets).items()]
+    try:
+        found = onnx.shape_inference.infer_node_outputs(schema, node, types, data, None, opsets)
+    except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError):
+        found = {}  # runtimes are more lenient than onnx's inference, so this is no refusal
+    dims_by_name: dict[str, Dim] = {name: dim for dim, name in names.items()}
+    results = (
+        read_type(found[name], lambda n: dims_by_name.get(n) or unknown()) if name in found else None
+        for name in node.output
+    )
+    # In a sequence, one unknown would stand for the sizes of all the elements.
+    return [without_shape(t) if isinstance(t, ContainerType) and t.kind == "sequence" else t for t in results]
+
+
+def _operands_for_onnx(
+    op: Op, node: onnx.NodeProto, names: dict[Symbolic, str]
+) -> tuple[dict[str, onnx.TypeProto], dict[str, onnx.TensorProto]]:
+    """Their types, and the contents that may decide a shape. It adds a name for each open size to `names`."""
     types, data = {}, {}
     for slot, (name, value) in enumerate(zip(node.input, op.inputs, strict=True)):
         if value is None:
@@ -179,18 +199,7 @@ def _ask_onnx(op: Op, dialect: Dialect) -> list[Type | None]:
             data[name] = onnx.helper.make_tensor(name, value.dtype, dims, value.content)  # type: ignore[arg-type]
         elif value.tensor and slot in op.kind.shaping_slots and _is_read(value):
             write_tensor(value.tensor, data.setdefault(name, onnx.TensorProto()))
-    opsets = [onnx.helper.make_opsetid(d, v) for d, v in ({"": NEWEST_OPSET} | dialect.opsets).items()]
-    try:
-        found = onnx.shape_inference.infer_node_outputs(schema, node, types, data, None, opsets)
-    except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError):
-        found = {}  # runtimes are more lenient than onnx's inference, so this is no refusal
-    dims_by_name: dict[str, Dim] = {name: dim for dim, name in names.items()}
-    results = (
-        read_type(found[name], lambda n: dims_by_name.get(n) or unknown()) if name in found else None
-        for name in node.output
-    )
-    # In a sequence, one unknown would stand for the sizes of all the elements.
-    return [without_shape(t) if isinstance(t, ContainerType) and t.kind == "sequence" else t for t in results]
+    return types, data
 
 
 def is_disputed(op: Op, dialect: Dialect) -> bool:

@@ -52,7 +52,11 @@ class Range(NamedTuple):
 
     def __str__(self) -> str:
         ends = (f"{end:.6g}" if isinstance(end, float) else str(end) for end in (self.low, self.high))
-        return f"[{', '.join(ends)}]" + " integral" * self.integral + " or NaN" * self.may_be_nan
+        return (
+            f"[{', '.join(ends)}]"
+            + (" integral" if self.integral else "")
+            + (" or NaN" if self.may_be_nan else "")
+        )
 
 
 ANYTHING = Range(-INF, INF)

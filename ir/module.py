@@ -67,8 +67,8 @@ class Module:
     ) -> Module:
         """The module with bounds on its inputs, assumptions, or a ban on changed rounding."""
         facts = frozenset([assume] if isinstance(assume, str) else assume)
-        for fact in facts.difference(ASSUMPTIONS):
-            raise unknown_name("assumption", fact, ASSUMPTIONS)
+        if unknown := facts.difference(ASSUMPTIONS):
+            raise unknown_name("assumption", min(unknown), ASSUMPTIONS)
         bounds = {name: self._checked(name, *each) for name, each in (ranges or {}).items()}
         old = self.grants
         new = Grants(

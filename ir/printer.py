@@ -27,7 +27,7 @@ def format_html(title: str, counts: Counter[str], text: str) -> str:
     """A summary for notebooks, with the start of the listing folded away."""
     ops = ", ".join(f"{code} {count}" for code, count in counts.most_common())
     lines = text.splitlines()
-    listing = "\n".join(lines[:500] + [f"... {len(lines) - 500} more lines"] * (len(lines) > 500))
+    listing = "\n".join(lines[:500] + ([f"... {len(lines) - 500} more lines"] if len(lines) > 500 else []))
     return (
         f"<details><summary><b>{html.escape(title.strip('<>'))}</b><br>{html.escape(ops)}</summary>"
         f"<pre>{html.escape(listing)}</pre></details>"

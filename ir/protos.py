@@ -181,9 +181,9 @@ def write_attribute(
                 write_tensor(each, into.tensors.add() if many else into.t)
         elif isinstance(items[0], Graph):
             into.type = AttributeProto.GRAPHS if many else AttributeProto.GRAPH
-            for each in items if graph else ():
-                assert graph is not None
-                graph(each, into.graphs.add() if many else into.g)
+            if graph:
+                for each in items:
+                    graph(each, into.graphs.add() if many else into.g)
         else:
             items = [_bytes(each) if isinstance(each, str) else each for each in items]
             into.CopyFrom(onnx.helper.make_attribute(name, items if many else items[0]))

@@ -8,6 +8,7 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from pathlib import Path
 from weakref import WeakSet
@@ -35,7 +36,7 @@ class Command:
 
 
 _READS: WeakSet[Read] = WeakSet()
-_COMMANDS: list[Command] = []
+_COMMAND: ContextVar[Command | None] = ContextVar("command", default=None)
 
 
 def note_read(path: Path, what: str) -> Read:
@@ -44,7 +45,7 @@ def note_read(path: Path, what: str) -> Read:
     except (OSError, ValueError):  # whoever opens it reports that
         return Read(path, (), what)
     _READS.add(read)
-    for command in _COMMANDS:
+    if command := current_command():
         command.reads.append(read)
     return read
 
@@ -54,13 +55,14 @@ def reads_of(status: os.stat_result) -> list[Read]:
 
 
 def current_command() -> Command | None:
-    return _COMMANDS[-1] if _COMMANDS else None
+    return _COMMAND.get()
 
 
 @contextmanager
 def one_command() -> Iterator[None]:
-    _COMMANDS.append(Command())
+    """A job inside another is part of it."""
+    token = _COMMAND.set(current_command() or Command())
     try:
         yield
     finally:
-        _COMMANDS.pop()
+        _COMMAND.reset(token)

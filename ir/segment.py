@@ -1,9 +1,10 @@
-"""A part of a module as a module of its own."""
+"""A part of a module as a module of its own, and parts that run one after the other."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
 
 from .errors import InputError
 from .frozen import FrozenMap
@@ -49,3 +50,43 @@ def region(
         grants=replace(module.grants, ranges=FrozenMap(ranges)),
         source=None,
     )
+
+
+@dataclass(frozen=True)
+class Segment:
+    """A module, with the keys under which its inputs are found and its outputs are kept."""
+
+    module: Module
+    reads: tuple[Hashable, ...]
+    makes: tuple[Hashable, ...]
+
+    @staticmethod
+    def cut(module: Module, ops: Sequence[Op], reads: Iterable[Value], makes: Iterable[Value]) -> Segment:
+        """Those of `ops` that lie between these values, which are its keys."""
+        reads, makes = tuple(reads), tuple(makes)
+        inputs, outputs = (
+            {f"{word} {i}": v for i, v in enumerate(side)}
+            for word, side in (("read", reads), ("made", makes))
+        )
+        return Segment(region(module, ops, inputs, outputs), reads, makes)
+
+    @staticmethod
+    def by_names(module: Module) -> Segment:
+        graph = module.graph
+        return Segment(
+            module, tuple(value.name for value in graph.inputs), tuple(port.name for port in graph.ports)
+        )
+
+    def feed(self, known: Mapping[Any, Any]) -> dict[str, Any]:
+        """An input with a default may be missing."""
+        pairs = zip(self.module.graph.inputs, self.reads, strict=True)
+        return {value.name: known[key] for value, key in pairs if key in known}
+
+
+def run_in_order(
+    steps: Iterable[tuple[Segment, Callable[[Any], Sequence[Any]]]], known: dict[Any, Any]
+) -> dict[Any, Any]:
+    """Adds to `known` what each segment makes. Each comes with the function that runs it."""
+    for segment, run in steps:
+        known.update(zip(segment.makes, run(segment.feed(known)), strict=True))
+    return known

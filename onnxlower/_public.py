@@ -29,6 +29,7 @@ from .backend import (
     save,
     to_proto,
 )
+from .compiling import CompileError, compile
 from .frontend import load
 from .ir import (
     Attributes,
@@ -85,6 +86,7 @@ __all__ = [
     "Builder",
     "Cause",
     "CompileClass",
+    "CompileError",
     "DType",
     "Declined",
     "Dialect",
@@ -140,6 +142,7 @@ __all__ = [
     "Value",
     "best_of",
     "check",
+    "compile",
     "define_op",
     "execute",
     "extract",

@@ -31,12 +31,12 @@ class Result:
     module: Module
     _original: Module = field(repr=False)
     _run: Run = field(repr=False)
-    _passes: str = field(repr=False)
+    _passes: Pipeline = field(repr=False)
 
     @cached_property
     def report(self) -> Report:
         with collector_paused():
-            return make_report(self._original, self.module, self._run, self._passes)
+            return make_report(self._original, self.module, self._run, str(self._passes))
 
     def with_report(self, report: Report) -> Result:
         other = replace(self)
@@ -67,7 +67,7 @@ def run(
         state = Run(module, None if target is None else get_target(target))
         state.observers += [after_each] if after_each else []
         state.on_start = before_each or state.on_start
-        return Result(steps.apply(module, state), module, state, str(steps))
+        return Result(steps.apply(module, state), module, state, steps)
 
 
 def passes_for(handler: BackendHandler, fp16: bool = False, adapt_io: bool = False) -> Pipeline:

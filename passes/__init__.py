@@ -2,7 +2,18 @@
 
 from .analysis.precision import Precision
 from .analysis.ranges import Ranges
-from .engine import Builder, Rule, RuleSet, RuleSource, Run, real_dtype, rewrite, rule, rules_from
+from .engine import (
+    BUILT_IN_STEPS,
+    Builder,
+    Rule,
+    RuleSet,
+    RuleSource,
+    Run,
+    real_dtype,
+    rewrite,
+    rule,
+    rules_from,
+)
 from .engine.patterns import Either, Leaf, Number, Pattern, Tree, is_constant
 from .pipelines.built_in import PASSES
 from .pipelines.checking import Illegal, dynamic_sources, illegal_ops
@@ -16,6 +27,7 @@ from .transforms.opsets import with_opset
 
 __all__ = [
     "ALL_RULES",
+    "BUILT_IN_STEPS",
     "PASSES",
     "Builder",
     "Either",

@@ -6,23 +6,24 @@ from .compare import Difference, Tolerance, compare
 from .halving import HalfBackend
 from .inputs.feeds import STYLES, draw_feeds, restyled
 from .inputs.files import conformed, read_arrays, read_feed, read_inputs
+from .options import Options
 from .prefetch import prefetch
-from .session import Shortcuts
 from .trace import inner_values, outside_ranges, with_outputs
-from .validator import Outcome, Validation, as_granted, slack_of, validate, validate_in_time, validate_within
+from .validator import Outcome, Validation, as_granted, compare_models, slack_of, validate
 
 __all__ = [
     "STYLES",
     "Difference",
     "ErrorBound",
     "HalfBackend",
+    "Options",
     "Outcome",
-    "Shortcuts",
     "Tolerance",
     "Validation",
     "as_granted",
     "checker_fault",
     "compare",
+    "compare_models",
     "conformed",
     "draw_feeds",
     "inner_values",
@@ -34,7 +35,5 @@ __all__ = [
     "restyled",
     "slack_of",
     "validate",
-    "validate_in_time",
-    "validate_within",
     "with_outputs",
 ]

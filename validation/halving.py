@@ -5,7 +5,7 @@ from __future__ import annotations
 from contextlib import ExitStack
 from dataclasses import dataclass
 
-from onnxlower.backend import EXECUTORS, OnnxRuntime, Runner, opened
+from onnxlower.backend import EXECUTORS, Capabilities, OnnxRuntime, Runner, opened
 from onnxlower.ir import FLOAT16, Module, Op, Trait, Value
 
 from .bounds.instrument import Instrumenter, without_calls
@@ -35,7 +35,10 @@ class _Halved(Instrumenter):
 @dataclass(frozen=True)
 class HalfBackend(OnnxRuntime):
     name: str = "float16"
-    half_precision: bool = True
+
+    @property
+    def capabilities(self) -> Capabilities:
+        return Capabilities(half_precision=True, on_the_cpu=True)
 
     def opened(self, module: Module, stack: ExitStack) -> Runner:
         return opened(_Halved(without_calls(module)).made(), OnnxRuntime(), stack)

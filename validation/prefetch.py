@@ -121,8 +121,9 @@ def prefetch(
 
             for feed in given[:_MAX_FEEDS]:
                 attempted([conformed(original, feed)], run)
-            for _ in () if given else scheduled_feeds(original, original, run, runtime, seed, None):
-                pass
+            if not given:
+                for _ in scheduled_feeds(original, original, run, runtime, seed, None):
+                    pass
 
     onnxruntime()  # imported once for all copies
     copy = Copy(work)

@@ -3,19 +3,18 @@
 from __future__ import annotations
 
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from onnxlower.backend import (
-    EXECUTORS,
     ExecutionError,
     Executor,
     Feed,
     OnnxRuntime,
     Runner,
     adapt,
+    capabilities,
     get_executor,
     io_recipe,
     misevaluated,
@@ -26,7 +25,8 @@ from onnxlower.ir import DEFINITIONS, Module, is_seeded
 
 from .bounds.instrument import half_results, rounding_each_op
 from .bounds.tails import Tail, tail_of
-from .prefetch import Prefetch, is_mappable, opened_with_taps
+from .options import Options
+from .prefetch import is_mappable, opened_with_taps
 from .timeout import Doing, Timeout
 
 
@@ -38,30 +38,19 @@ class Refused(ExecutionError):
     """The executor that was asked for does not run the result, on a feed on which the original runs."""
 
 
-@dataclass(frozen=True)
-class Shortcuts:
-    """What a caller has at hand already."""
-
-    original_file: Path | None = None
-    result_file: Path | None = None
-    prefetch: Prefetch | None = None
-
-
 class Session:
     """Raises ExecutionError if nothing can be learnt, as when the original does not load."""
 
     def __init__(
-        self,
-        original: Module,
-        result: Module,
-        stack: ExitStack,
-        shortcuts: Shortcuts,
-        baseline: str | Executor | None,
-        executor: str | Executor | None,
-        clock: Timeout,
+        self, original: Module, result: Module, stack: ExitStack, options: Options, clock: Timeout
     ) -> None:
-        self.clock = clock
-        self.original, self.result, self.stack = original, result, stack
+        self.original, self.result, self.stack, self.options, self.clock = (
+            original,
+            result,
+            stack,
+            options,
+            clock,
+        )
         self.names = [port.name for port in original.graph.ports]
         if not self.names:
             raise ExecutionError("the original has no outputs")
@@ -71,50 +60,47 @@ class Session:
             _require_same_interface(original, result)
         self.tail: Tail | None = None
         try:
-            self.baseline, self.run_original = self._original_loaded(shortcuts, baseline)
+            self.baseline, self.run_original = self._original_loaded()
         except ExecutionError as error:
             raise ExecutionError(f"the original does not load: {error}") from None
-        # The result may have onnx.reference only where the original needs it, or for an opset that is too new.
-        too_new = result.opset > original.opset and result.opset > newest_loaded_opset()
-        second = too_new or self.baseline is EXECUTORS["reference"]
-        choices = [executor] if executor else ["onnxruntime", *["reference"] * second]
-        models = [(result, shortcuts.result_file)]
-        if executor is None and half_results(result) > half_results(original) and result.opset >= 11:
-            models.append((rounding_each_op(result), None))
         # Another executor may simply lack what the baseline has.
-        self.may_lack_kernels = executor is not None and get_executor(executor).name != self.baseline.name
-        try:
-            with clock.doing(Doing.RESULT):
-                loaded = [self._first_to_load(*each, choices) for each in models]
-        except ExecutionError as error:
-            raise self._failure("does not load", error) from None
-        self.executors = " and ".join(dict.fromkeys([self.baseline.name, loaded[0][0].name]))
-        # What makes a difference prove nothing, where the user did not ask for that executor.
-        sides = [(original, self.baseline, baseline), (result, loaded[0][0], executor)]
-        codes = [
-            misevaluated(model)
-            for model, used, asked in sides
-            if used is EXECUTORS["reference"] and not asked
-        ]
-        self.unreliable = next(
-            (f"onnx.reference is not right for every {code}" for code in codes if code), ""
+        self.may_lack_kernels = (
+            options.executor is not None and get_executor(options.executor).name != self.baseline.name
         )
-        self._runners = [runner for _, runner in loaded]
+        executor, self._runners = self._result_loaded()
+        self.executors = " and ".join(dict.fromkeys([self.baseline.name, executor.name]))
+        self.unreliable = _why_unreliable(original, self.baseline, options.baseline) or _why_unreliable(
+            result, executor, options.executor
+        )
 
-    def _original_loaded(
-        self, shortcuts: Shortcuts, baseline: str | Executor | None
-    ) -> tuple[Executor, Runner]:
-        original, file, runtime = self.original, shortcuts.original_file, EXECUTORS["onnxruntime"]
-
-        if not baseline and not self.seeded and is_mappable(original):
+    def _original_loaded(self) -> tuple[Executor, Runner]:
+        original, options, runtime = self.original, self.options, OnnxRuntime()
+        if not options.baseline and not self.seeded and is_mappable(original):
             self.tail = tail_of(original)
-            load = partial(opened_with_taps, OnnxRuntime(), original, file, self.tail)
-            if shortcuts.prefetch and shortcuts.prefetch.has_loaded():
-                return runtime, shortcuts.prefetch.runner(load)
+            load = partial(opened_with_taps, runtime, original, options.original_file, self.tail)
+            if options.prefetched and options.prefetched.has_loaded():
+                return runtime, options.prefetched.runner(load)
             with suppress(ExecutionError):
                 return runtime, load()
             self.tail = None
-        return self._first_to_load(original, file, [baseline] if baseline else ["onnxruntime", "reference"])
+        choices = [options.baseline] if options.baseline else ["onnxruntime", "reference"]
+        return self._first_to_load(original, options.original_file, choices)
+
+    def _result_loaded(self) -> tuple[Executor, list[Runner]]:
+        """It may have onnx.reference only where the original needs it, or for an opset that is too new."""
+        original, result, asked = self.original, self.result, self.options.executor
+        choices, models = [asked or "onnxruntime"], [(result, self.options.result_file)]
+        too_new = result.opset > original.opset and result.opset > newest_loaded_opset()
+        if not asked and (too_new or capabilities(self.baseline).is_reference):
+            choices.append("reference")
+        if not asked and half_results(result) > half_results(original) and result.opset >= 11:
+            models.append((rounding_each_op(result), None))
+        try:
+            with self.clock.doing(Doing.RESULT):
+                loaded = [self._first_to_load(*each, choices) for each in models]
+        except ExecutionError as error:
+            raise self._failure("does not load", error) from None
+        return loaded[0][0], [runner for _, runner in loaded]
 
     def _first_to_load(self, model: Module, file: Path | None, choices: list[Any]) -> tuple[Executor, Runner]:
         errors = []
@@ -168,3 +154,9 @@ def _require_same_interface(original: Module, result: Module) -> None:
     old, new = ([port.name for port in each.graph.ports] for each in (original, result))
     if old != new:
         raise Incompatible(f"the outputs are {new}, expected {old}")
+
+
+def _why_unreliable(model: Module, used: Executor, asked: object) -> str:
+    """What makes a difference prove nothing, where the user did not ask for that executor."""
+    code = misevaluated(model) if capabilities(used).is_reference and not asked else None
+    return f"onnx.reference is not right for every {code}" if code else ""

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import mmap
+import secrets
 import struct
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from enum import IntEnum
-from pathlib import Path
 from typing import Any
 
 from onnxlower.backend import stored_bytes
@@ -38,24 +39,16 @@ def default_seconds(module: Module, on_a_backend: bool) -> float:
 
 
 class Timeout:
-    """The time used and what is being done stand in a shared file, since another process may do the work."""
+    """The time used and what is being done stand in shared memory, since another process may do the work."""
 
-    def __init__(self, seconds: float = float("inf"), file: Path | None = None) -> None:
-        self.seconds, self._file = seconds, file
-        if file is None:
-            self._shared = mmap.mmap(-1, _STATE.size)
-            return
-        with file.open("a+b") as opened:
-            if not opened.tell():
-                opened.write(bytes(_STATE.size))
-                opened.flush()
-            self._shared = mmap.mmap(opened.fileno(), _STATE.size)
+    def __init__(self, seconds: float = float("inf"), name: str | None = None) -> None:
+        self.seconds, self._name = seconds, name or f"onnxlower-{secrets.token_hex(8)}"
+        # A fork inherits the memory. On Windows a child finds it by its name.
+        named: dict[str, Any] = {"tagname": self._name} if sys.platform == "win32" else {}
+        self._shared = mmap.mmap(-1, _STATE.size, **named)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Timeout, (self.seconds, self._file)
-
-    def close(self) -> None:
-        self._shared.close()
+        return Timeout, (self.seconds, self._name)
 
     def tick(self, elapsed: float) -> None:
         self._shared[1:] = _STATE.pack(0, elapsed)[1:]

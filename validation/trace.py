@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from functools import partial
+from itertools import islice
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,12 +19,13 @@ from onnxlower.ir import (
     Module,
     Op,
     Port,
+    Segment,
     Tensor,
-    TensorType,
     Trait,
     Value,
     draws_random,
-    region,
+    is_tensor,
+    run_in_order,
     undefined_elements,
 )
 
@@ -69,7 +72,9 @@ def outside_ranges(module: Module, feed: Feed) -> str | None:
             and not low <= array.min().item() <= array.max().item() <= high
         ):
             return f"input {name!r} is outside its range {low}:{high}"
-    for name, array in feed.items() if FINITE in module.grants.assumptions else ():
+    if FINITE not in module.grants.assumptions:
+        return None
+    for name, array in feed.items():
         if isinstance(array, np.ndarray) and array.dtype.kind == "f" and not np.isfinite(array).all():
             return f"input {name!r} is not finite, against --assume {FINITE}"
     return None
@@ -79,13 +84,9 @@ def observed(module: Module, feed: Feed, executor: Executor) -> dict[Value, Any]
     """Every tensor of the main graph, for one feed."""
     graph = module.graph
     seen = {value: tensor.array() for value, tensor in graph.defaults.items()}
-    seen |= {value: feed[value.name] for value in graph.inputs if value.name in feed and _is_tensor(value)}
-    made = (value for op in graph.ops for value in op.results if _is_tensor(value))
+    seen |= {value: feed[value.name] for value in graph.inputs if value.name in feed and is_tensor(value)}
+    made = (value for op in graph.ops for value in op.results if is_tensor(value))
     return seen | inner_values(module, made, feed, executor)
-
-
-def _is_tensor(value: Value) -> bool:
-    return isinstance(value.type, TensorType)
 
 
 def _array(value: Value, seen: Seen) -> Any:
@@ -96,39 +97,48 @@ def executed(module: Module, ops: Iterable[Op], seen: Seen, executor: Executor) 
     """Each op with the values of its graph. A body is run by itself, for each of its first iterations."""
     for op in ops:
         yield op, seen
-        given: list[Any] = [value and _array(value, seen) for value in op.inputs]
-        if op.code == "If":
-            body, rounds, state = op.attrs["then_branch" if np.all(given[0]) else "else_branch"], 1, []
-        elif op.code == "Loop" and given[0] is not None:
-            body, rounds, state = op.attrs["body"], int(np.ravel(given[0])[0]), given[2:]
-        elif op.code == "Scan" and op.kind.version >= 9 and not any(op.attr("scan_input_axes", ())):
-            count = op.attr("num_scan_inputs")
-            body, rounds, state = op.attrs["body"], len(given[-1]), given[:-count]
-            backwards = op.attr("scan_input_directions") or [0] * count
-            scanned = [
-                each[:: -1 if back else 1] for each, back in zip(given[-count:], backwards, strict=True)
-            ]
-        else:
+        if (iterations := _iterations(op, [value and _array(value, seen) for value in op.inputs])) is None:
             continue
+        body, state, others = iterations
         formals = (*body.inputs, *(value for value in body.captures if value.tensor is None))
-        if not all(map(_is_tensor, formals)):
+        if not all(map(is_tensor, formals)):
             continue
-        named = {f"input{i}": value for i, value in enumerate(formals)}
-        for step in range(min(rounds, _ITERATIONS_PROBED)):
-            header = [np.array(step), np.array(True)] * (op.code == "Loop")
-            rows = [np.asarray(each[step]) for each in scanned] if op.code == "Scan" else []
+        segment = Segment.cut(
+            module, body.ops, formals, (v for each in body.ops for v in each.results if is_tensor(v))
+        )
+        for header, rows in islice(others, _ITERATIONS_PROBED):
             known = {**seen, **dict(zip(body.inputs, [*header, *state, *rows], strict=True))}
-            made = {
-                f"made{i}": v
-                for i, v in enumerate(v for each in body.ops for v in each.results if _is_tensor(v))
-            }
-            if made:
-                feed = {name: known[value] for name, value in named.items()}
-                known |= zip(
-                    made.values(), execute(region(module, body.ops, named, made), feed, executor), strict=True
-                )
+            if segment.makes:
+                run_in_order([(segment, partial(execute, segment.module, executor=executor))], known)
             yield from executed(module, body.ops, known, executor)
             state = [_array(value, known) for value in body.outputs[len(header) // 2 :][: len(state)]]
+
+
+class _Iterations(NamedTuple):
+    body: Graph
+    state: list[Any]  # at the start
+    others: Iterable[
+        tuple[list[Any], list[Any]]
+    ]  # for each iteration, the inputs before the state and after it
+
+
+def _iterations(op: Op, given: list[Any]) -> _Iterations | None:
+    if op.code == "If":
+        return _Iterations(op.attrs["then_branch" if np.all(given[0]) else "else_branch"], [], [([], [])])
+    if op.code == "Loop" and given[0] is not None:
+        steps = range(int(np.ravel(given[0])[0]))
+        return _Iterations(
+            op.attrs["body"], given[2:], (([np.array(step), np.array(True)], []) for step in steps)
+        )
+    if op.code != "Scan" or op.kind.version < 9 or any(op.attr("scan_input_axes", ())):
+        return None
+    count = op.attr("num_scan_inputs")
+    backwards = op.attr("scan_input_directions") or [0] * count
+    scanned = [each[:: -1 if back else 1] for each, back in zip(given[-count:], backwards, strict=True)]
+    rows: Iterable[tuple[list[Any], list[Any]]] = (
+        ([], list(map(np.asarray, row))) for row in zip(*scanned, strict=False)
+    )
+    return _Iterations(op.attrs["body"], given[:-count], rows)
 
 
 def _floats(values: Iterable[Value], seen: Seen) -> dict[Value, Any]:
@@ -137,17 +147,9 @@ def _floats(values: Iterable[Value], seen: Seen) -> dict[Value, Any]:
 
 def broken_fact(op: Op, seen: Seen, assumed: Collection[str], half: bool) -> str | None:
     """How an op of the original breaks what was granted, if it does."""
-    operands, results = _floats(op.operands, seen), _floats(op.results, seen)
-    infinite = next((value for value, array in results.items() if np.isinf(array).any()), None)
-    if FINITE in assumed:
-        if with_nan := next((v for v, array in (operands | results).items() if np.isnan(array).any()), None):
-            return f"{with_nan.name!r} has a NaN, against --assume {FINITE}"
-        constants = [v.tensor for v in op.reads if v.tensor] + [
-            t for t in op.attrs.values() if isinstance(t, Tensor)
-        ]
-        flows_in = any(np.isinf(array).any() for array in _floats(op.reads, seen).values())
-        if infinite and not (flows_in or op.attrs.graphs or any(map(_has_infinity, constants))):
-            return f"{infinite.name!r} is infinite, against --assume {FINITE}"
+    infinite = next((v for v, array in _floats(op.results, seen).items() if np.isinf(array).any()), None)
+    if FINITE in assumed and (reason := _not_finite(op, seen, infinite)):
+        return f"{reason}, against --assume {FINITE}"
     if NO_SIGNED_ZEROS in assumed and infinite and op.code in ("Div", "Reciprocal", "Pow"):
         if np.any(_array(op.input if op.code == "Pow" else op.operands[-1], seen) == 0):
             return f"{infinite.name!r} divides by zero, against --assume {NO_SIGNED_ZEROS}"
@@ -157,14 +159,27 @@ def broken_fact(op: Op, seen: Seen, assumed: Collection[str], half: bool) -> str
     return None
 
 
+def _not_finite(op: Op, seen: Seen, infinite: Value | None) -> str | None:
+    for value, array in _floats((*op.operands, *op.results), seen).items():
+        if np.isnan(array).any():
+            return f"{value.name!r} has a NaN"
+    constants = [
+        each for each in (*(v.tensor for v in op.reads), *op.attrs.values()) if isinstance(each, Tensor)
+    ]
+    flows_in = any(np.isinf(array).any() for array in _floats(op.reads, seen).values())
+    if infinite and not (flows_in or op.attrs.graphs or any(map(_has_infinity, constants))):
+        return f"{infinite.name!r} is infinite"
+    return None
+
+
 def undefined_integers(op: Op, seen: Seen) -> str | None:
     """Why the standard leaves an op's integer result open, for the values that it got."""
     arrays: list[Any] = [value and _array(value, seen) for value in op.inputs]
-    if not arrays or arrays[0] is None or not _is_tensor(op.input):
+    if not arrays or arrays[0] is None or not is_tensor(op.input):
         return None
     if (
         op.input.dtype.is_float
-        and (op.code == "Hardmax" or op.has(Trait.QUANTIZES))
+        and (op.code in ("Hardmax", "ArgMax", "ArgMin") or op.has(Trait.QUANTIZES))
         and np.isnan(arrays[0]).any()
     ):
         return f"{op.code} {op.label!r} gets a NaN, for which the standard names no result"

@@ -3,10 +3,7 @@
 from __future__ import annotations
 
 import math
-import shutil
-import sys
-import tempfile
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from enum import StrEnum
@@ -18,31 +15,24 @@ from typing import Any
 import numpy as np
 
 from onnxlower.backend import (
-    EXECUTORS,
     Chain,
     Died,
     ExecutionError,
     Executor,
     Feed,
-    OutOfTime,
-    can_fork,
-    forked,
+    contained,
     get_executor,
     has_own_ops,
-    is_isolated,
-    isolated,
-    onnxruntime,
-    stopped_after,
 )
 from onnxlower.ir import HALF, HALF_THROUGHOUT, NO_SIGNED_ZEROS, Declined, Module, giving_up, live
 
 from . import trace as probes
 from .bounds.estimate import ErrorBound
-from .bounds.rounding import STEPS
 from .compare import Difference, Tolerance, worst
 from .inputs.files import conformed
 from .inputs.schedule import Sample, attempted, scheduled_feeds
-from .session import Incompatible, Refused, Session, Shortcuts
+from .options import Options, capabilities_of
+from .session import Incompatible, Refused, Session
 from .timeout import Doing, Timeout, default_seconds
 
 
@@ -78,7 +68,7 @@ class Validation:
         if not self:
             return f"{self.outcome}: {self.cause}"
         error = max((each.relative for each in self.outputs), default=0.0)
-        feeds = f"{self.feeds} feed{'s' * (self.feeds != 1)}"
+        feeds = "1 feed" if self.feeds == 1 else f"{self.feeds} feeds"
         return f"match on {feeds} in {self.executor}, largest error {error:.2g} of the peak"
 
 
@@ -86,16 +76,14 @@ def as_granted(original: Module, result: Module, executor: str | Executor | None
     """The original with what the user granted to either model, and with the precision of the executor."""
     names = {value.name for value in original.graph.inputs}
     ranges = {name: bounds for name, bounds in result.grants.ranges.items() if name in names}
-    half = executor is not None and getattr(get_executor(executor), "half_precision", False)
-    return giving_up(
-        original.granting(ranges, result.grants.assumptions, result.grants.exact),
-        [*result.grants.precision, *[HALF, HALF_THROUGHOUT] * half],
-    )
+    granted = original.granting(ranges, result.grants.assumptions, result.grants.exact)
+    of_the_executor = (HALF, HALF_THROUGHOUT) if capabilities_of(executor).half_precision else ()
+    return giving_up(granted, [*result.grants.precision, *of_the_executor])
 
 
 def slack_of(executor: str | Executor | None) -> Tolerance | None:
     """A vendor's kernels trade more digits for speed than any rewrite may."""
-    return Tolerance() if executor and getattr(get_executor(executor), "approximates", False) else None
+    return Tolerance() if capabilities_of(executor).approximates else None
 
 
 def validate(
@@ -118,65 +106,23 @@ def validate(
     It gives up after `timeout` seconds, which by default grow with the size of the model.
     """
     given = [inputs] if inputs is not None and not isinstance(inputs, Sequence) else inputs
-    shortcuts = Shortcuts(original_file)
-    return validate_in_time(
-        original, result, given or (), shortcuts, seed, timeout, executor, baseline, tolerance, styles
+    options = Options(
+        given or (), seed, styles, baseline, executor, tolerance, timeout=timeout, original_file=original_file
     )
+    return compare_models(original, result, options)
 
 
-def validate_in_time(
-    original: Module,
-    result: Module,
-    given: Sequence[Feed],
-    shortcuts: Shortcuts,
-    seed: int,
-    timeout: float | None,
-    executor: str | Executor | None,
-    baseline: str | Executor | None = None,
-    tolerance: Tolerance | None = None,
-    styles: Sequence[str] | None = None,
-) -> Validation:
-    on_the_cpu = all(
-        _is_usual(each) or (isinstance(each, str) and each in EXECUTORS) for each in (baseline, executor)
-    )
-    seconds = timeout or default_seconds(original, not on_the_cpu) * max(len(given), 1)
-    spawns = (
-        on_the_cpu
-        and sys.platform != "linux"
-        and not is_isolated()
-        and not any(map(has_own_ops, (original, result)))
-    )
-    with ExitStack() as stack:
-        folder = tempfile.mkdtemp()
-        stack.callback(shutil.rmtree, folder, ignore_errors=True)
-        clock = Timeout(seconds, Path(folder, "state") if spawns else None)
-        stack.callback(clock.close)
-        choices = (baseline, executor, tolerance, seed, styles, shortcuts, clock)
-        work = partial(validate_within, original, result, given, STEPS, *choices)
-        try:
-            # Only a process can be stopped inside a kernel, and survive a runtime's crash.
-            if spawns:
-                return isolated(_within, folder, work, seconds=seconds, on_tick=clock.tick)
-            if on_the_cpu and can_fork():
-                onnxruntime()  # imported once for all copies
-                return forked(partial(_within, folder, work), seconds, clock.tick)
-            with stopped_after(seconds, clock.tick):
-                return work()
-        except (Died, OutOfTime, MemoryError) as ending:
-            return _cut_short(ending, clock)
-
-
-def _is_usual(executor: str | Executor | None) -> bool:
-    return executor is None or (isinstance(executor, Chain) and not any(each for _, each in executor.parts))
-
-
-def _within(folder: str, work: Callable[[], Validation]) -> Validation:
-    """So that its temporary files go even if it is killed."""
-    usual, tempfile.tempdir = tempfile.tempdir, folder
-    try:
+def compare_models(original: Module, result: Module, options: Options) -> Validation:
+    on_the_cpu = all(capabilities_of(each).on_the_cpu for each in (options.baseline, options.executor))
+    clock = Timeout(options.timeout or default_seconds(original, not on_the_cpu) * max(len(options.feeds), 1))
+    work = partial(_compared, original, result, options, clock)
+    if clock.seconds == math.inf:
         return work()
-    finally:
-        tempfile.tempdir = usual
+    picklable = not any(map(has_own_ops, (original, result)))  # their definitions stay in this process
+    try:
+        return contained(work, clock.seconds, clock.tick, movable=on_the_cpu, picklable=picklable)
+    except (Died, MemoryError) as ending:
+        return _cut_short(ending, clock)
 
 
 def _cut_short(ending: BaseException, clock: Timeout) -> Validation:
@@ -197,41 +143,42 @@ def _cut_short(ending: BaseException, clock: Timeout) -> Validation:
     return Validation(Outcome.COULD_NOT_RUN, cause=cause)
 
 
-def validate_within(
-    original: Module,
-    result: Module,
-    given: Sequence[Feed],
-    steps: float,
-    baseline: str | Executor | None = None,
-    executor: str | Executor | None = None,
-    tolerance: Tolerance | None = None,
-    seed: int = 0,
-    styles: Sequence[str] | None = None,
-    shortcuts: Shortcuts | None = None,
-    clock: Timeout | None = None,
-) -> Validation:
-    """Like `validate`, where each op of the original is taken to be off by so many rounding `steps`."""
-    original, clock = as_granted(original, result, executor), clock or Timeout()
-    shortcuts = shortcuts or Shortcuts()
-    feeds = [conformed(original, feed) for feed in given]
+def _compared(original: Module, result: Module, options: Options, clock: Timeout) -> Validation:
+    original, tolerance = as_granted(original, result, options.executor), options.tolerance
+    feeds = [conformed(original, feed) for feed in options.feeds]
     if tolerance and NO_SIGNED_ZEROS in original.grants.assumptions:
         tolerance = replace(tolerance, signed_zeros=False)
     with ExitStack() as stack:
         try:
-            pair = Session(original, result, stack, shortcuts, baseline, executor, clock)
+            session = Session(original, result, stack, options, clock)
         except Incompatible as fault:
             return Validation(Outcome.MISMATCH, cause=str(fault))
         except ExecutionError as error:
             return Validation(Outcome.COULD_NOT_RUN, cause=str(error))
-        second = EXECUTORS["reference"] if baseline is None and _is_usual(executor) else None
-        slack, file = slack_of(executor), shortcuts.original_file
-        trial = _Trial(
-            pair,
-            ErrorBound(original, pair.baseline, stack, tolerance, second, steps, slack, pair.tail, file),
+        # Where both run in onnxruntime only because the user named nothing, onnx.reference may overrule it.
+        unnamed = options.baseline is None and (options.executor is None or _is_plain_chain(options.executor))
+        bound = ErrorBound(
+            original,
+            session.baseline,
+            stack,
+            tolerance,
+            second=get_executor("reference") if unnamed else None,
+            ulps=options.ulps,
+            slack=slack_of(options.executor),
+            tail=session.tail,
+            file=options.original_file,
         )
+        trial = _Trial(session, bound)
         if feeds:
-            return trial.judge((attempted([feed], pair.run_original) for feed in feeds), every=True)
-        return trial.judge(scheduled_feeds(original, result, pair.run_original, pair.baseline, seed, styles))
+            return trial.judge((attempted([feed], session.run_original) for feed in feeds), every=True)
+        drawn = scheduled_feeds(
+            original, result, session.run_original, session.baseline, options.seed, options.styles
+        )
+        return trial.judge(drawn)
+
+
+def _is_plain_chain(executor: str | Executor) -> bool:
+    return isinstance(executor, Chain) and not any(each for _, each in executor.parts)
 
 
 class BrokenGrant(ExecutionError):
@@ -239,8 +186,8 @@ class BrokenGrant(ExecutionError):
 
 
 class _Trial:
-    def __init__(self, pair: Session, bound: ErrorBound) -> None:
-        self.pair, self.bound, self.original = pair, bound, pair.original
+    def __init__(self, session: Session, bound: ErrorBound) -> None:
+        self.session, self.bound, self.original = session, bound, session.original
         random = probes.unrepeatable_values(self.original.graph)
         self.random = [value in random for value in self.original.graph.outputs]
 
@@ -268,53 +215,64 @@ class _Trial:
                     cause,
                     tuple(aside),
                     number,
-                    self.pair.executors,
+                    self.session.executors,
                     sample.feed,
                 )
             matched.append(found)
-            if self.pair.clock.is_short and not every:
+            if self.session.clock.is_short and not every:
                 aside.append(
-                    f"any further feed: it gave up after {number}, to keep to {self.pair.clock.seconds:g} s"
+                    f"any further feed: it gave up after {number}, to keep to {self.session.clock.seconds:g} s"
                 )
                 break
+        return self._without_mismatch(matched, aside, objection)
+
+    def _without_mismatch(
+        self, matched: list[list[Difference]], aside: list[str], objection: str
+    ) -> Validation:
         if matched and self.random and all(self.random):
             return Validation(
                 Outcome.COULD_NOT_RUN, cause="the original is random, so no output can be compared"
             )
-        if not matched or any(self.pair.unreliable in each for each in aside if self.pair.unreliable):
-            aside.sort(key=lambda each: self.pair.unreliable not in each)
+        if not matched or any(self.session.unreliable in each for each in aside if self.session.unreliable):
+            aside.sort(key=lambda each: self.session.unreliable not in each)
             return Validation(
                 Outcome.COULD_NOT_RUN, cause=aside[0], set_aside=tuple(aside), objection=objection
             )
         outputs = tuple(worst(list(column)) for column in zip(*matched, strict=True))
-        aside += [f"output {name!r}: it is random" for name in compress(self.pair.names, self.random)]
+        aside += [f"output {name!r}: it is random" for name in compress(self.session.names, self.random)]
         return Validation(
-            Outcome.MATCH, outputs, "", tuple(aside), len(matched), self.pair.executors, objection=objection
+            Outcome.MATCH,
+            outputs,
+            "",
+            tuple(aside),
+            len(matched),
+            self.session.executors,
+            objection=objection,
         )
 
     def _judged(self, feed: Feed, expected: list[Any]) -> list[Difference]:
         """Raises ExecutionError if the feed proves nothing."""
         if reason := probes.outside_ranges(self.original, feed):
             raise BrokenGrant(reason)
-        names = self.pair.names
+        names = self.session.names
         try:
-            results = self.pair.run_result(feed)
-            with self.pair.clock.doing(Doing.BOUNDING):
+            results = self.session.run_result(feed)
+            with self.session.clock.doing(Doing.BOUNDING):
                 runs = [self.bound.differences(feed, names, expected, each, self.random) for each in results]
             found = [worst(list(column)) for column in zip(*runs, strict=True)]
         except Incompatible as fault:
             found = [Difference(names[0], math.inf, math.inf, (), str(fault))]
         if failing := [each.name for each in found if each.fault]:
-            if self.pair.unreliable:
-                raise ExecutionError(f"they differ, but {self.pair.unreliable}")
+            if self.session.unreliable:
+                raise ExecutionError(f"they differ, but {self.session.unreliable}")
             if reason := self._unfit(feed, failing):
                 raise (BrokenGrant if "--assume" in reason else ExecutionError)(f"in the original, {reason}")
         return found
 
     def _unfit(self, feed: Feed, failing: list[str]) -> str | None:
         """How the feed makes the original break a granted fact, or do undefined arithmetic on integers."""
-        original, baseline, grants = self.original, self.pair.baseline, self.original.grants
-        by_name = dict(zip(self.pair.names, original.graph.outputs, strict=True))
+        original, baseline, grants = self.original, self.session.baseline, self.original.grants
+        by_name = dict(zip(self.session.names, original.graph.outputs, strict=True))
         behind = live(original.graph.ops, [by_name[name] for name in failing])
         with suppress(ExecutionError, Declined), np.errstate(all="ignore"):
             for op, seen in probes.executed(

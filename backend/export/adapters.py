@@ -51,32 +51,16 @@ def without_adapters(module: Module) -> Module:
     """The model without its edge Casts and Reshapes. Its metadata lists the steps left to do."""
     graph = module.graph
     entering, leaving = edge_adapters(graph, lambda op: op.kind.code in ("Cast", "Reshape"))
-    removable = {op for op in entering | leaving if _is_plain(op)}
-    # A step can go only if all between it and the edge goes too.
-    for op in graph.ops:
-        before = graph.producer(op.input) if op in entering else None
-        if op in entering and (op.input in graph.defaults or (before and before not in removable)):
-            removable.discard(op)
-    for op in reversed(graph.ops):
-        if op in leaving and any(u.op and u.op not in removable for u in graph.uses(op.output)):
-            removable.discard(op)
-
-    def trace(value: Value, among: set[Op]) -> tuple[Value, list[dict[str, Any]]]:
-        steps: list[dict[str, Any]] = []
-        while (op := graph.producer(value)) is not None and op in among and op in removable:
-            step = str(value.dtype) if op.code == "Cast" else list(value.shape)
-            steps.insert(0, {op.code.lower(): step})
-            value = op.input
-        return value, steps
-
+    removable = _removable(graph, entering, leaving)
+    entering, leaving = entering & removable, leaving & removable
     kept = tuple(op for op in graph.ops if op not in removable)
-    results = [trace(value, leaving) for value in graph.outputs]
+    results = [_traced(graph, value, leaving) for value in graph.outputs]
     read = dict.fromkeys([*(v for op in kept for v in op.reads), *(value for value, _ in results)])
     fed = [v for v in read if graph.producer(v) in removable or v in graph.inputs]
-    fed.sort(key=lambda value: graph.inputs.index(trace(value, entering)[0]))
+    fed.sort(key=lambda value: graph.inputs.index(_traced(graph, value, entering)[0]))
     names, renamed, inputs = UniqueNames(), {}, []
     for value in fed:
-        source, steps = trace(value, entering)
+        source, steps = _traced(graph, value, entering)
         name = names.claim(source.name)
         renamed[value] = Value(name, value.type) if steps or name != value.name else value
         inputs.append({"name": name, "from": source.name, "steps": steps})
@@ -88,13 +72,41 @@ def without_adapters(module: Module) -> Module:
     bare = replace(graph, ops=kept, outputs=tuple(value for value, _ in results), ports=tuple(ports))
     defaults = FrozenMap({renamed[v]: t for v, t in graph.defaults.items() if v in renamed})
     bare = replace(bare.substituted(renamed), inputs=tuple(renamed.values()), defaults=defaults)
-    if earlier := io_recipe(module):  # its steps stay to be done, further out
+    recipe = _recipe(io_recipe(module), inputs, outputs)
+    metadata = FrozenMap(module.metadata | {METADATA_KEY: recipe})
+    return replace(module, graph=bare, metadata=metadata, grants=replace(module.grants, ranges=FrozenMap()))
+
+
+def _removable(graph: Graph, entering: set[Op], leaving: set[Op]) -> set[Op]:
+    removable = {op for op in entering | leaving if _is_plain(op)}
+    # A step can go only if all between it and the edge goes too.
+    for op in graph.ops:
+        before = graph.producer(op.input) if op in entering else None
+        if op in entering and (op.input in graph.defaults or (before and before not in removable)):
+            removable.discard(op)
+    for op in reversed(graph.ops):
+        if op in leaving and any(u.op and u.op not in removable for u in graph.uses(op.output)):
+            removable.discard(op)
+    return removable
+
+
+def _traced(graph: Graph, value: Value, among: set[Op]) -> tuple[Value, list[dict[str, Any]]]:
+    steps: list[dict[str, Any]] = []
+    while (op := graph.producer(value)) is not None and op in among:
+        step = str(value.dtype) if op.code == "Cast" else list(value.shape)
+        steps.insert(0, {op.code.lower(): step})
+        value = op.input
+    return value, steps
+
+
+def _recipe(
+    earlier: Mapping[str, Any] | None, inputs: list[dict[str, Any]], outputs: list[dict[str, Any]]
+) -> str:
+    if earlier:  # its steps stay to be done, further out
         fed_by, read_as = ({each["name"]: each for each in side} for side in (earlier["inputs"], outputs))
         inputs = [_chained(fed_by[each["from"]], each) for each in inputs]
         outputs = [_chained(read_as[each["from"]], each) for each in earlier["outputs"]]
-    recipe = json.dumps({"format": FORMAT_VERSION, "inputs": inputs, "outputs": outputs})
-    metadata = FrozenMap(module.metadata | {METADATA_KEY: recipe})
-    return replace(module, graph=bare, metadata=metadata, grants=replace(module.grants, ranges=FrozenMap()))
+    return json.dumps({"format": FORMAT_VERSION, "inputs": inputs, "outputs": outputs})
 
 
 def _chained(first: Mapping[str, Any], then: Mapping[str, Any]) -> dict[str, Any]:

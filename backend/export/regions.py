@@ -24,8 +24,8 @@ def extract(
     values |= ports
 
     def find(wanted: Iterable[str]) -> dict[str, Value]:
-        for name in (name for name in wanted if name not in values):
-            raise unknown_name("value", name, values)
+        if unknown := [name for name in wanted if name not in values]:
+            raise unknown_name("value", unknown[0], values)
         return {name: values[name] for name in wanted}
 
     made = ports if outputs is None else find([outputs] if isinstance(outputs, str) else list(outputs))

@@ -160,7 +160,7 @@ def _own_data(plan: Path) -> list[Path]:
             and not data.is_symlink()
         ):
             with data.open("rb") as file:
-                return [data] * (hashlib.file_digest(file, "sha256").hexdigest() == about["sha256"])
+                return [data] if hashlib.file_digest(file, "sha256").hexdigest() == about["sha256"] else []
     return []
 
 

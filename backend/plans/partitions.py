@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from onnxlower.ir import Graph, Module, Op, region
+from onnxlower.ir import Graph, Module, Op, Value, region
 
 from ..export.adapters import edge_adapters
 from ..export.facts import stored_facts, with_facts
@@ -65,8 +65,8 @@ def make_pieces(module: Module, handler: BackendHandler, refused: Collection[Op]
     public = {port.name: value for port, value in zip(graph.ports, graph.outputs, strict=True)}
     pieces, bounds = [], stored_facts(module).bounds
     for number, (on_target, ops) in enumerate(runs, 1):
-        inside, made = set(ops), dict.fromkeys(value for op in ops for value in op.results)
-        outputs = {names[v]: v for v in made if any(use.op and use.op not in inside for use in graph.uses(v))}
+        made = dict.fromkeys(value for op in ops for value in op.results)
+        outputs = {names[value]: value for value in _read_outside(graph, ops)}
         # The last piece also hands on the outputs that no op makes.
         outputs |= {
             n: v for n, v in public.items() if v in made or (number == len(runs) and not graph.producer(v))
@@ -74,14 +74,31 @@ def make_pieces(module: Module, handler: BackendHandler, refused: Collection[Op]
         read = [*(value for op in ops for value in op.reads), *outputs.values()]
         inputs = {names[value]: value for value in read if value.tensor is None and value not in made}
         if outputs:
-            cut_by = tuple(
-                o for op in ops for o in (*(i for g in op.attrs.graphs for i in g.walk()), op) if o in refused
-            )
-            part = region(module, ops, inputs, outputs)
-            # What was proved in the whole holds in the part, whose own ops no longer show it.
-            inner = {v: v for op in part.graph.walk() for v in op.results} | {
-                v: inputs[v.name] for v in part.graph.inputs
-            }
-            part = with_facts(part, {v: bounds[whole] for v, whole in inner.items() if whole in bounds})
-            pieces.append(Piece(on_target, part, cut_by))
+            part = _with_proved_bounds(region(module, ops, inputs, outputs), inputs, bounds)
+            pieces.append(Piece(on_target, part, tuple(op for op in _at_any_depth(ops) if op in refused)))
     return tuple(pieces)
+
+
+def _read_outside(graph: Graph, ops: Sequence[Op]) -> list[Value]:
+    inside = set(ops)
+    return [
+        v for op in ops for v in op.results if any(use.op and use.op not in inside for use in graph.uses(v))
+    ]
+
+
+def _at_any_depth(ops: Sequence[Op]) -> Iterator[Op]:
+    for op in ops:
+        for graph in op.attrs.graphs:
+            yield from graph.walk()
+        yield op
+
+
+def _with_proved_bounds(
+    part: Module, inputs: Mapping[str, Value], bounds: Mapping[Value, tuple[float, float]]
+) -> Module:
+    """What was proved in the whole holds in the part, whose own ops no longer show it."""
+    in_the_whole = {value: value for op in part.graph.walk() for value in op.results}
+    in_the_whole |= {value: inputs[value.name] for value in part.graph.inputs}
+    return with_facts(
+        part, {value: bounds[whole] for value, whole in in_the_whole.items() if whole in bounds}
+    )

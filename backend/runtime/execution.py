@@ -9,16 +9,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, cast
 
-from onnxlower.ir import Module, unknown_name
+from onnxlower.ir import Module, Segment, run_in_order, unknown_name
 
 from ..export.exporter import to_proto
 from ..export.writer import save
-from .executor import Executor, Feed, Runner
+from .executor import Capabilities, Executor, Feed, Runner, capabilities
 from .external import external_executor
 from .importing import onnxruntime
 from .onnxruntime import OnnxRuntime
 from .own_ops import has_own_ops, in_pieces
-from .qnn import Simulator
 from .reference import Reference
 from .vendors import VENDORS
 
@@ -37,8 +36,6 @@ def get_executor(executor: str | Executor) -> Executor:
         return executor
     if executor in EXECUTORS:
         return EXECUTORS[executor]
-    if executor == "qnn":
-        return Simulator()
     if found := external_executor(executor):
         return found
     providers = onnxruntime().get_available_providers()
@@ -69,24 +66,23 @@ class Chain(OnnxRuntime):
     """Runs a module as its parts, one after the other, each in onnxruntime or on a backend."""
 
     parts: Sequence[tuple[Module, Executor | None]] = ()
-    half_precision: bool = False
-    approximates: bool = False
 
     @staticmethod
     def of(parts: Sequence[tuple[Module, Executor | None]]) -> Chain:
-        backend = next((each for _, each in parts if each), EXECUTORS["onnxruntime"])
-        half, rough = (getattr(backend, name, False) for name in ("half_precision", "approximates"))
-        return Chain(backend.name, parts=parts, half_precision=half, approximates=rough)
+        return Chain(next((each.name for _, each in parts if each), OnnxRuntime.name), parts=parts)
+
+    @property
+    def capabilities(self) -> Capabilities:
+        return capabilities(next((each for _, each in self.parts if each), OnnxRuntime()))
 
     def opened(self, whole: Module, stack: ExitStack) -> Runner:
-        runners = [opened(part, each or EXECUTORS["onnxruntime"], stack) for part, each in self.parts]
+        steps = [
+            (Segment.by_names(part), opened(part, each or OnnxRuntime(), stack)) for part, each in self.parts
+        ]
 
         def run(feed: Feed) -> list[Any]:
-            values = dict(feed)
-            for (part, _), runner in zip(self.parts, runners, strict=True):
-                results = runner({v.name: values[v.name] for v in part.graph.inputs if v.name in values})
-                values |= zip((port.name for port in part.graph.ports), results, strict=True)
-            return [values[port.name] for port in whole.graph.ports]
+            known = run_in_order(steps, dict(feed))
+            return [known[port.name] for port in whole.graph.ports]
 
         return run
 
@@ -97,7 +93,7 @@ def opened(module: Module, executor: Executor, stack: ExitStack, file: Path | No
         return cast(Runner, own_way(module, stack))
 
     def load(part: Module, chosen: Executor = executor, source: Path | None = None) -> Runner:
-        worth_mapping = isinstance(chosen, OnnxRuntime) and stored_bytes(part) >= _MAPPED_BYTES
+        worth_mapping = capabilities(chosen).is_onnxruntime and stored_bytes(part) >= _MAPPED_BYTES
         if worth_mapping and (runner := cast(OnnxRuntime, chosen).open_mapped(source or part)):
             return runner
         return chosen.open(source or stack.enter_context(serialised(part)))

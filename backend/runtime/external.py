@@ -23,7 +23,7 @@ import onnx
 from onnxlower.frontend import open_model
 from onnxlower.ir import DType, InputError, note_read
 
-from .executor import Crashed, ExecutionError, Feed, Runner
+from .executor import Capabilities, Crashed, ExecutionError, Feed, Runner
 from .process import Child
 from .vendors import VENDORS
 
@@ -43,7 +43,10 @@ class External:
     python: str = sys.executable
     seconds: float = 600  # for one run
     half_precision: bool = False
-    approximates = True
+
+    @property
+    def capabilities(self) -> Capabilities:
+        return Capabilities(half_precision=self.half_precision, approximates=True, contained=True)
 
     def open(self, model: Path | bytes) -> Runner:
         proto = open_model(model, mapped=True)[0] if isinstance(model, Path) else onnx.load_from_string(model)

@@ -39,9 +39,7 @@ def mapped(source: Path | Module, also: Sequence[str] = ()) -> Mapped | None:
     graph = model.graph
     if not {name for node in graph.node for name in node.output}.issuperset(also):
         return None
-    # The runtime's own operators pack their constants, and compute otherwise without.
-    packed = {name for node in graph.node if node.domain for name in node.input}
-    free = {name for node in graph.node for name in node.input} - packed - {each.name for each in graph.input}
+    free = _feedable(graph)
     weights = {
         header.name: tensor
         for header, tensor in initializers
@@ -81,3 +79,9 @@ def _embed(header: onnx.TensorProto, tensor: Tensor) -> None:
     for field in ("external_data", "data_location", "dims"):
         header.ClearField(field)
     protos.write_tensor(tensor, header, with_data=True)
+
+
+def _feedable(graph: onnx.GraphProto) -> set[str]:
+    """The runtime's own operators pack their constants, and compute otherwise without."""
+    packed = {name for node in graph.node if node.domain for name in node.input}
+    return {name for node in graph.node for name in node.input} - packed - {each.name for each in graph.input}

@@ -14,7 +14,7 @@ import numpy as np
 from onnxlower.ir import DType, Module, Raw, Tensor
 
 from .deadline import RUN_OPTIONS
-from .executor import ExecutionError, Feed, Runner
+from .executor import Capabilities, ExecutionError, Feed, Runner
 from .importing import onnxruntime
 from .mapping import mapped
 
@@ -44,6 +44,10 @@ class OnnxRuntime:
     optimise: bool = False
     provider: str = CPU
     threads: int = 0  # one for each core
+
+    @property
+    def capabilities(self) -> Capabilities:
+        return Capabilities(on_the_cpu=self.provider == CPU, is_onnxruntime=True)
 
     def open(self, model: Path | bytes) -> Runner:
         # A thread pool costs more than a small model.

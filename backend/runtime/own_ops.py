@@ -9,7 +9,18 @@ from typing import Any
 import numpy as np
 import onnx
 
-from onnxlower.ir import DEFINITIONS, Declined, GraphBuilder, Module, Op, Tensor, Value, computed, region
+from onnxlower.ir import (
+    DEFINITIONS,
+    Declined,
+    GraphBuilder,
+    Module,
+    Op,
+    Segment,
+    Tensor,
+    Value,
+    computed,
+    run_in_order,
+)
 
 from .executor import ExecutionError, Feed, Runner
 
@@ -38,37 +49,29 @@ def _results(op: Op, arrays: list[Any]) -> list[Any]:
 def in_pieces(module: Module, load: Loader, load_in_python: Loader) -> Runner:
     """The runtime gets the stretches between those operators. A graph that holds one is interpreted."""
     graph = module.graph
-    steps: list[Callable[[dict[Value, Any]], None]] = []
-
-    def array(value: Value, known: dict[Value, Any]) -> Any:
-        return value.tensor.array() if value.tensor else known[value]
-
-    def own_step(op: Op) -> Callable[[dict[Value, Any]], None]:
-        return lambda known: known.update(
-            zip(op.results, _results(op, [value and array(value, known) for value in op.inputs]), strict=True)
-        )
-
-    def stretch(ops: list[Op], loader: Loader) -> Callable[[dict[Value, Any]], None]:
+    steps: list[tuple[Segment, Runner]] = []
+    for (own, holds), group in groupby(graph.ops, lambda op: (op if _is_own(op) else None, _holds_own(op))):
+        ops = list(group)
         made = dict.fromkeys(value for op in ops for value in op.results)
         read = dict.fromkeys(v for op in ops for v in op.reads if v.tensor is None and v not in made)
-        inputs = {f"input{i}": value for i, value in enumerate(read)}
-        runner = loader(region(module, ops, inputs, {f"output{i}": value for i, value in enumerate(made)}))
-        return lambda known: known.update(
-            zip(made, runner({n: known[v] for n, v in inputs.items()}), strict=True)
-        )
-
-    for (own, holds), group in groupby(graph.ops, lambda op: (_is_own(op), _holds_own(op))):
-        ops = list(group)
-        steps += map(own_step, ops) if own else [stretch(ops, load_in_python if holds else load)]
+        segment = Segment.cut(module, ops, read, made)
+        loader = _in_numpy if own else load_in_python if holds else load
+        steps.append((segment, loader(segment.module)))
 
     def run(feed: Feed) -> list[Any]:
         known = {value: tensor.array() for value, tensor in graph.defaults.items()}
         known |= {value: feed[value.name] for value in graph.inputs if value.name in feed}
-        for step in steps:
-            step(known)
-        return [array(value, known) for value in graph.outputs]
+        run_in_order(steps, known)
+        return [value.tensor.array() if value.tensor else known[value] for value in graph.outputs]
 
     return run
+
+
+def _in_numpy(module: Module) -> Runner:
+    (op,) = module.graph.ops
+    return lambda feed: _results(
+        op, [v and (v.tensor.array() if v.tensor else feed[v.name]) for v in op.inputs]
+    )
 
 
 def reference_ops(model: onnx.ModelProto) -> list[Any]:

@@ -1,4 +1,4 @@
-"""Child processes that end with this one, together with whatever they have started."""
+"""Child processes that end with this one, and calls in them, so that a crash or a hang costs only that call."""
 
 from __future__ import annotations
 
@@ -7,9 +7,11 @@ import gc
 import os
 import pickle
 import select
+import shutil
 import signal
 import subprocess
 import sys
+import tempfile
 import threading
 import traceback
 import warnings
@@ -19,8 +21,8 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any, BinaryIO, TypeVar, cast
 
-from .deadline import ON_EXPIRY, TICK_SECONDS, Stopwatch, watchdog
-from .importing import NO_TELEMETRY
+from .deadline import ON_EXPIRY, TICK_SECONDS, OutOfTime, Stopwatch, stopped_after, watchdog
+from .importing import NO_TELEMETRY, onnxruntime
 
 _LIVE: weakref.WeakSet[Child] = weakref.WeakSet()
 _ending = threading.Event()
@@ -200,7 +202,7 @@ class Copy:
         return os.waitstatus_to_exitcode(os.waitpid(self.process, 0)[1])
 
 
-def forked(function: Callable[[], T], seconds: float, on_tick: Callable[[float], object] = float) -> T:
+def _forked(function: Callable[[], T], seconds: float, on_tick: Callable[[float], object] = float) -> T:
     """Call a function in a copy of this process. Raises Died."""
     copy = Copy(lambda pipe: pipe.write(_answer(function)))
     try:
@@ -234,10 +236,6 @@ def _requested(request: tuple[str, bytes]) -> Any:
     return function(*arguments)
 
 
-def is_isolated() -> bool:
-    return getattr(_local, "serves", False)
-
-
 def serve() -> None:
     _local.serves = True
     answers = os.fdopen(os.dup(1), "wb")
@@ -246,3 +244,43 @@ def serve() -> None:
     while requests.peek(1):
         answers.write(_answer(partial(_requested, pickle.load(requests))))
         answers.flush()
+
+
+def contained(
+    work: Callable[[], T], seconds: float, on_tick: Callable[[float], object], movable: bool, picklable: bool
+) -> T:
+    """Calls `work` such that a hang ends it, and if it is `movable` to another process, a crash too. Raises Died.
+
+    A fork costs no start-up and shares the weights. Where there is none, the work is sent to a child.
+    """
+    if movable and can_fork():
+        onnxruntime()  # imported once for all copies
+        with _temporary_folder() as folder:
+            return _forked(partial(_within, folder, work), seconds, on_tick)
+    if movable and picklable and sys.platform != "linux" and not getattr(_local, "serves", False):
+        with _temporary_folder() as folder:
+            return isolated(_within, folder, work, seconds=seconds, on_tick=on_tick)
+    try:
+        with stopped_after(seconds, on_tick):
+            return work()
+    except OutOfTime:
+        raise Died(timed_out=True, status=0) from None
+
+
+@contextmanager
+def _temporary_folder() -> Iterator[str]:
+    """Windows refuses to remove a file that is still open, which `TemporaryDirectory` cannot be made to ignore."""
+    folder = tempfile.mkdtemp()
+    try:
+        yield folder
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def _within(folder: str, work: Callable[[], T]) -> T:
+    """So that its temporary files go even if it is killed."""
+    usual, tempfile.tempdir = tempfile.tempdir, folder
+    try:
+        return work()
+    finally:
+        tempfile.tempdir = usual

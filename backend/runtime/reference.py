@@ -12,7 +12,7 @@ import onnx
 
 from onnxlower.ir import Module, Trait
 
-from .executor import Feed, Runner
+from .executor import Capabilities, Feed, Runner
 from .onnxruntime import reported
 from .own_ops import reference_ops
 
@@ -20,6 +20,7 @@ from .own_ops import reference_ops
 @dataclass(frozen=True)
 class Reference:
     name: str = "reference"
+    capabilities = Capabilities(on_the_cpu=True, is_reference=True)
 
     def open(self, model: Path | bytes) -> Runner:
         from onnx.reference import ReferenceEvaluator

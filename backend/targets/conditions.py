@@ -30,14 +30,15 @@ class Condition(NamedTuple):
     holds: Test
     cause: Cause
     message: str
+    contextual: bool  # whether it can differ between two ops of one form
 
 
 CONDITIONS: dict[str, Condition] = {}
 
 
-def condition(message: str, cause: Cause = Cause.FORM) -> Callable[[Test], Test]:
+def condition(message: str, cause: Cause = Cause.FORM, contextual: bool = False) -> Callable[[Test], Test]:
     def register(test: Test) -> Test:
-        CONDITIONS[test.__name__] = Condition(test, cause, message)
+        CONDITIONS[test.__name__] = Condition(test, cause, message, contextual)
         return test
 
     return register
@@ -163,7 +164,7 @@ def equal_batches(op: Op, _: IsConstant) -> bool:
     return op.input.shape[:-2] == op.operands[1].shape[:-2]
 
 
-@condition("it cannot read one value twice")
+@condition("it cannot read one value twice", contextual=True)
 def distinct_operands(op: Op, _: IsConstant) -> bool:
     variables = [each for each in op.operands if each.tensor is None]
     return len(set(variables)) == len(variables)

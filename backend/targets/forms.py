@@ -2,38 +2,29 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from onnxlower.ir import Declined, DType, Formal, Op, TensorType, Trait, Value, type_string
+from onnxlower.ir import DType, Formal, Op, is_parameter, is_tensor, type_string
 
-from ..legality import is_parameter, roles
-from ..refusals import Cause, Limit, Refusal, Span, dtype_refusal, spell, within
+from ..legality import roles
+from ..refusals import Cause, Limit, Refusal, dtype_refusal, spell
 from ..routing import CompileClass
 from .conditions import CONDITIONS
-from .predicates import Denial, Scene, setting
+from .predicates import EVERY_CONSTANT, OUTSIDE, Clause, Denial, Measure, Scene
 
 
 @dataclass(frozen=True, slots=True)
 class Form:
+    """The dtypes that it takes, less the ops that one of `unless` denies."""
+
     dtypes: frozenset[DType] = frozenset()
     roles: Mapping[str, frozenset[DType]] = field(default_factory=dict)
-    constant: frozenset[str] = frozenset()
-    constant_rank: int | None = None
-    flat: frozenset[str] = frozenset()
-    ranks: Mapping[str, Span] = field(default_factory=dict)
-    sizes: Mapping[str, Mapping[int, Span]] = field(default_factory=dict)
-    attributes: Mapping[str, Limit] = field(default_factory=dict)
-    opsets: Span | None = None
-    conditions: tuple[str, ...] = ()
+    unless: tuple[Denial, ...] = ()
+    flat: frozenset[str] = frozenset()  # the roles that are flat buffers
     compile_class: CompileClass | None = None
     cost: float = 1.0
-    operands: Span | None = None  # how many are present
-    results: Span | None = None
-    lengths: Mapping[str, Span] = field(default_factory=dict)  # of attributes and parameters that are lists
-    unless: tuple[Denial, ...] = ()
     any_layout: bool = False  # an op that fits it is free of the target's layout
 
     def allowed(self, formal: Formal) -> frozenset[DType]:
@@ -47,86 +38,53 @@ class Form:
         return frozenset(each for each in self.dtypes if type_string(each) in formal.allowed)
 
     def refusals(self, op: Op, scene: Scene) -> Iterator[Refusal]:
-        opset, is_constant = scene.around.dialect.opset, scene.is_constant
         formals = {each.role: each for each in (*op.kind.operands, *op.kind.results)}
-        if self.opsets and not self.opsets[0] <= opset <= self.opsets[1]:
-            yield Refusal(
-                Cause.OPSET, f"{op.kind.type} is taken only in opsets {spell(self.opsets)}", limit=self.opsets
-            )
         for role, value in roles(op):
-            constant = is_constant(value)
-            if role in self.constant and not constant:
-                yield Refusal(Cause.FORM, f"{role} has to be a constant", role=role)
-            if is_parameter(op, role) and role not in self.roles:
-                continue
-            allowed = self.allowed(formals.get(role) or Formal(role, role, frozenset(), False, False))
-            if not isinstance(value.type, TensorType) or value.dtype not in allowed:
-                yield dtype_refusal(op, role, value, sorted(allowed))
-            if (shape := value.known_shape) is None:
-                continue
-            if constant and self.constant_rank not in (None, len(shape)):
-                yield Refusal(
-                    Cause.LAYOUT,
-                    f"the constant {role} has to have rank {self.constant_rank}",
-                    role=role,
-                    limit=frozenset({self.constant_rank}),
-                )
-            if role in self.flat and len(shape) != 1:
-                yield Refusal(Cause.FORM, f"{role} has to be a flat buffer", role=role, limit=(1, 1))
-            if role in self.ranks and not within(len(shape), self.ranks[role]):
-                yield Refusal(
-                    Cause.LAYOUT,
-                    f"{role} has to have rank {spell(self.ranks[role])}",
-                    role=role,
-                    limit=self.ranks[role],
-                )
-            for axis, span in self.sizes.get(role, {}).items():
-                size = shape[axis] if -len(shape) <= axis < len(shape) else None
-                if isinstance(size, int) and not within(size, span):
-                    yield Refusal(
-                        Cause.FORM,
-                        f"axis {axis} of {role} is {size}, not {spell(span)}",
-                        role=role,
-                        axis=axis % len(shape),
-                        limit=span,
-                    )
-        try:
-            yield from self._setting_refusals(op, is_constant)
-        except Declined as unknown:
-            yield Refusal(Cause.FORM, unknown.reason)
+            if role in self.roles or not is_parameter(op, role):
+                allowed = self.allowed(formals.get(role) or Formal(role, role, frozenset(), False, False))
+                if not is_tensor(value) or value.dtype not in allowed:
+                    yield dtype_refusal(op, role, value, sorted(allowed))
         for denial in self.unless:
             yield from denial.refusals(op, scene)
 
-    def _setting_refusals(self, op: Op, is_constant: Callable[[Value], bool]) -> Iterator[Refusal]:
-        for name, span, count in (
-            ("operands", self.operands, len(op.operands)),
-            ("results", self.results, len(op.results)),
-        ):
-            if span and not within(count, span):
-                yield Refusal(
-                    Cause.FORM, f"it has {count} {name}, not {spell(span)}", attribute=name, limit=span
-                )
-        for name, span in self.lengths.items():
-            if not within(count := len(setting(op, name)), span):
-                yield Refusal(
-                    Cause.FORM, f"{name} has {count} entries, not {spell(span)}", attribute=name, limit=span
-                )
-        for name, limit in self.attributes.items():
-            if wrong := [item for item in setting(op, name) if not _is_allowed(op, name, item, limit)]:
-                # An axis is mended by choosing another layout.
-                cause = Cause.LAYOUT if name in ("axis", "axes") else Cause.FORM
-                yield Refusal(
-                    cause, f"{name} has {wrong[0]}, but has to be {spell(limit)}", attribute=name, limit=limit
-                )
-        for name in self.conditions:
-            condition = CONDITIONS[name]
-            if not condition.holds(op, is_constant):
-                yield Refusal(condition.cause, condition.message)
+
+def form_from(keys: Mapping[str, Any]) -> Form:
+    """The form for the keys of a row. Those that state a limit become denials."""
+    kept: dict[str, Any] = {name: item for name, item in keys.items() if name in Form.__dataclass_fields__}
+    kept["unless"] = (*_limits_on_roles(keys), *_limits_on_settings(keys), *keys.get("unless", ()))
+    return Form(**kept)
 
 
-def _is_allowed(op: Op, name: str, item: Any, limit: Limit) -> bool:
-    """A limit may count axes from the end."""
-    from_the_end = (
-        name in ("axis", "axes") and not op.has(Trait.ADDS_AXES) and -math.inf < min(limit, default=0) < 0
-    )
-    return within(item, limit) or (from_the_end and within(item - op.input.rank, limit))
+def _outside(measure: Measure, limit: Limit, demand: str, cause: Cause | None = None) -> Denial:
+    return Denial((Clause(measure, OUTSIDE, limit),), demand=demand.replace("{}", spell(limit)), cause=cause)
+
+
+def _limits_on_roles(keys: Mapping[str, Any]) -> Iterator[Denial]:
+    for role in sorted(keys.get("constant", ())):
+        yield Denial(
+            (Clause(Measure(role, "state"), "==", "variable"),), demand=f"{role} has to be a constant"
+        )
+    if "constant_rank" in keys:
+        rank = frozenset({keys["constant_rank"]})
+        yield _outside(Measure(EVERY_CONSTANT, "rank"), rank, "each constant has to have rank {}")
+    for role in sorted(keys.get("flat", ())):
+        yield _outside(Measure(role, "rank"), (1, 1), f"{role} has to be a flat buffer", Cause.FORM)
+    for role, span in keys.get("ranks", {}).items():
+        yield _outside(Measure(role, "rank"), span, f"{role} has to have rank {{}}")
+    for role, axes in keys.get("sizes", {}).items():
+        for axis, span in axes.items():
+            yield _outside(Measure(role, "shape", axis), span, f"axis {axis} of {role} has to be {{}}")
+
+
+def _limits_on_settings(keys: Mapping[str, Any]) -> Iterator[Denial]:
+    if "opsets" in keys:
+        yield _outside(Measure("opset"), keys["opsets"], "it is taken only in opsets {}")
+    for name in ("operands", "results"):
+        if name in keys:
+            yield _outside(Measure(name), keys[name], f"it has to have {{}} {name}")
+    for name, span in keys.get("lengths", {}).items():
+        yield _outside(Measure(name, "length"), span, f"{name} has to have {{}} entries")
+    for name, limit in keys.get("attributes", {}).items():
+        yield _outside(Measure(name), limit, f"{name} has to be {{}}")
+    for name in keys.get("conditions", ()):
+        yield Denial((Clause(Measure(name, "condition"), "==", False),), demand=CONDITIONS[name].message)

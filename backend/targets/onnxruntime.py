@@ -79,7 +79,9 @@ class RuntimeHandler(BackendHandler):
         domain, _, op_type = op.rpartition(".")
         for kernel in self.kernels.get((domain, op_type), ()):
             kind = standard_kind(op_type, kernel.first, domain)
-            for formal in (*kind.operands, *kind.results) if kind else ():
+            if kind is None:
+                continue
+            for formal in (*kind.operands, *kind.results):
                 if formal.role == role and type_string(dtype) in formal.allowed:
                     computed = {dtype, FLOAT if dtype is FLOAT16 else dtype}
                     if any(kernel.takes(formal.variable, role, str(type_string(d))) for d in computed):

@@ -5,8 +5,9 @@ from __future__ import annotations
 import math
 import operator
 import re
-from collections.abc import Callable, Collection, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Collection
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,6 +20,7 @@ from onnxlower.ir import (
     Trait,
     Value,
     element_dtype,
+    is_parameter,
     normal_axis,
     parameter,
     parameter_operand,
@@ -28,9 +30,12 @@ from onnxlower.ir import (
 )
 
 from ..legality import Surroundings, roles
-from ..refusals import Cause, Limit, Refusal
+from ..refusals import Cause, Limit, Refusal, spell, within
 from .conditions import CONDITIONS
 
+# The test of the clauses that a form's keys stand for. Its item is what the form allows.
+OUTSIDE = "outside"
+EVERY_CONSTANT = "each constant"  # as the name of a role
 _TESTS: dict[str, Callable[[Any, Any], bool]] = {
     "==": operator.eq,
     "!=": operator.ne,
@@ -66,13 +71,19 @@ class Measure(NamedTuple):
             return self.name
         if self.part == "entry":
             return f"{self.name}[{self.axis}]"
-        return f"{self.name}.{self.part}" + f"[{self.axis}]" * (self.part == "shape")
+        return f"{self.name}.shape[{self.axis}]" if self.part == "shape" else f"{self.name}.{self.part}"
+
+    @property
+    def is_contextual(self) -> bool:
+        if self.part == "condition":
+            return CONDITIONS[self.name].contextual
+        return self.part in ("min", "max", "source", "spelling")
 
     def of(self, op: Op, scene: Scene) -> tuple[Any, ...]:
         if self.part == "condition":
             return (CONDITIONS[self.name].holds(op, scene.is_constant),)
         if self.part == "state" or self.part in _OF_A_ROLE:
-            values = [value for role, value in roles(op) if role == self.name]
+            values = self._values(op, scene)
             found = (item for value in values for item in self._of_value(value, scene) if item is not None)
             return ("absent",) if self.part == "state" and not values else tuple(found)
         if self.part == "spelling":
@@ -81,6 +92,11 @@ class Measure(NamedTuple):
         if self.part == "entry":
             return items[self.axis :][:1] if -len(items) <= self.axis else ()
         return (len(items),) if self.part == "length" else items
+
+    def _values(self, op: Op, scene: Scene) -> list[Value]:
+        if self.name == EVERY_CONSTANT:
+            return [v for role, v in roles(op) if scene.is_constant(v) and not is_parameter(op, role)]
+        return [value for role, value in roles(op) if role == self.name]
 
     def _of_value(self, value: Value, scene: Scene) -> tuple[Any, ...]:
         shape = value.known_shape
@@ -111,10 +127,9 @@ def _of_the_op(op: Op, name: str, scene: Scene) -> tuple[int, ...]:
 
 def _spelling(op: Op, name: str) -> tuple[str, ...]:
     if name not in op.attrs and parameter_operand(op, name) is None:
-        return ("omitted",) * (name in op.kind.attribute_types or name in op.kind.slots)
-    return ("negative",) * any(
-        isinstance(each, int) and each < 0 for each in np.ravel(parameter(op, name)).tolist()
-    )
+        return ("omitted",) if name in op.kind.attribute_types or name in op.kind.slots else ()
+    items = np.ravel(parameter(op, name)).tolist()
+    return ("negative",) if any(isinstance(each, int) and each < 0 for each in items) else ()
 
 
 class Clause(NamedTuple):
@@ -127,6 +142,8 @@ class Clause(NamedTuple):
     def __str__(self) -> str:
         if self.subject.part == "condition":
             return f"not {self.subject}"
+        if self.test == OUTSIDE:
+            return f"{self.subject} is not {spell(self.item)}"
         test = "is" if self.subject.part in ("state", "spelling") else self.test
         return (
             f"{self.subject} {test} {np.float32(self.item) if isinstance(self.item, float) else self.item!s}"
@@ -139,36 +156,36 @@ class Clause(NamedTuple):
             return True  # what is not known may be so
 
     def passes(self, values: tuple[Any, ...], op: Op) -> bool:
+        is_axis = self.subject.name in _AXES and not self.subject.part
+        if self.test == OUTSIDE:
+            return any(self._is_outside(each, op, is_axis) for each in values)
         item, test = self.item, _TESTS[self.test]
-        if (
-            values
-            and self.subject.name in _AXES
-            and not self.subject.part
-            and isinstance(item, int)
-            and item < 0
-        ):
+        if values and is_axis and isinstance(item, int) and item < 0:
             item += op.output.rank if op.has(Trait.ADDS_AXES) else op.input.rank
         return any(isinstance(each, str) == isinstance(item, str) and test(each, item) for each in values)
 
+    def _is_outside(self, found: Any, op: Op, is_axis: bool) -> bool:
+        """An open size is not. A limit may count axes from the end."""
+        if found == math.inf and self.subject.part == "shape":
+            return False
+        from_the_end = is_axis and not op.has(Trait.ADDS_AXES) and -math.inf < min(self.item, default=0) < 0
+        return not within(found, self.item) and not (
+            from_the_end and within(found - op.input.rank, self.item)
+        )
+
     def refusal(self, op: Op, message: str) -> Refusal:
         """What a rule could change so that the clause no longer holds."""
-        (name, part, axis), limit = self.subject, self._limit()
+        (name, part, _), limit = self.subject, self._limit()
         if part == "condition":
             return Refusal(CONDITIONS[name].cause, message)
         if part == "dtype":
             return Refusal(Cause.DTYPE, message, role=name, dtype=self.item if self.test == "==" else None)
         if part == "rank":
-            return Refusal(Cause.LAYOUT, message, role=name, limit=self._ranks())
-        if part == "shape":
-            rank = next((len(value.known_shape or ()) for role, value in roles(op) if role == name), 0)
-            is_batch = axis == 0 and limit == (0, 1)
             return Refusal(
-                Cause.LAYOUT if is_batch else Cause.FORM,
-                message,
-                role=name,
-                axis=axis % max(rank, 1),
-                limit=limit,
+                Cause.LAYOUT, message, role=name, limit=limit if self.test == OUTSIDE else self._ranks()
             )
+        if part == "shape":
+            return self._size_refusal(op, message)
         if part == "state" or part in _OF_A_ROLE:
             return Refusal(Cause.FORM, message, role=name, limit=limit if part == "min" else None)
         if name == "opset":
@@ -178,7 +195,22 @@ class Clause(NamedTuple):
         cause = Cause.LAYOUT if name in _AXES and not part else Cause.FORM
         return Refusal(cause, message, attribute="axis" if name == "works_on" else name, limit=limit)
 
+    def _size_refusal(self, op: Op, message: str) -> Refusal:
+        (name, _, axis), limit = self.subject, self._limit()
+        rank = next((len(value.known_shape or ()) for role, value in roles(op) if role == name), 0)
+        is_batch = axis == 0 and limit == (0, 1) and self.test != OUTSIDE
+        return Refusal(
+            Cause.LAYOUT if is_batch else Cause.FORM,
+            message,
+            role=name,
+            axis=axis % max(rank, 1),
+            limit=limit,
+        )
+
     def _limit(self) -> Limit | None:
+        if self.test == OUTSIDE:
+            limit: Limit = self.item
+            return limit
         if self.test == "!=":
             return frozenset({self.item})
         if self.test == "==" or isinstance(self.item, str):
@@ -195,10 +227,12 @@ class Clause(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Denial:
-    """An op is refused if all the clauses hold. With none, it always is."""
+    """An op is refused if all the clauses hold. With none, it always is. Every limit of a target file is one."""
 
     clauses: tuple[Clause, ...]
     why: str = ""
+    demand: str = ""  # the same in the words of a form's key, as in "W has to be a constant"
+    cause: Cause | None = None  # where the clauses do not tell what can legalise it
 
     def __str__(self) -> str:
         return " and ".join(map(str, self.clauses))
@@ -206,21 +240,29 @@ class Denial:
     def holds(self, op: Op, scene: Scene) -> bool:
         return all(each.holds(op, scene) for each in self.clauses)
 
-    def refusals(self, op: Op, scene: Scene) -> Iterator[Refusal]:
-        if self.holds(op, scene):
-            message = (
-                f"it is not taken when {self}" if self.clauses else "it is not taken"
-            ) + f" ({self.why})" * bool(self.why)
-            yield from [each.refusal(op, message) for each in self.clauses] or [Refusal(Cause.OP, message)]
+    def refusals(self, op: Op, scene: Scene) -> list[Refusal]:
+        if not self.holds(op, scene):
+            return []
+        message = self._message(op, scene)
+        if self.why:
+            message += f" ({self.why})"
+        found = [each.refusal(op, message) for each in self.clauses] or [Refusal(Cause.OP, message)]
+        return [replace(each, cause=self.cause or each.cause) for each in found]
+
+    def _message(self, op: Op, scene: Scene) -> str:
+        if not self.demand:
+            return f"it is not taken when {self}" if self.clauses else "it is not taken"
+        (clause,) = self.clauses
+        if clause.test == OUTSIDE and self.demand.startswith(f"{clause.subject} has to be"):
+            with suppress(Declined, IndexError):
+                found = next(each for each in clause.subject.of(op, scene) if clause.passes((each,), op))
+                return f"{clause.subject} has {found}, but has to be {spell(clause.item)}"
+        return self.demand
 
     @property
     def contextual(self) -> list[Clause]:
         """The clauses that can differ between two ops of one form."""
-        return [
-            each
-            for each in self.clauses
-            if each.subject.part in ("min", "max", "source", "condition", "spelling")
-        ]
+        return [each for each in self.clauses if each.subject.is_contextual]
 
 
 def parse_denial(
@@ -236,15 +278,8 @@ def _clause(text: str, known_roles: Collection[str] | None, attributes: Collecti
         raise InputError(f"{text!r} is not a clause such as 'X.rank > 4', 'mode == cubic' or 'W is variable'")
     if name := found["condition"]:
         return Clause(Measure(_among("condition", name, CONDITIONS), "condition"), "==", False)
-    name, part, test, word = found["name"], found["part"] or "", found["test"], found["item"]
-    if test == "is":
-        part, test = "state" if _among("state", word, _STATES + _SPELLINGS) in _STATES else "spelling", "=="
-    elif part:
-        _among("property", part, (*_OF_A_ROLE, "length"))
-    if found["axis"] and not part:
-        part = "entry"
-    elif (part == "shape") != bool(found["axis"]):
-        raise InputError(f"in {text!r}, an axis goes with shape and only with it, as in X.shape[0]")
+    name, test, word = found["name"], found["test"], found["item"]
+    part, test = _part(found, text), "==" if test == "is" else test
     if part == "state" or part in _OF_A_ROLE:
         _among("role", name, known_roles)
     elif name not in _OF_THE_OP:
@@ -254,6 +289,19 @@ def _clause(text: str, known_roles: Collection[str] | None, attributes: Collecti
     if counts and (isinstance(item, str) or part == "dtype"):
         raise InputError(f"{text!r} has to compare with a number")
     return Clause(Measure(name, part, int(found["axis"] or 0)), test, item)
+
+
+def _part(found: re.Match[str], text: str) -> str:
+    part: str = found["part"] or ""
+    if found["test"] == "is":
+        part = "state" if _among("state", found["item"], _STATES + _SPELLINGS) in _STATES else "spelling"
+    elif part:
+        _among("property", part, (*_OF_A_ROLE, "length"))
+    if found["axis"] and not part:
+        return "entry"
+    if (part == "shape") != bool(found["axis"]):
+        raise InputError(f"in {text!r}, an axis goes with shape and only with it, as in X.shape[0]")
+    return part
 
 
 def _among(what: str, name: str, known: Collection[str] | None) -> str:

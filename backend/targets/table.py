@@ -8,11 +8,11 @@ from dataclasses import dataclass, field
 from functools import cache, cached_property, partial
 from typing import Any
 
-from onnxlower.ir import DType, Formal, Op, TensorType, Trait, Value, every_version
+from onnxlower.ir import DType, Formal, Op, TensorType, Trait, Value, every_version, is_parameter
 
 from ..flat_gather import FLAT_GATHER
 from ..handler import BackendHandler
-from ..legality import Layout, Remembering, Surroundings, form_of, is_parameter, roles
+from ..legality import Layout, Remembering, Surroundings, form_of, roles
 from ..refusals import Cause, Refusal, spell
 from ..routing import CompileClass, Traits
 from .forms import Form
@@ -150,29 +150,32 @@ class TableHandler(BackendHandler):
         opset, scene = around.dialect.opset, Scene(around, constants.__contains__)
         forms = self._forms(op.code)
         free = any(form.any_layout and not list(form.refusals(op, scene)) for form in forms)
-        if not forms:
-            yield Refusal(Cause.OP)
-        elif not free:  # lowering aims at the forms that keep to the layout, where there are any
-            aims = [form for form in forms if not form.any_layout] or forms
-            verdicts = [list(form.refusals(op, scene)) for form in aims]
-            yield from min(verdicts, key=lambda found: sum(_WEIGHTS[each.cause] for each in found))
+        if not free:
+            yield from _of_the_nearest(forms, op, scene)
         for denial in self.denials.get(op.code, ()):
             yield from denial.refusals(op, scene)
-        if op.code == "Cast" and forms and self.casts is not None and op.input.type is not None:
-            source, destination = op.input.dtype, op.output.dtype
-            if not self.is_cast_supported(source, destination):
-                allowed = self.casts.get(source, frozenset())
-                listed = ", ".join(map(str, sorted(allowed))) or "nothing"
-                message = f"Cast does not take {source} to {destination}, only to {listed}"
-                yield Refusal(Cause.DTYPE, message, role="output", dtype=destination, limit=allowed)
+        if op.code == "Cast" and forms:
+            yield from self._cast_refusals(op)
         if opset and not self.opsets[0] <= opset <= self.opsets[1]:
             yield Refusal(
                 Cause.OPSET, f"the model has opset {opset}, not {spell(self.opsets)}", limit=self.opsets
             )
+        yield from (each for each in self._shapes(op, constants) if not (free and each.cause is Cause.LAYOUT))
+
+    def _cast_refusals(self, op: Op) -> Iterator[Refusal]:
+        if self.casts is None or op.input.type is None:
+            return
+        source, destination = op.input.dtype, op.output.dtype
+        if not self.is_cast_supported(source, destination):
+            allowed = self.casts.get(source, frozenset())
+            listed = ", ".join(map(str, sorted(allowed))) or "nothing"
+            message = f"Cast does not take {source} to {destination}, only to {listed}"
+            yield Refusal(Cause.DTYPE, message, role="output", dtype=destination, limit=allowed)
+
+    def _shapes(self, op: Op, constants: set[Value]) -> Iterator[Refusal]:
         for role, value in roles(op):
             if not is_parameter(op, role):
-                found = self.shape_refusals(role, value, value in constants)
-                yield from (each for each in found if not (free and each.cause is Cause.LAYOUT))
+                yield from self.shape_refusals(role, value, value in constants)
             elif self.static_shapes and value not in constants:
                 yield Refusal(Cause.FORM, f"{role} has to be a constant", role=role)
 
@@ -222,12 +225,14 @@ class TableHandler(BackendHandler):
             yield ", ".join(codes)
             yield from (f"    {line}" for line in _describe(form))
         for code, denials in self.denials.items():
-            yield from (f"{code} is denied" + f" when {each}" * bool(each.clauses) for each in denials)
+            yield from (
+                f"{code} is denied when {each}" if each.clauses else f"{code} is denied" for each in denials
+            )
         for source, destinations in (self.casts or {}).items():
             yield f"Cast from {source}: {_listed(destinations)}"
         if self.non_negative_indices:
             yield f"indices cannot be negative in {', '.join(sorted(self.non_negative_indices))}"
-        for code, allowed in self.groups.steps.items() if self.groups else ():
+        for code, allowed in (self.groups or Groups()).steps.items():
             yield f"{code} between quantizers: {', '.join(sorted(' with '.join(map(str, each)) for each in allowed))}"
         for wide, narrow in self.computed_as.items():
             yield f"{wide} is computed as {narrow}, so its values have to be proved to fit"
@@ -235,6 +240,13 @@ class TableHandler(BackendHandler):
 
 # Of several forms, report the one that is nearest: a layout is easier to mend than a dtype.
 _WEIGHTS = dict.fromkeys(Cause, 3) | {Cause.LAYOUT: 1, Cause.DTYPE: 2}
+
+
+def _of_the_nearest(forms: Sequence[Form], op: Op, scene: Scene) -> list[Refusal]:
+    """Lowering aims at the forms that keep to the layout, where there are any."""
+    aims = [form for form in forms if not form.any_layout] or forms
+    verdicts = [list(form.refusals(op, scene)) for form in aims] or [[Refusal(Cause.OP)]]
+    return min(verdicts, key=lambda found: sum(_WEIGHTS[each.cause] for each in found))
 
 
 def _listed(dtypes: Iterable[DType]) -> str:
@@ -245,19 +257,6 @@ def _describe(form: Form) -> Iterator[str]:
     if form.dtypes:
         yield f"dtypes: {_listed(form.dtypes)}"
     yield from (f"{role}: {_listed(dtypes)}" for role, dtypes in form.roles.items())
-    yield from (f"{role}: constant" for role in sorted(form.constant))
-    yield from (f"{role}: flat buffer" for role in sorted(form.flat))
-    yield from (f"{role}: rank {spell(span)}" for role, span in form.ranks.items())
-    for role, axes in form.sizes.items():
-        yield from (f"{role}: axis {axis} is {spell(span)}" for axis, span in axes.items())
-    yield from (f"{name}: {spell(limit)}" for name, limit in form.attributes.items())
-    yield from (f"{name}: {spell(span)} entries" for name, span in form.lengths.items())
-    yield from (f"{name}: {spell(span)}" for name in ("operands", "results") if (span := getattr(form, name)))
-    yield from (name.replace("_", " ") for name in form.conditions)
-    yield from (f"unless {each}" for each in form.unless)
+    yield from (each.demand or f"unless {each}" for each in form.unless)
     if form.any_layout:
         yield "in any layout"
-    if form.constant_rank is not None:
-        yield f"constants have rank {form.constant_rank}"
-    if form.opsets:
-        yield f"opsets {spell(form.opsets)}"

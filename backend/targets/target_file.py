@@ -28,7 +28,7 @@ from onnxlower.ir import (
 from ..refusals import Limit, Span
 from ..routing import CompileClass
 from .conditions import CONDITIONS
-from .forms import Form
+from .forms import Form, form_from
 from .groups import Groups
 from .predicates import Denial, parse_denial
 from .table import Route, TableHandler, formals_by_role
@@ -306,8 +306,8 @@ class _Document:
         """One path or a list of them, from the target file's own folder."""
         names = [item] if isinstance(item, str) else _typed(item, list)
         paths = [(self.folder / _typed(name, str).replace("\\", "/")).resolve() for name in names]
-        for path in (path for path in paths if not path.is_file()):
-            raise InputError(f"there is no file {path}")
+        if missing := [path for path in paths if not path.is_file()]:
+            raise InputError(f"there is no file {missing[0]}")
         return paths
 
     def by_dtype(self, item: Any, read: Callable[[Any], T]) -> dict[DType, T]:
@@ -373,4 +373,4 @@ class _Document:
             raise InputError("the key 'names' is missing or empty")
         if not found.keys() & {"dtypes", "roles"}:
             raise InputError("the key 'dtypes' is missing, so no type would be allowed")
-        return codes, Form(**found)
+        return codes, form_from(found)

@@ -3,12 +3,24 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import ExitStack, suppress
 
 import numpy as np
 
-from onnxlower.ir import STRING, Dialect, Graph, Module, Op, Port, Symbolic, TensorType, Value, is_static
+from onnxlower.ir import (
+    STRING,
+    Dialect,
+    Graph,
+    Module,
+    Op,
+    Port,
+    Symbolic,
+    TensorType,
+    Value,
+    has_static_shape,
+    is_static,
+)
 
 from ..runtime.execution import EXECUTORS, opened
 from ..runtime.executor import ExecutionError, Feed
@@ -24,12 +36,7 @@ def failure_of(op: Op, dialect: Dialect) -> str:
         return ""  # the ops of a nested graph are asked about one by one
     kept = (value for value in op.operands if value.tensor and value.tensor.size <= _LARGE_CONSTANT)
     fed = dict.fromkeys(op.operands).keys() - kept
-    inputs = {
-        value: Value(f"input{slot}", value.type) for slot, value in enumerate(op.operands) if value in fed
-    }
-    alone = op.rewired([value and inputs.get(value, value) for value in op.inputs])
-    ports = tuple(Port(f"output{slot}") for slot in range(len(op.results)))
-    module = Module(Graph(tuple(inputs.values()), (alone,), tuple(op.results), ports, "trial"), dialect)
+    module = _alone(op, fed, dialect)
     with ExitStack() as stack:
         try:
             run = opened(module, EXECUTORS["onnxruntime"], stack)
@@ -44,11 +51,26 @@ def failure_of(op: Op, dialect: Dialect) -> str:
                 return ""
             except ExecutionError as error:
                 failures.append((feed, str(error)))
-        # Guessed sizes and indices may be invalid. Then the message varies, or another runtime fails too.
-        certain = all(v.known_shape is not None and v.dtype.is_float and is_static(v.shape) for v in fed)
-        for feed, message in failures if len({message for _, message in failures}) == 1 or certain else ():
+        if all(has_static_shape(value) and value.dtype.is_float for value in fed):
+            return failures[0][1] if failures else ""
+        return _confirmed(module, failures, stack)
+
+
+def _alone(op: Op, fed: Collection[Value], dialect: Dialect) -> Module:
+    inputs = {
+        value: Value(f"input{slot}", value.type) for slot, value in enumerate(op.operands) if value in fed
+    }
+    alone = op.rewired([value and inputs.get(value, value) for value in op.inputs])
+    ports = tuple(Port(f"output{slot}") for slot in range(len(op.results)))
+    return Module(Graph(tuple(inputs.values()), (alone,), tuple(op.results), ports, "trial"), dialect)
+
+
+def _confirmed(module: Module, failures: list[tuple[Feed, str]], stack: ExitStack) -> str:
+    """Guessed sizes and indices may be invalid. Then the message varies, or another runtime fails too."""
+    if len({message for _, message in failures}) == 1:
+        for feed, message in failures:
             with suppress(ExecutionError):
-                if certain or opened(module, EXECUTORS["reference"], stack)(feed):
+                if opened(module, EXECUTORS["reference"], stack)(feed):
                     return message
     return ""
 

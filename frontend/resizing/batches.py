@@ -138,8 +138,9 @@ class _Prover(Retyper):
             by_new = {self.new.get(value): place for value, place in self.places.items()}
             self.places |= {v: by_new[self.new[v]] for v in old.results if self.new.get(v, v) in by_new}
         try:
-            for op in () if old.kind.function else made:
-                self._tallies.follow(op)
+            if not old.kind.function:
+                for op in made:
+                    self._tallies.follow(op)
             public = (self.new.get(value, value) for value in old.results if value in self.outputs)
             require(not any(v in self._tallies for v in public), "an output would count the whole batch")
         except Declined as declined:
@@ -209,9 +210,7 @@ class _Prover(Retyper):
         if op.has(Trait.SCATTERS) and len(set(axes)) > 1:
             return False
         if op.code == "Einsum":
-            terms, result, _ = equation(op)
-            labels = {term[axis] for term, axis in zip(terms, axes, strict=True) if axis is not None}
-            return len(labels) == 1 and labels <= set(result)
+            return _einsum_keeps_apart(op, axes)
         if op.code == "Transpose" or op.kind.type in _PRODUCTS:
             return True
         if op.has(Trait.RECURRENT):
@@ -247,24 +246,36 @@ class _Prover(Retyper):
             ):
                 counts = self.sizes(resized([1] * value.rank, at, _BATCH), f"{op.label}/batch")
                 inputs[slot] = b.op("Expand" if was == 1 else "Tile", value, counts)
+        if first is old.inputs[0]:
+            self._resize_target(op, inputs, axis - first.rank, was, size)
+        if op.code == "Slice" and isinstance(was, int) and (opened := self._to_the_end(op, axis, was)):
+            return [opened]
+        return [*b.ops, op.rewired(inputs)]
+
+    def _resize_target(self, op: Op, inputs: list[Value | None], at: int, was: Dim | None, size: Dim) -> None:
+        """Put the new batch into the shape that an Expand or Resize is given."""
         name = {"Expand": "shape", "Resize": "sizes"}.get(op.code, "")
-        if first is old.inputs[0] and name and (given := parameter_operand(op, name)) and not op.attr("axes"):
-            at, entries = axis - first.rank, [dim for dim in given.content or () if dim is not None]
+        if name and (given := parameter_operand(op, name)) and not op.attr("axes"):
+            entries = [dim for dim in given.content or () if dim is not None]
             if len(entries) == given.shape[0] and len(entries) >= -at and entries[at] == was:
                 inputs[inputs.index(given)] = self.sizes(resized(entries, at, size), given.name)
-        if op.code == "Slice" and isinstance(was, int) and axis in (taken := slices(op)):
-            if picked(was, *taken[axis]) == range(was) and taken[axis][2] == 1:
-                starts, ends, steps = zip(*(taken | {axis: (0, _TO_THE_END, 1)}).values(), strict=True)
-                b.op(
-                    "Slice",
-                    op.input,
-                    starts=starts,
-                    ends=ends,
-                    axes=list(taken),
-                    steps=steps if set(steps) != {1} else None,
-                )
-                return [replace(b.ops[0], outputs=op.outputs, name=op.name)]
-        return [*b.ops, op.rewired(inputs)]
+
+    def _to_the_end(self, op: Op, axis: int, was: int) -> Op | None:
+        """A Slice that took the whole of the old batch, made to take the whole of any."""
+        taken = slices(op)
+        if axis not in taken or picked(was, *taken[axis]) != range(was) or taken[axis][2] != 1:
+            return None
+        b = GraphBuilder(self.dialect)
+        starts, ends, steps = zip(*(taken | {axis: (0, _TO_THE_END, 1)}).values(), strict=True)
+        b.op(
+            "Slice",
+            op.input,
+            starts=starts,
+            ends=ends,
+            axes=list(taken),
+            steps=steps if set(steps) != {1} else None,
+        )
+        return replace(b.ops[0], outputs=op.outputs, name=op.name)
 
     def _placed(self, old: Op, op: Op) -> Op:
         source, place = op.input.shape, self.places[old.input]
@@ -301,3 +312,9 @@ class _Prover(Retyper):
             None if dim is None else _at(dim, self.old) for dim in value.content
         )
         return replace(value, type=map_dims(value.type, lambda dim: _at(dim, self.old)), content=content)
+
+
+def _einsum_keeps_apart(op: Op, axes: list[int | None]) -> bool:
+    terms, result, _ = equation(op)
+    labels = {term[axis] for term, axis in zip(terms, axes, strict=True) if axis is not None}
+    return len(labels) == 1 and labels <= set(result)

@@ -8,10 +8,10 @@ import numpy as np
 
 from ..definition import Trait
 from ..dtypes import BOOL, FLOAT16
-from ..errors import Declined
 from ..graph import Graph, Op, Value
 from ..module import Module
 from ..payloads import Array
+from ..predicates import is_float, term_count
 from ..types import element_dtype
 
 
@@ -30,7 +30,7 @@ class Counting:
             value
             for value in module.graph.inputs
             if value.name in ranges
-            and not _is_float(value)
+            and not is_float(value)
             and 0 <= ranges[value.name][0] <= ranges[value.name][1] <= 1
         }
         self._masks: set[Value] = set()  # made from flags and constants, element by element
@@ -57,13 +57,13 @@ class Counting:
         return value in self._masks or value in self.flags or element_dtype(value.type) is BOOL
 
     def _follow(self, op: Op) -> None:
-        results = [value for value in op.results if _is_float(value)]
+        results = [value for value in op.results if is_float(value)]
         if op.attrs.graphs:
             for body in op.attrs.graphs:
                 self._follow_body(op, body)
         elif not self._told.isdisjoint(op.results):
             self._count(op, results)
-        elif op.has(Trait.CONVERTS) and not _is_float(op.input):
+        elif op.has(Trait.CONVERTS) and not is_float(op.input):
             if self.is_mask(op.input):
                 self.flags.update(op.results)
             elif results:
@@ -79,7 +79,7 @@ class Counting:
             for each in body.ops:
                 self._follow(each)
             starts = {inner: outer for outer, inner in _passed(op, body)}
-            carried = [(made, taken) for made, taken in _carried(op, body) if _is_float(taken)]
+            carried = [(made, taken) for made, taken in _carried(op, body) if is_float(taken)]
             counters = {
                 taken
                 for made, taken in carried
@@ -102,25 +102,21 @@ class Counting:
     def _stays_whole(self, body: Graph, taken: Value, made: Value) -> bool:
         whole = {taken}
         for op in body.ops:
-            floats = [value for value in op.operands if _is_float(value)]
+            floats = [value for value in op.operands if is_float(value)]
             varying = all(v.tensor or v in whole or v in self._counts or self.is_mask(v) for v in floats)
             if varying and (op.has(Trait.WHOLE) or op.has(Trait.EXACT)) and _are_whole(floats):
                 whole.update(op.results)
         return made in whole
 
     def _follow_floats(self, op: Op, results: list[Value]) -> None:
-        floats = [value for value in op.operands if _is_float(value)]
+        floats = [value for value in op.operands if is_float(value)]
         varying = [value for value in floats if value.tensor is None]
         counted = not self._counts.isdisjoint(varying)
-        weighs = op.has(Trait.CONTRACTS) and _sums(op) and not _are_whole(v for v in floats if v.tensor)
         if op.has(Trait.COUNTS):
             self._count(op, results)
         elif not varying:
-            if floats and op.has(Trait.MOVES_DATA) and _names_integers(floats):
-                self._count(op, results)  # integers pick from a table of positions
-            elif floats and op.has(Trait.MOVES_DATA):
-                self._mixed.update(results)
-        elif all(v in self._counts or self.is_mask(v) for v in varying) and not weighs:
+            self._follow_table(op, floats, results)
+        elif all(v in self._counts or self.is_mask(v) for v in varying) and not _weighs(op, floats):
             if counted or _sums(op) or _names_integers(floats):
                 self._count(op, [] if op.has(Trait.PERIODIC) else results)
             else:
@@ -128,25 +124,25 @@ class Counting:
         elif counted or (not self._mixed.isdisjoint(varying) and not _sums(op)):
             self._mixed.update(() if op.has(Trait.PERIODIC) else results)
 
+    def _follow_table(self, op: Op, tables: list[Value], results: list[Value]) -> None:
+        if not tables or not op.has(Trait.MOVES_DATA):
+            return
+        if _names_integers(tables):
+            self._count(op, results)  # integers pick from a table of positions
+        else:
+            self._mixed.update(results)
+
     def _count(self, op: Op, results: list[Value]) -> None:
         self.ops.add(op)
         self._counts.update(results)
 
 
-def _is_float(value: Value) -> bool:
-    dtype = element_dtype(value.type)
-    return dtype is not None and dtype.is_float
-
-
 def _sums(op: Op) -> bool:
-    try:
-        return op.definition.terms is not None and op.definition.terms(op) != 1
-    except (Declined, IndexError):
-        return True
+    return op.definition.terms is not None and term_count(op) != 1
 
 
 def _magnifies(op: Op) -> bool:
-    to_integer = op.has(Trait.CONVERTS) and not _is_float(op.output)
+    to_integer = op.has(Trait.CONVERTS) and not is_float(op.output)
     return to_integer or op.has(Trait.PERIODIC) or (op.has(Trait.DECIDES) and not op.has(Trait.QUANTIZES))
 
 
@@ -186,3 +182,7 @@ def _carried(op: Op, body: Graph) -> list[tuple[Value, Value]]:
     )
     skipped = op.code == "Loop"
     return list(zip(body.outputs[skipped:], states[2 * skipped :], strict=False))
+
+
+def _weighs(op: Op, floats: list[Value]) -> bool:
+    return op.has(Trait.CONTRACTS) and _sums(op) and not _are_whole(value for value in floats if value.tensor)

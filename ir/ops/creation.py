@@ -97,7 +97,7 @@ def _counted_range(op: Op, of: Lookup) -> Range:
 
 
 def _ranges(d: Draw) -> Instance:
-    start, step = d.between(-3, 3), d.one_of(1, 1, 2, -1, -3, *[0.5] * d.dtype().is_float)
+    start, step = d.between(-3, 3), d.one_of(1, 1, 2, -1, -3, *([0.5] if d.dtype().is_float else []))
     limit = start + d.between(0, 5) * int(2 * step) // 2 + d.between(0, 1)
     return d.instance(d.fixed(start, 0), d.fixed(limit, 0), d.fixed(step, 0), stash_type=d.maybe(1))
 

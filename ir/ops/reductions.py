@@ -70,7 +70,7 @@ def _reduction(code: str, function: Kernel, *traits: Trait, since: int = 18, **p
         code,
         Trait.REDUCES,
         *traits,
-        *[Trait.OPEN_ON_INFINITY] * bool(inexact),
+        *([Trait.OPEN_ON_INFINITY] if inexact else []),
         parameters=[Param("axes")],
         steps=[VersionStep(since, down=_axes_as_attribute)],
         infer=_reduced_shape,

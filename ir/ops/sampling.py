@@ -152,7 +152,9 @@ def _factors_for_every_axis(s: Statement) -> None:
 
 def _resizes(d: Draw) -> Instance:
     shape = (d.one_of(1, 1, 2), d.between(1, 2), *d.several(d.one_of(1, 2, 2, 2, 3), 2, 5))
-    mode = d.option("mode", "nearest", "linear", *["cubic"] * (len(shape) == 4 and d.dtype().is_float))
+    mode = d.option(
+        "mode", "nearest", "linear", *(["cubic"] if len(shape) == 4 and d.dtype().is_float else [])
+    )
     choices = (1, 2, 2, 3, 1.5) if d.kind.version < 11 else (1, 2, 2, 3, 1.5, 0.5, 0.7, 1.7)
     scales = [1, 1, *(d.one_of(*choices) for _ in shape[2:])]
     coordinates = ("half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "align_corners", "asymmetric")
@@ -165,11 +167,7 @@ def _resizes(d: Draw) -> Instance:
         policy = d.option("keep_aspect_ratio_policy", "not_larger", "not_smaller") if axes else None
         settings = {"sizes": sizes[first:], "keep_aspect_ratio_policy": policy}
     if transformation == "tf_crop_and_resize":
-        ends = [
-            [0, 0, *(d.one_of(0, 0.25, -0.25) for _ in shape[2:])],
-            [1, 1, *(d.one_of(1, 0.75) for _ in shape[2:])],
-        ]
-        settings |= {"roi": ends[0][first:] + ends[1][first:], "extrapolation_value": d.maybe(5.0)}
+        settings |= {"roi": _region(d, len(shape), first), "extrapolation_value": d.maybe(5.0)}
     if d.kind.version == 11:
         settings = {"roi": [], "scales": []} | settings
     smooths = mode in ("linear", "cubic") and d.dtype().is_float and d.chance(0.2)
@@ -186,8 +184,16 @@ def _resizes(d: Draw) -> Instance:
     )
 
 
+def _region(d: Draw, rank: int, first: int) -> list[float]:
+    starts = [0, 0, *(d.one_of(0, 0.25, -0.25) for _ in range(2, rank))]
+    ends = [1, 1, *(d.one_of(1, 0.75) for _ in range(2, rank))]
+    return starts[first:] + ends[first:]
+
+
 _RESIZES = (Trait.OPEN_ON_INFINITY, Trait.MISINFERRED)
 _RESIZE: dict[str, Any] = {
+    # A cubic weight is a polynomial in float32 whose terms cancel, so it is off by ULPs of 1 however small it is.
+    "coarseness": lambda op: 4 * FLOAT.epsilon if op.attr("mode") == "cubic" else 0,
     "infer": _resized_shape,
     "ranges": _resized_range,
     "terms": lambda op: 4,
@@ -241,7 +247,7 @@ def _grid_samples(d: Draw) -> Instance:
     return d.instance(
         d.data((batch, d.between(1, 2), *d.several(count, 2, 4))),
         d.within((batch, *d.several(count, 1, 3), count), -1.6, 1.6, 1),
-        mode=d.option("mode", "nearest", "linear", "bilinear", *("cubic", "bicubic") * (count == 2)),
+        mode=d.option("mode", "nearest", "linear", "bilinear", *(("cubic", "bicubic") if count == 2 else ())),
         padding_mode=d.option("padding_mode", "zeros", "border", "reflection"),
         align_corners=d.flag(),
     )

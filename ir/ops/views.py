@@ -40,12 +40,15 @@ define(
 )
 
 
+def _size_at(shape: Shape | None, axis: int) -> Dim | None:
+    return shape[axis] if shape and axis < len(shape) else None
+
+
 def _reshaped_shape(op: Op) -> Shape:
     source, entries = op.input.known_shape, list(contents.shape_entries(op.operands[1]))
     expect(entries.count(-1) <= 1, "only one size can be -1")
-    for axis, entry in enumerate(entries):
-        if entry == 0 and not op.attr("allowzero"):
-            entries[axis] = source[axis] if source and axis < len(source) else None
+    if not op.attr("allowzero"):
+        entries = [_size_at(source, axis) if entry == 0 else entry for axis, entry in enumerate(entries)]
     open_axes = [axis for axis, entry in enumerate(entries) if entry is None or entry == -1]
     known = product(entry for entry in entries if entry is not None and entry != -1)
     total = None if source is None else product(source)

@@ -56,7 +56,9 @@ def plan(arguments: Namespace) -> int:
     )
     lines.append(f"peak memory: {memory}")
     lines += [f"route {name}: {'open' if is_open else 'closed'}" for name, is_open in made.routes.items()]
-    print(printable("\n".join(lines + ["needs the CPU stream"] * made.requires_cpu_stream)))
+    if made.requires_cpu_stream:
+        lines.append("needs the CPU stream")
+    print(printable("\n".join(lines)))
     return 0
 
 
@@ -96,7 +98,10 @@ def targets(arguments: Namespace) -> int:
         for f in fields(Layout)
         if (v := getattr(handler.layout, f.name)) != f.default and f.name != "vector_dtypes"
     ]
-    limits += ["static shapes"] * handler.static_shapes + ["host fallback"] * handler.has_fallback
+    if handler.static_shapes:
+        limits.append("static shapes")
+    if handler.has_fallback:
+        limits.append("host fallback")
     lines = [
         f"{handler.name}: {handler.description}",
         f"{basis[handler.checked]}: {handler.provenance}" if handler.provenance else "no provenance is given",

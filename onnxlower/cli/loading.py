@@ -12,27 +12,35 @@ from typing import Any
 from onnxlower.validation import read_arrays, read_inputs
 
 from ..backend import Feed
+from ..compiling import CompileError, require_true_grants
 from ..frontend import load
 from ..ir import InputError, Module, printable
-from ..validation import Outcome, Validation, outside_ranges
+from ..validation import Outcome, Validation
 
 
-def open_model(arguments: Namespace, path: Path) -> Module:
+def model_options(arguments: Namespace) -> dict[str, Any]:
+    """The flags that say how to read a model and what is granted, as arguments of `compile`."""
     for flag in ("shape", "dim", "range", "fix", "layout"):
         given = getattr(arguments, flag)
         if twice := next((name for name, item in given if dict(given)[name] != item), None):
             raise InputError(f"--{flag} is given twice for {twice!r}")
     fixed = {name: _value(name, text) for name, text in arguments.fix}
-    module = load(
-        path,
-        dict(arguments.shape),
-        dict(arguments.dim),
-        fix=fixed,
-        layouts=dict(arguments.layout),
-        freeze_weights=arguments.freeze_weights,
-    )
-    ranges = {name: bounds for name, bounds in arguments.range if name not in fixed}
-    return module.granting(ranges, listed(arguments.assume), getattr(arguments, "exact", False))
+    return {
+        "shapes": dict(arguments.shape),
+        "dims": dict(arguments.dim),
+        "fix": fixed,
+        "layouts": dict(arguments.layout),
+        "freeze_weights": arguments.freeze_weights,
+        "ranges": {name: bounds for name, bounds in arguments.range if name not in fixed},
+        "assume": listed(arguments.assume),
+        "exact": getattr(arguments, "exact", False),
+    }
+
+
+def open_model(arguments: Namespace, path: Path) -> Module:
+    options = model_options(arguments)
+    grants = [options.pop(name) for name in ("ranges", "assume", "exact")]
+    return load(path, **options).granting(*grants)
 
 
 def listed(words: list[str]) -> list[str]:
@@ -54,10 +62,12 @@ def given_feeds(arguments: Namespace, module: Module) -> list[dict[str, Any]] | 
 
 def refutes_a_grant(module: Module, feeds: Iterable[Feed] | None) -> bool:
     """Whether the user's own inputs break what they promised. It says so."""
-    reason = next(filter(None, (outside_ranges(module, feed) for feed in feeds or ())), None)
-    if reason:
-        print(printable(f"onnxlower: the given inputs show that a grant is false: {reason}"), file=sys.stderr)
-    return reason is not None
+    try:
+        require_true_grants(module, feeds or ())
+    except CompileError as error:
+        print(printable(f"onnxlower: {error}"), file=sys.stderr)
+        return True
+    return False
 
 
 def tell_why_not_validated(validation: Validation | None, what: str, executor: object) -> None:

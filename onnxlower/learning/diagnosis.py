@@ -6,13 +6,13 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from .. import api
-from ..backend import BackendHandler, Clause, Denial, Denying, Measure, is_parameter, roles
-from ..ir import DEFINITIONS, Op, Trait
+from ..backend import BackendHandler, Clause, Denial, Denying, Measure, roles
+from ..ir import DEFINITIONS, Op, Trait, is_parameter
 from ..testing.cases import Case
 from ..testing.instances import with_true_ranges
 from ..testing.reduction import reduce
 from .operator_search import OperatorSearch
-from .prober import Behaviour, Prober, Verdict
+from .prober import Prober, Verdict
 from .probes import Probe
 from .sizes import shrunk
 
@@ -54,7 +54,7 @@ def diagnose(
         if isinstance(found, Denial):
             return Diagnosis(code, found, small, verdict)
         return Diagnosis(code, search_of(code).start_from(found, verdict), found.case, verdict, searched=True)
-    why = verdict.result * (verdict.result is not Behaviour.REFUSED)
+    why = verdict.why
     options = [Diagnosis(op.code, Denial(clauses, why), small, verdict) for op, clauses in _candidates(small)]
     return next((each for each in options if _gets_round(each, prober, handler)), None)
 

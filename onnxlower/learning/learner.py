@@ -33,7 +33,7 @@ from ..testing.instances import drawable, with_true_ranges
 from .diagnosis import diagnose
 from .journal import ProbeLog
 from .operator_search import OperatorSearch
-from .prober import Prober, whole_model_executor
+from .prober import Prober, with_timeout
 from .probes import drawn, versions
 from .survey import Survey
 from .writing import target_text
@@ -58,7 +58,7 @@ def learn(
     that was stopped goes on from there. By default that is OUTPUT.probes, which is removed at the end.
     `progress(step, done, total)` is told of each step.
     """
-    path, backend = Path(output), whole_model_executor(executor, timeout)
+    path, backend = Path(output), with_timeout(executor, timeout)
     name, version = backend.name.partition("@")[0], getattr(backend, "version", "")
     require_writable(path)
     log = ProbeLog(
@@ -72,7 +72,7 @@ def learn(
     learner = _Learner(Prober(backend, log, timeout), jobs, progress or (lambda *_: None), path)
     learner.run(model)
     learner.prober.confirm()
-    scope = " for one model" * (model is not None)
+    scope = " for one model" if model is not None else ""
     provenance = f"Learned{scope} by running {version or Path(name).name}, with static shapes."
     with atomic_file(path) as file:
         file.write(learner.text(checked=True, provenance=provenance).encode())

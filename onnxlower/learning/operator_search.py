@@ -29,19 +29,31 @@ from ..ir import (
     is_default,
     type_string,
 )
+from ..validation import Tolerance, compare
 from .explaining import Evidence, bits, explain
 from .prober import Behaviour, Prober, Verdict, expected
 from .probes import Probe, ProbeSpace, drawn
 from .sizes import magnitude_denials, size_denials
 from .vocabulary import values, vocabulary
 
-_POOL, _FIRST_POOL = 300, 40
-_FOOTHOLD_TRIES = 3  # and one for each attribute
-_MAX_PROBES, _MAX_PROBES_IF_COSTLY = 60, 130
+# Instances to choose probes from. Drawing 300 costs about as much as one run on a slow backend.
+_POOL, _FIRST_POOL, _POOL_OF_OTHER_TYPES = 300, 40, 10
+# Probes after which an op counts as unsupported: these, and one for each attribute, which may be what it lacks.
+_FIRST_SUCCESS_TRIES, _MAX_TRIES_FOR_ATTRIBUTES = 3, 6
+_FIRST_TYPES, _TRIES_IN_LATER_TYPES = 3, 2  # a backend that has an op has it in one of the commonest types
+_MAX_PROBES, _MAX_PROBES_IF_COSTLY = 60, 130  # for one op; more where decomposing it would slow a model down
+_MAX_PROBES_OF_A_TYPE = 6  # when its results are mixed
 _SUPPORT = 4  # failures after which a denial is no longer challenged
 _COMMON = 1.6  # the price up to which a clause is worth a probe of its own
-_MAX_BLIND = 3
-_RETRIES = 5
+_MAX_BLIND = 3  # successes in which an attribute had no effect, after which it is taken to have none
+_RETRIES = 5  # failures in a row among denied instances, after which the denials are believed
+_MOSTLY_DENIED = 2 / 3  # of the pool; a denial that wide is more likely a guess than a fact
+_SHARED_CLAUSE_ODDNESS = 0.25  # a clause that a failure had counts as a quarter of an unusual attribute
+# The search stalls after 2 right probes in a row and one for every so many clauses. Faults come in groups, so a
+# refusal doubles that, and a wrong result, which no error message would ever show, adds a dozen.
+_MIN_STALL, _CLAUSES_PER_PROBE, _STALL_IF_WRONG = 2, 8, 12
+_TELLING_ELEMENTS, _FEW_ELEMENTS = 64, 8  # a few SIMD vectors' worth, and less than one
+_NO_EFFECT = Tolerance(5e-3, coarse=True)  # a backend in float16 could hide a change as small as this
 _USUAL = (FLOAT, FLOAT16, INT32, INT64, UINT8, INT8, BOOL)
 
 
@@ -108,16 +120,22 @@ class OperatorSearch:
         usable = [
             each for each in dtypes or dict.fromkeys([*_USUAL, *self.bounds.dtypes]) if self._may_have(each)
         ]
-        firsts = [each for each in usable if each in _USUAL][:3] or usable[:2]
-        tries = _FOOTHOLD_TRIES + min(len(attribute_names(self.code)), 6)
+        firsts = [each for each in usable if each in _USUAL][:_FIRST_TYPES] or usable[:2]
+        tries = _FIRST_SUCCESS_TRIES + min(len(attribute_names(self.code)), _MAX_TRIES_FOR_ATTRIBUTES)
         base = next(
-            (each for n, each in enumerate(firsts) if self._has_a_success(each, 2 if n else tries)),
+            (
+                each
+                for n, each in enumerate(firsts)
+                if self._has_a_success(each, _TRIES_IN_LATER_TYPES if n else tries)
+            ),
             None,
         )
         if base is None:
             return self
         others = {
-            each: self._drawn(each, 10) for each in usable if each is not base and not self._failed_in(each)
+            each: self._drawn(each, _POOL_OF_OTHER_TYPES)
+            for each in usable
+            if each is not base and not self._failed_in(each)
         }
         self._prepare(self._drawn(base, _POOL), [probe for probes in others.values() for probe in probes])
         self.explore()
@@ -140,18 +158,17 @@ class OperatorSearch:
         return self.denial_of(failure)
 
     def explore(self) -> None:
-        calm = failed_retries = (
-            0  # probes in a row that were right as foreseen, and retries in a row that failed
-        )
+        stalled = 0  # probes in a row that were right, as foreseen
+        failed_retries = 0
         while (
             len(self.verdicts) < (_MAX_PROBES_IF_COSTLY if self.is_costly else _MAX_PROBES) and self.successes
         ):
             if failed_retries < _RETRIES and (probe := self._best_retry()):
                 failed_retries = 0 if self._try(probe).right else failed_retries + 1
             elif probe := next(filter(None, map(self._challenger, self.found)), None):
-                calm *= not self._try(probe).right
-            elif probe := self._most_novel(calm):
-                calm = 0 if self._try(probe).failed else calm + 1
+                stalled = 0 if self._try(probe).right else stalled
+            elif probe := self._most_novel(stalled):
+                stalled = 0 if self._try(probe).failed else stalled + 1
             else:
                 break
 
@@ -163,15 +180,17 @@ class OperatorSearch:
         while tries > 0 and pool:
             probe = min(
                 pool,
-                key=lambda p: _oddness(p) + 0.25 * sum(shared[n] for n in bits(self.masks[p] & self.telling)),
+                key=lambda p: (
+                    _oddness(p)
+                    + _SHARED_CLAUSE_ODDNESS * sum(shared[n] for n in bits(self.masks[p] & self.telling))
+                ),
             )
             pool.remove(probe)
             if (verdict := self._try(probe, explained=False)).right:
                 return True
-            tries -= verdict.failed * (
-                0.5 if verdict.result is Behaviour.WRONG else 1
-            )  # then it does have the op
-            shared.update(bits(self.masks[probe]) if verdict.failed else ())
+            if verdict.failed:
+                tries -= 0.5 if verdict.result is Behaviour.WRONG else 1  # then it does have the op
+                shared.update(bits(self.masks[probe]))
         return False
 
     def _try_dtype(self, probes: list[Probe]) -> None:
@@ -180,10 +199,11 @@ class OperatorSearch:
         while allowed := [each for each in probes if each not in self.verdicts and not self._is_denied(each)]:
             probe = min(allowed, key=_oddness) if not any(results) else max(allowed, key=_elements)
             verdict = self._try(probe, explained=False)
-            results += [verdict.right] * (verdict.result is not Behaviour.UNKNOWN)
+            if verdict.result is not Behaviour.UNKNOWN:
+                results.append(verdict.right)
             often_used = self.dtype_of(probe) in (INT32, INT64, UINT8, BOOL)
             enough = 1 + (verdict.result is not Behaviour.REFUSED and (often_used or verdict.failed))
-            if len(results) >= (enough if len(set(results)) == 1 else 6):
+            if len(results) >= (enough if len(set(results)) == 1 else _MAX_PROBES_OF_A_TYPE):
                 break
         self._explain()
 
@@ -207,7 +227,7 @@ class OperatorSearch:
     def _best_retry(self) -> Probe | None:
         """While most instances are denied: the one with the fewest clauses that only failures have had."""
         denied = [probe for probe in self._untried() if self._is_denied(probe)]
-        if 3 * len(denied) < 2 * len(self.pool) or not denied:
+        if len(denied) < _MOSTLY_DENIED * len(self.pool) or not denied:
             return None
         cleared = reduce(or_, (self.masks[probe] for probe in self.successes))
         failures = (self.masks[probe] for probe, verdict in self._relevant().items() if verdict.failed)
@@ -222,7 +242,7 @@ class OperatorSearch:
         options = [probe for probe in self._untried() if not self._is_denied(probe)]
         return min(options, key=lambda p: (self.masks[p] ^ self.masks[failure]).bit_count(), default=None)
 
-    def _most_novel(self, calm: int) -> Probe | None:
+    def _most_novel(self, stalled: int) -> Probe | None:
         """New clauses are always worth a probe. New pairs are, until enough probes in a row have passed."""
         partners, unseen, blind = [0] * len(self.clauses), self.common, Counter[int]()
         for probe in self.successes:
@@ -241,9 +261,15 @@ class OperatorSearch:
             return sum((mask & ~partners[each]).bit_count() for each in bits(mask))
 
         faults = self.faults()
-        patience = 2 + self.common.bit_count() // (4 if faults else 8) + 12 * bool(faults[Behaviour.WRONG])
+        stall_limit = _MIN_STALL + self.common.bit_count() * (2 if faults else 1) // _CLAUSES_PER_PROBE
+        if faults[Behaviour.WRONG]:
+            stall_limit += _STALL_IF_WRONG
         best = max(options, key=lambda p: (new_pairs(p), _elements(p)))
-        return best if calm < patience and (new_pairs(best) or faults[Behaviour.WRONG] or calm < 3) else None
+        return (
+            best
+            if stalled < stall_limit and (new_pairs(best) or faults[Behaviour.WRONG] or stalled <= _MIN_STALL)
+            else None
+        )
 
     def _untried(self) -> list[Probe]:
         return [probe for probe in self.pool if probe not in self.verdicts]
@@ -301,23 +327,7 @@ class OperatorSearch:
     def _blindness(self, probe: Probe) -> int:
         """The clauses about attributes without which the result would be the same."""
         if (key := Measure("", "blind")) not in probe.measured:
-            module, feed = probe.case.module, probe.case.feeds[0]
-            twins = {
-                n: probe.rebuilt(without=n)
-                for n in probe.op.attrs
-                if not probe.op.attrs.graphs and not is_default(probe.op, n)
-            }
-            want = expected(module, feed) if twins else None
-            results = {
-                n: expected(each.case.module, each.case.feeds[0])
-                for n, each in twins.items()
-                if each and want
-            }
-            probe.measured[key] = tuple(
-                n
-                for n, got in results.items()
-                if want and got and not self.prober.difference(module, want, got)
-            )
+            probe.measured[key] = tuple(_attributes_without_effect(probe))
         return sum(
             1 << n
             for n, each in enumerate(self.clauses)
@@ -359,13 +369,27 @@ class OperatorSearch:
         return any(self._covers(each, probe) for each in self.found)
 
 
+def _attributes_without_effect(probe: Probe) -> Iterator[str]:
+    names = [name for name in probe.op.attrs if not is_default(probe.op, name)]
+    if not names or probe.op.attrs.graphs or not (want := expected(probe.case.module, probe.case.feeds[0])):
+        return
+    for name in names:
+        without = probe.rebuilt(without=name)
+        got = without and expected(without.case.module, without.case.feeds[0])
+        if got and not compare("", want, got, _NO_EFFECT).fault:
+            yield name
+
+
 def _elements(probe: Probe) -> int:
     """Up to a few vectors' worth, more elements show more."""
-    return min(sum(getattr(probe.array(value), "size", 0) for value in probe.op.operands), 64)
+    return min(sum(getattr(probe.array(value), "size", 0) for value in probe.op.operands), _TELLING_ELEMENTS)
 
 
 def _oddness(probe: Probe) -> float:
-    """How unlike an instance is to what real models have, which every backend tries to take."""
+    """How unlike an instance is to what real models have, which every backend tries to take.
+
+    The unit is one attribute that is not at its default. The weights only order the probes.
+    """
     op = probe.op
     first = next((value for value in op.operands if value.tensor is None), op.input)
     weights = (
@@ -384,5 +408,5 @@ def _oddness(probe: Probe) -> float:
         + (op.code == "Pow" and op.operands[1].scalar is None) * 2
         + 3 * (op.code in ("Resize", "Pad") and op.input.shape[:2] != op.output.shape[:2])
         + probe.dialect.opset / 20
-        + 2 * (_elements(probe) < 8)
+        + 2 * (_elements(probe) < _FEW_ELEMENTS)
     )

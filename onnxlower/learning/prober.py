@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import threading
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from enum import StrEnum
 from typing import Any, NamedTuple
@@ -18,20 +19,19 @@ from ..backend import (
     Executor,
     External,
     Feed,
+    capabilities,
     execute,
-    external_executor,
     get_executor,
     isolated,
     misevaluated,
     to_proto,
 )
-from ..ir import InputError, Module, Trait
+from ..ir import FLOAT16, HALF, HALF_THROUGHOUT, Array, InputError, Module, giving_up
 from ..testing.cases import Case
+from ..validation import ErrorBound, Tolerance, slack_of
 from .journal import ProbeLog
 
-# Of a result's peak. Vendors' kernels approximate, while a dropped attribute moves a result by far more.
-TOLERANCE, HALF_TOLERANCE = 4e-4, 5e-3
-_JITTER_MARGIN = 4
+# After so many failures in a row, a model that ran before is run again, in case the device is lost.
 _FAILURES_BETWEEN_CHECKS = 6
 
 
@@ -56,21 +56,30 @@ class Verdict(NamedTuple):
     def failed(self) -> bool:
         return self.result not in (Behaviour.RIGHT, Behaviour.UNKNOWN)
 
+    @property
+    def why(self) -> str:
+        """For a denial. A refusal needs no remark."""
+        return "" if self.result is Behaviour.REFUSED else str(self.result)
 
-def whole_model_executor(executor: str | Executor, seconds: float | None = None) -> Executor:
-    """The executor in a form that refuses a model rather than share it with the CPU."""
-    found = (isinstance(executor, str) and external_executor(executor)) or get_executor(executor)
+
+def with_timeout(executor: str | Executor, seconds: float | None) -> Executor:
+    found = get_executor(executor)
     return replace(found, seconds=seconds) if seconds and isinstance(found, External) else found
 
 
-def expected(module: Module, feed: Feed, second_opinion: bool = False) -> list[Any] | None:
-    for name in ("onnxruntime", "reference")[second_opinion:]:
+def expected(module: Module, feed: Feed) -> list[Any] | None:
+    return _baseline_run(module, feed)[1]
+
+
+def _baseline_run(module: Module, feed: Feed) -> tuple[str, list[Any] | None]:
+    """The first runtime that can be believed on the model, and its results."""
+    for name in ("onnxruntime", "reference"):
         try:
-            return None if name == "reference" and misevaluated(module) else execute(module, feed, name)
+            return name, None if name == "reference" and misevaluated(module) else execute(module, feed, name)
         except ExecutionError as error:
             if not error.unsupported:
                 break
-    return None
+    return "", None
 
 
 class Prober:
@@ -78,7 +87,7 @@ class Prober:
         self, executor: Executor, journal: ProbeLog | None = None, seconds: float | None = None
     ) -> None:
         self.executor, self.journal, self.seconds = executor, journal, seconds
-        self.half = bool(getattr(executor, "half_precision", False))
+        self.half = capabilities(executor).half_precision
         self.runs = 0
         self.stopped, self._lock = threading.Event(), threading.Lock()
         self._canary: Case | None = None  # the first that came out right
@@ -131,11 +140,11 @@ class Prober:
 
     def _judged(self, case: Case, exact: bool) -> Verdict:
         module, feed = case.module, case.feeds[0]
-        want = expected(module, feed)
+        baseline, want = _baseline_run(module, feed)
         if want is None or not all(isinstance(each, np.ndarray) and _tells(each) for each in want):
             return Verdict(Behaviour.UNKNOWN)
         try:
-            if isinstance(self.executor, External):
+            if capabilities(self.executor).contained:
                 got = execute(module, feed, self.executor)
             else:
                 got = isolated(execute, module, feed, self.executor, seconds=self.seconds)
@@ -143,71 +152,36 @@ class Prober:
             return Verdict(Behaviour.HUNG if death.timed_out else Behaviour.CRASHED, str(death))
         except ExecutionError as error:
             return Verdict(Behaviour.REFUSED, str(error))
-        if not (fault := self.difference(module, want, got, exact)):
-            return Verdict(Behaviour.RIGHT)
-        if not exact:
-            other = expected(module, feed, second_opinion=True)
-            if other is not None and not self.difference(module, other, got):
-                return Verdict(Behaviour.RIGHT)
-            if not self.difference(module, want, got, jitter=self._jitter(case, want)):
-                return Verdict(Behaviour.RIGHT)
-        return Verdict(Behaviour.WRONG, fault)
+        fault = self._fault(module, feed, baseline, want, got, exact)
+        return Verdict(Behaviour.WRONG, fault) if fault else Verdict(Behaviour.RIGHT)
 
-    def difference(
-        self,
-        module: Module,
-        want: Sequence[Any],
-        got: Sequence[Any],
-        exact: bool = False,
-        jitter: Sequence[Any] = (),
+    def _fault(
+        self, module: Module, feed: Feed, baseline: str, want: Sequence[Any], got: Sequence[Any], exact: bool
     ) -> str:
-        half = self.half or any(
-            v.type and v.dtype.is_float and v.dtype.bits < 32 for v in module.graph.inputs
-        )
-        # In half precision, a quantizer's quotient falls on the other side of a tie now and then.
-        steps = self.half and any(op.has(Trait.QUANTIZES) or "QLinear" in op.code for op in module.graph.ops)
-        for slot, (one, other) in enumerate(zip(want, map(np.asarray, got), strict=True)):
-            if one.shape != other.shape:
-                return f"a result has shape {list(other.shape)}, not {list(one.shape)}"
-            if other.dtype.kind not in "fiub":
-                return f"a result is {other.dtype}, not {one.dtype}"
-            with np.errstate(all="ignore"):
-                if one.dtype.kind == "f":
-                    # Where an op gives NaN or overflows, backends differ and the standard mostly lets them.
-                    compared = np.isfinite(one) & (np.abs(one) < (65e3 if half else np.inf))
-                    share = 0 if exact else HALF_TOLERANCE if half or one.itemsize < 4 else TOLERANCE
-                    allowed = share * np.abs(one[compared].astype(float)).max(initial=0) + (share / 1000)
-                    near = np.abs(one.astype(float) - other) <= allowed + (jitter[slot] if jitter else 0)
-                    wrong = compared & ~near
-                else:
-                    wrong = (one != other) & ~(np.abs(one.astype(float) - other) <= (1 if steps else -1))
-            if wrong.any():
-                return f"{wrong.sum()} of {wrong.size} values differ: {other[wrong][0]} for {one[wrong][0]}"
-        return ""
+        """By the error bound that `validate` would apply, so that the two agree on what is wrong."""
+        if self.half:
+            module = giving_up(module, [HALF, HALF_THROUGHOUT])
+        names = [port.name for port in module.graph.ports]
+        actual = [self._where_defined(*pair) for pair in zip(want, map(np.asarray, got), strict=True)]
+        with ExitStack() as stack:
+            bound = ErrorBound(
+                module,
+                get_executor(baseline),
+                stack,
+                tolerance=Tolerance(0) if exact else None,
+                second=None if misevaluated(module) else get_executor("reference"),
+                slack=slack_of(self.executor),
+            )
+            return next(
+                (each.fault for each in bound.differences(feed, names, want, actual) if each.fault), ""
+            )
 
-    def _jitter(self, case: Case, want: Sequence[Any]) -> list[Any]:
-        """How far the results move when the inputs move by a rounding error, as they do near a pole."""
-        module, rng, moved = case.module, np.random.default_rng(0), [np.zeros(each.shape) for each in want]
-        if all(op.has(Trait.EXACT) or op.has(Trait.DECIDES) for op in module.graph.ops):
-            return moved
-        for _ in range(3):
-            feed = {
-                name: (array * (1 + self._step(array) * rng.choice([-1, 1], array.shape))).astype(array.dtype)
-                if array.dtype.kind == "f"
-                else array
-                for name, array in case.feeds[0].items()
-            }
-            for slot, other in enumerate(
-                expected(module, {name: np.asarray(each) for name, each in feed.items()}) or ()
-            ):
-                if other.shape == want[slot].shape and other.dtype.kind == "f":
-                    with np.errstate(all="ignore"):
-                        gap = np.nan_to_num(np.abs(other.astype(float) - want[slot]), nan=np.inf)
-                    moved[slot] = np.maximum(moved[slot], _JITTER_MARGIN * gap)
-        return moved
-
-    def _step(self, array: Any) -> float:
-        return 1e-3 if self.half or array.itemsize < 4 else 1e-6
+    def _where_defined(self, want: Array, got: Array) -> Array:
+        """Where an op gives NaN or overflows, backends differ, and the standard mostly lets them."""
+        if want.shape != got.shape or want.dtype.kind != "f" or got.dtype != want.dtype:
+            return got
+        largest = FLOAT16.bounds[1] if self.half else np.inf
+        return np.where(np.abs(want) < largest, got, want)
 
 
 def _tells(result: Any) -> bool:

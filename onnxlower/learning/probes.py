@@ -11,8 +11,20 @@ from typing import Any
 
 import numpy as np
 
-from ..backend import Layout, Scene, is_parameter, roles
-from ..ir import BOOL, Declined, Dialect, DType, InputError, Op, TensorType, Trait, Value, is_static, static
+from ..backend import Layout, Scene, roles
+from ..ir import (
+    BOOL,
+    Declined,
+    Dialect,
+    DType,
+    InputError,
+    Op,
+    Trait,
+    Value,
+    has_static_shape,
+    is_parameter,
+    static,
+)
 from ..testing.cases import Case
 from ..testing.instances import CaseBuilder, Style, dialect_with, opsets_of
 
@@ -70,13 +82,15 @@ class Probe:
     def fits(self, bounds: ProbeSpace) -> bool:
         op, graph = self.op, self.case.module.graph
         values = [*op.operands, *op.results]
-        if len(graph.ops) != 1 or not graph.inputs or not all(map(_is_static, values)):
+        if len(graph.ops) != 1 or not graph.inputs or not all(map(has_static_shape, values)):
             return False
         parameters = [value for value in op.operands if value not in self.data]
         shaping = filter(None, map(op.optional, op.kind.shaping_slots))
         return all(value.tensor for value in (*parameters, *shaping)) and all(
             0 < math.prod(static(value.shape)) <= _MAX_ELEMENTS
-            and (value.tensor or (value.dtype in bounds.dtypes and not bounds.layout.fault(value.shape)))
+            and (
+                value.tensor or (value.dtype in bounds.dtypes and not bounds.layout.refusal("", value.shape))
+            )
             and value.rank <= bounds.layout.ranks[1]
             for value in self.data
         )
@@ -100,12 +114,10 @@ class Probe:
             )
         except (Declined, InputError):
             return None
-        fits = all(_is_static(each) and math.prod(static(each.shape)) <= _MAX_STRETCHED for each in results)
+        fits = all(
+            has_static_shape(each) and math.prod(static(each.shape)) <= _MAX_STRETCHED for each in results
+        )
         return Probe(b.case(results)) if fits else None
-
-
-def _is_static(value: Value) -> bool:
-    return isinstance(value.type, TensorType) and value.known_shape is not None and is_static(value.shape)
 
 
 class _Builder(CaseBuilder):

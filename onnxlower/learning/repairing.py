@@ -15,11 +15,13 @@ from ..testing.cases import Case
 from ..validation import STYLES, Validation, conformed, draw_feeds, validate
 from .diagnosis import Diagnosis, diagnose
 from .operator_search import OperatorSearch
-from .prober import Prober, expected, whole_model_executor
+from .prober import Prober, expected, with_timeout
 from .probes import Probe, ProbeSpace
 from .writing import deny_lines
 
-MAX_ROUNDS, _SHRINKING_SECONDS = 40, 600
+MAX_ROUNDS = 40  # each denies one form; a backend with more faults than that needs `learn`
+_SHRINKING_SECONDS = 600  # for one reproducer, since each step of the reduction runs the backend
+_RUNS_IN_A_VALIDATION = 30  # about; `timeout` is for one
 
 
 def repair(
@@ -58,9 +60,9 @@ def repaired(
     folder: str | os.PathLike[str] | None,
     timeout: float | None = None,
 ) -> api.Result:
-    prober, findings = Prober(whole_model_executor(executor, timeout), seconds=timeout), list[Diagnosis]()
+    prober, findings = Prober(with_timeout(executor, timeout), seconds=timeout), list[Diagnosis]()
     prober.half |= target.half_precision
-    original = giving_up(module, [HALF] * prober.half)
+    original = giving_up(module, [HALF]) if prober.half else module
     while True:
         handler = Denying(target, [(each.code, each.denial) for each in findings])
         result, validation = lower(handler), None
@@ -72,7 +74,7 @@ def repaired(
             inputs=inputs,
             seed=seed,
             executor=prober.executor,
-            timeout=timeout and 30 * timeout,
+            timeout=timeout and _RUNS_IN_A_VALIDATION * timeout,
         )
         if (
             validation

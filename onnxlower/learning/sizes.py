@@ -93,7 +93,7 @@ def _denial(probe: Probe, size: int, limit: int, verdict: Verdict) -> Denial:
     role, shape = next((role, v.shape) for role, v in roles(probe.op) if v in probe.data and size in v.shape)
     axis = len(shape) - 1 - shape[::-1].index(size)
     subject = Measure(role, "shape", axis if axis < min(2, len(shape) - 1) else axis - len(shape))
-    return Denial((Clause(subject, ">", limit),), verdict.result * (verdict.result is not Behaviour.REFUSED))
+    return Denial((Clause(subject, ">", limit),), verdict.why)
 
 
 def magnitude_denials(successes: Sequence[Probe], prober: Prober) -> Iterator[Denial]:

@@ -176,7 +176,9 @@ class Survey:
             return b.op("Reshape", self.basics[0](b, b.op("Reshape", x, shape=_IMAGE)), shape=x.shape)
 
         odd = [
-            shape for shape in ((24,), (2, 3, 4), (2, 1, 2, 1, 3, 1, 2)) if self.bounds.layout.fault(shape)
+            shape
+            for shape in ((24,), (2, 3, 4), (2, 1, 2, 1, 3, 1, 2))
+            if self.bounds.layout.refusal("", shape)
         ]
         if self.bounds.layout != Layout() and all(
             self._verdict(between_reshapes, self._sample(each)).right for each in odd

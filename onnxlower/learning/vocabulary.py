@@ -87,35 +87,47 @@ def _of_settings(pool: Sequence[Probe]) -> Priced:
         seen, lengths = _seen(pool, subject), _seen(pool, Measure(name, "length"))
         yield Clause(Measure(name, "spelling"), "==", "omitted"), 1.35
         if name in ("axis", "axes"):
-            yield Clause(Measure(name, "spelling"), "==", "negative"), 1.4
-            yield from ((Clause(subject, test, axis), 1.2) for axis in (-1, 0, 1) for test in ("!=", "=="))
-            yield from ((Clause(subject, test, axis), 1.7) for axis in (2, -2) for test in ("==", "<"))
+            yield from _of_axes(name)
         elif any(isinstance(item, str) for item in seen):
-            plain = len(seen) <= _MAX_CHOICES and all(str(item).isidentifier() for item in seen)
-            yield from (
-                (Clause(subject, test, item), 1.0 if (test == "!=") == (item == defaults.get(name)) else 1.25)
-                for item in seen * plain
-                for test in ("!=", "==")
-            )
+            yield from _of_choices(subject, seen, defaults.get(name))
         elif seen and (name in kind.slots or len(seen) > 3 * _MAX_CHOICES) and name not in ("pads", "steps"):
             yield from ((Clause(subject, test, item), 1.6) for test, item in (("<", 0), ("==", 0), (">", 1)))
         elif seen:
-            if isinstance(usual := defaults.get(name), int | float):
-                yield Clause(subject, "!=", usual), 1.0
-                yield Clause(subject, "==", usual), 1.2
-            if all(isinstance(item, int) for item in seen):
-                yield from ((Clause(subject, "<", 0), 1.1), (Clause(subject, ">", 0), 1.15))[
-                    : 2 * (seen[0] < 0)
-                ]
-                yield from _thresholds(subject, [item for item in seen if item >= 0], 1.3)
+            yield from _of_numbers(subject, seen, defaults.get(name))
         if name == "perm":
-            yield from ((Clause(Measure(name, "entry", n), "!=", n), 1.3) for n in (0, 1))
-            yield from (
-                (Clause(Measure(name, "entry", n), "==", m), 1.7) for n in (1, 2, 3) for m in (1, 2, 3)
-            )
+            yield from _of_permutations(name)
         if lengths and lengths[-1] > 1:
             yield from _thresholds(Measure(name, "length"), lengths, 1.4)
             yield Clause(Measure(name, "length"), "==", 1), 1.4
+
+
+def _of_axes(name: str) -> Priced:
+    yield Clause(Measure(name, "spelling"), "==", "negative"), 1.4
+    yield from ((Clause(Measure(name), test, axis), 1.2) for axis in (-1, 0, 1) for test in ("!=", "=="))
+    yield from ((Clause(Measure(name), test, axis), 1.7) for axis in (2, -2) for test in ("==", "<"))
+
+
+def _of_permutations(name: str) -> Priced:
+    yield from ((Clause(Measure(name, "entry", n), "!=", n), 1.3) for n in (0, 1))
+    yield from ((Clause(Measure(name, "entry", n), "==", m), 1.7) for n in (1, 2, 3) for m in (1, 2, 3))
+
+
+def _of_choices(subject: Measure, seen: Sequence[Any], default: object) -> Priced:
+    if len(seen) <= _MAX_CHOICES and all(str(item).isidentifier() for item in seen):
+        for item in seen:
+            for test in ("!=", "=="):
+                yield Clause(subject, test, item), 1.0 if (test == "!=") == (item == default) else 1.25
+
+
+def _of_numbers(subject: Measure, seen: Sequence[Any], default: object) -> Priced:
+    if isinstance(default, int | float):
+        yield Clause(subject, "!=", default), 1.0
+        yield Clause(subject, "==", default), 1.2
+    if all(isinstance(item, int) for item in seen):
+        if seen[0] < 0:
+            yield Clause(subject, "<", 0), 1.1
+            yield Clause(subject, ">", 0), 1.15
+        yield from _thresholds(subject, [item for item in seen if item >= 0], 1.3)
 
 
 def _of_the_op(pool: Sequence[Probe]) -> Priced:

@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
-import json
 import textwrap
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import fields, replace
 from typing import Any, NamedTuple
 
-from ..backend import Clause, Denial, Layout, Measure, formals_by_role, is_parameter, roles
-from ..ir import DType, type_string
+import tomlkit
+from tomlkit.items import Table
+
+from ..backend import Clause, Denial, Layout, Measure, formals_by_role, roles
+from ..ir import DType, Formal, is_parameter, type_string
 from .operator_search import OperatorSearch
 from .prober import Behaviour
+from .probes import Probe
 from .survey import Survey
 
-_WIDTH = 108
+_WIDTH = 100  # of a line of names, which has its key beside it
 # A backend that loses so many ops in an opset has not caught up with that opset.
 _LAGGING_OPS = 3
 
@@ -25,13 +28,13 @@ class Row(NamedTuple):
     unless: tuple[Denial, ...] = ()
 
 
-def quoted(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False).replace("\x7f", " ")
-
-
 def deny_lines(code: str, denial: Denial) -> str:
     """An entry that can be added to the end of any target file."""
-    return f"[[deny]]\nnames = {quoted(code)}\nwhen = {quoted(str(denial))}\nwhy = {quoted(denial.why or 'refused')}\n"
+    return tomlkit.dumps({"deny": [_deny(code, denial)]})
+
+
+def _deny(code: str, denial: Denial) -> dict[str, str]:
+    return {"names": code, "when": str(denial), "why": denial.why or "refused"}
 
 
 def target_text(
@@ -42,33 +45,37 @@ def target_text(
     header: Mapping[str, Any],
 ) -> str:
     span = _opsets(survey.bounds.opsets, searches.values())
+    casts = {pair for pair, verdict in survey.casts.items() if verdict.right}
+    rows = _rows({code: each for code, each in searches.items() if code not in distrusted}, span, casts)
+    listed = {code for codes in rows.values() for code in codes}
+    sets, layout = _named_sets(survey.bounds.dtypes), survey.bounds.layout
+    tables = {
+        "layout": {f.name: item for f in fields(Layout) if (item := getattr(layout, f.name)) != f.default},
+        "computed_as": {str(wide): str(narrow) for wide, narrow in survey.computed_as.items()},
+        "dtype_sets": {name: _listed(members, {}) for name, members in sets.items()},
+        "casts": _cast_table(survey, casts, sets),
+        "ops": [_entry(codes, row, sets) for row, codes in rows.items()],
+        "deny": [_deny(code, denial) for code, denial in patterns if code in listed],
+    }
+    document = tomlkit.document()
+    document.update({"format": 1, **header, "static_shapes": True, "opsets": list(span), **survey.settings})
+    document.update({name: table for name, table in tables.items() if table})
+    for line in _left_out({code: search for code, search in searches.items() if code not in listed}):
+        document.add(tomlkit.comment(line))
+    return document.as_string()
+
+
+def _rows(
+    searches: Mapping[str, OperatorSearch], span: tuple[int, int], casts: Collection[tuple[DType, DType]]
+) -> dict[Row, list[str]]:
+    """Ops with the same limits share a row. Those without denials come first."""
     rows: dict[Row, list[str]] = {}
     for code, search in sorted(searches.items()):
-        if code not in distrusted and (row := _row(search, span)):
+        if row := _row(search, span):
             rows.setdefault(row, []).append(code)
-    listed = {code for codes in rows.values() for code in codes}
-    casts = {pair for pair, verdict in survey.casts.items() if verdict.right}
     if casts:
         rows.setdefault(Row(frozenset(dtype for pair in casts for dtype in pair)), []).append("Cast")
-    settings = {"format": 1, **header, "static_shapes": True, "opsets": list(span), **survey.settings}
-    sets = _named_sets(survey.bounds.dtypes)
-    parts = [
-        "".join(f"{key} = {_value(item)}\n" for key, item in settings.items()),
-        _table(
-            "layout",
-            {f.name: v for f in fields(Layout) if (v := getattr(survey.bounds.layout, f.name)) != f.default},
-        ),
-        _table("computed_as", {str(wide): str(narrow) for wide, narrow in survey.computed_as.items()}),
-        _table("dtype_sets", {name: _listed(members, {}) for name, members in sets.items()}),
-        _cast_table(survey, casts, sets),
-        *(
-            _entry(codes, row, sets)
-            for row, codes in sorted(rows.items(), key=lambda pair: (len(pair[0].unless) > 0, pair[1]))
-        ),
-        *(deny_lines(code, denial) for code, denial in patterns if code in listed),
-        "".join(_left_out({code: search for code, search in searches.items() if code not in listed})),
-    ]
-    return "\n".join(filter(None, parts))
+    return dict(sorted(rows.items(), key=lambda pair: (bool(pair[0].unless), pair[1])))
 
 
 def _opsets(span: tuple[int, int], searches: Collection[OperatorSearch]) -> tuple[int, int]:
@@ -95,7 +102,8 @@ def _within(denial: Denial, span: tuple[int, int]) -> Denial | None:
         )
         if holds == {False}:
             return None
-        kept += [clause] * (False in holds)
+        if False in holds:
+            kept.append(clause)
     return replace(denial, clauses=tuple(kept))
 
 
@@ -103,21 +111,8 @@ def _row(search: OperatorSearch, span: tuple[int, int]) -> Row | None:
     probes = [each for each in search.successes if "." in search.code or each.op.kind.version <= span[1]]
     denials = [found for each in search.denials() if (found := _within(each, span))]
     formals = formals_by_role(search.code)
-    seen: dict[str, set[DType]] = {}
-    for probe in probes:
-        by_role = {each.role: each.variable for each in (*probe.op.kind.operands, *probe.op.kind.results)}
-        for role, value in roles(probe.op):
-            if role in by_role and not is_parameter(probe.op, role):
-                tied = {role, *(name for name, variable in by_role.items() if variable == by_role[role])}
-                for name in tied - probe.op.kind.parameter_roles:
-                    seen.setdefault(name, set()).add(value.dtype)
-    for denial in [each for each in denials if len(each.clauses) == 1 and not each.why]:
-        (clause,) = denial.clauses
-        if clause.subject.part == "dtype" and clause.subject.name in seen:
-            variable = formals[clause.subject.name].variable
-            for role in (role for role in seen if formals[role].variable == variable):
-                seen[role].discard(clause.item)
-            denials.remove(denial)
+    seen = _dtypes_by_role(probes)
+    _fold_dtype_denials(denials, seen, formals)
     if not seen or not all(each.clauses for each in denials) or not all(seen.values()):
         return None
     dtypes = frozenset(seen.get(search.main.role) or next(iter(seen.values())))
@@ -127,15 +122,43 @@ def _row(search: OperatorSearch, span: tuple[int, int]) -> Row | None:
         return {only} if only else {each for each in dtypes if type_string(each) in formals[role].allowed}
 
     special = tuple((role, frozenset(found)) for role, found in seen.items() if found != implied(role))
-    wrong = {
-        search.dtype_of(probe): v.result
-        for probe, v in search.verdicts.items()
-        if v.failed and v.result is not Behaviour.REFUSED
-    }
-    remarks = (
-        dtype_denial(search.main.role, dtype, why) for dtype, why in wrong.items() if dtype not in dtypes
-    )
+    remarks = _miscomputed_dtypes(search, dtypes)
     return Row(dtypes, special, tuple(sorted({*denials, *remarks}, key=str)))
+
+
+def _dtypes_by_role(probes: Iterable[Probe]) -> dict[str, set[DType]]:
+    seen: dict[str, set[DType]] = {}
+    for probe in probes:
+        by_role = {each.role: each.variable for each in (*probe.op.kind.operands, *probe.op.kind.results)}
+        for role, value in roles(probe.op):
+            if role in by_role and not is_parameter(probe.op, role):
+                tied = {role, *(name for name, variable in by_role.items() if variable == by_role[role])}
+                for name in tied - probe.op.kind.parameter_roles:
+                    seen.setdefault(name, set()).add(value.dtype)
+    return seen
+
+
+def _fold_dtype_denials(
+    denials: list[Denial], seen: dict[str, set[DType]], formals: Mapping[str, Formal]
+) -> None:
+    """A refused type is left out of the list, rather than denied."""
+    for denial in [each for each in denials if len(each.clauses) == 1 and not each.why]:
+        (clause,) = denial.clauses
+        if clause.subject.part == "dtype" and clause.subject.name in seen:
+            variable = formals[clause.subject.name].variable
+            for role in (role for role in seen if formals[role].variable == variable):
+                seen[role].discard(clause.item)
+            denials.remove(denial)
+
+
+def _miscomputed_dtypes(search: OperatorSearch, dtypes: Collection[DType]) -> list[Denial]:
+    """They are not listed anyway, but a reader should know that the backend takes them and goes wrong."""
+    wrong = {
+        search.dtype_of(probe): each.why
+        for probe, each in search.verdicts.items()
+        if each.failed and each.why
+    }
+    return [dtype_denial(search.main.role, dtype, why) for dtype, why in wrong.items() if dtype not in dtypes]
 
 
 def dtype_denial(role: str, dtype: DType, why: str) -> Denial:
@@ -157,68 +180,39 @@ def _listed(dtypes: Collection[DType], sets: Mapping[str, frozenset[DType]]) -> 
     return " ".join([*whole, *map(str, sorted(rest, key=lambda each: (not each.is_float, each.bits, each)))])
 
 
-def _value(item: Any) -> str:
-    if isinstance(item, str):
-        return quoted(item)
-    return json.dumps(item)
-
-
-def _table(name: str, items: Mapping[str, Any]) -> str:
-    return (
-        f"[{name}]\n" + "".join(f"{key} = {_value(item)}\n" for key, item in items.items()) if items else ""
-    )
-
-
 def _cast_table(
     survey: Survey, casts: Collection[tuple[DType, DType]], sets: Mapping[str, frozenset[DType]]
-) -> str:
+) -> Table:
+    table = tomlkit.table()
     if not casts or len(casts) == len(survey.casts):
-        return ""
-    lines = ["[casts]\n"]
+        return table
     for source in survey.bounds.dtypes:
-        wrong = [
-            b
-            for (a, b), v in survey.casts.items()
-            if a is source and v.failed and v.result is not Behaviour.REFUSED
-        ]
-        remark = f"  # wrong results or a crash for {_listed(wrong, {})}" * bool(wrong)
-        lines.append(
-            f"{source} = {quoted(_listed({source, *(b for a, b in casts if a is source)}, sets))}{remark}\n"
-        )
-    return "".join(lines)
+        table[str(source)] = _listed({source, *(b for a, b in casts if a is source)}, sets)
+        if wrong := [b for (a, b), each in survey.casts.items() if a is source and each.failed and each.why]:
+            table[str(source)].comment(f"wrong results or a crash for {_listed(wrong, {})}")
+    return table
 
 
-def _entry(codes: list[str], row: Row, sets: Mapping[str, frozenset[DType]]) -> str:
-    names = " ".join(sorted(codes))
-    lines = [
-        "[[ops]]",
-        f"names = {quoted(names)}"
-        if len(names) < _WIDTH - 10
-        else f'names = """\n{textwrap.fill(names, _WIDTH)}"""',
-    ]
-    lines.append(f"dtypes = {quoted(_listed(row.dtypes, sets))}")
-    lines += [f"roles.{role} = {quoted(_listed(dtypes, sets))}" for role, dtypes in row.roles]
-    remarks = [f"  # {each.why}" * bool(each.why) for each in row.unless]
+def _entry(codes: list[str], row: Row, sets: Mapping[str, frozenset[DType]]) -> Table:
+    entry, lines = tomlkit.table(), textwrap.wrap(" ".join(sorted(codes)), _WIDTH)
+    entry["names"] = tomlkit.string("\n".join(lines), multiline=len(lines) > 1)
+    entry["dtypes"] = _listed(row.dtypes, sets)
+    for role, dtypes in row.roles:
+        entry.add(tomlkit.key(["roles", role]), _listed(dtypes, sets))
     if len(row.unless) == 1:
-        lines.append(f"unless = {quoted(str(row.unless[0]))}{remarks[0]}")
+        entry["unless"] = str(row.unless[0])
+        if row.unless[0].why:
+            entry["unless"].comment(row.unless[0].why)
     elif row.unless:
-        lines += [
-            "unless = [",
-            *(f"    {quoted(str(each))},{why}" for each, why in zip(row.unless, remarks, strict=True)),
-            "]",
-        ]
-    return "\n".join(lines) + "\n"
+        unless = tomlkit.array()
+        for denial in row.unless:
+            unless.add_line(str(denial), comment=denial.why or None)
+        unless.add_line(indent="")
+        entry["unless"] = unless
+    return entry
 
 
 def _left_out(searches: Mapping[str, OperatorSearch]) -> Iterator[str]:
     for result in (Behaviour.WRONG, Behaviour.CRASHED, Behaviour.HUNG):
         if codes := [code for code, search in sorted(searches.items()) if search.faults()[result]]:
-            yield (
-                textwrap.fill(
-                    f"Left out ({result}): {' '.join(codes)}",
-                    _WIDTH,
-                    initial_indent="# ",
-                    subsequent_indent="# ",
-                )
-                + "\n"
-            )
+            yield from textwrap.wrap(f"Left out ({result}): {' '.join(codes)}", _WIDTH)

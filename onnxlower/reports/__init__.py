@@ -1,6 +1,7 @@
 """What was done to a model, and what is left: as data, as text and as a page."""
 
 from .building import make_report
-from .data import Leftover, Report, Summary
+from .data import Leftover, Summary
+from .report import Report
 
 __all__ = ["Leftover", "Report", "Summary", "make_report"]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import platform
 from collections import Counter
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import cache
 from importlib import metadata
@@ -16,7 +17,8 @@ from .. import __version__
 from ..backend import Cause, by_source, exported_names, io_recipe, peak_bytes, stages, workload
 from ..ir import MODEL, Graph, Module, Op, Value, element_dtype, flag, shape_operands
 from ..passes import Illegal, Run, dynamic_sources, illegal_ops, pitfalls
-from .data import Leftover, Report, Summary
+from .data import Leftover, Summary
+from .report import Report
 
 _NEIGHBOURS = 4
 _NOTABLE, _SMALL, _SHARE = 4, 16, 0.01
@@ -69,13 +71,7 @@ def make_report(original: Module, module: Module, run: Run, passes: str) -> Repo
     surroundings = _Surroundings(graph, names)
     refused = {each.op for each in illegal}
     runs = stages(graph, handler, refused) if handler and handler.has_fallback else []
-    dynamic, unpinned = [], None
-    if any(each.refusals[0].cause is Cause.DYNAMIC for each in illegal):
-        inputs, ops = dynamic_sources(graph)
-        unpinned = next(iter(inputs), None)
-        dynamic = [f"input {v.name!r} is {v.type}" for v in inputs] + [
-            f"{op.code} {surroundings.label(op)!r}{_misfit(op)}" for op in ops
-        ]
+    dynamic, unpinned = _dynamic_places(graph, illegal, surroundings)
     beside = {value for op in refused if not _adapts(op) for value in (*op.operands, *op.results)}
     return Report(
         before=summarise(original),
@@ -97,24 +93,46 @@ def make_report(original: Module, module: Module, run: Run, passes: str) -> Repo
         dynamic=dynamic,
         assumptions={ground: sorted(rules) for ground, rules in sorted(journal.assumptions.items())},
         rounding=sorted(journal.rounding),
-        notes=[note._asdict() for note in journal.notes]
-        + [{"topic": "pitfall", "text": text} for text in (pitfalls(module, run) if handler else ())],
+        notes=_notes(module, run),
         passes=[record._asdict() for record in journal.passes],
-        provenance=[
-            {
-                "node": surroundings.label(op),
-                "op": op.code,
-                "source": op.origin.node,
-                "rules": list(op.origin.rules),
-            }
-            for op in graph.walk()
-            if op.origin
-        ],
+        provenance=_provenance(graph, surroundings),
         io=io_recipe(module),
         model=next((each.path.name for each in original.files if each.what == MODEL), original.graph.name),
         versions=dict(_versions()),
         grown=_grown(original, module) if module is not original else [],
     )
+
+
+def _dynamic_places(
+    graph: Graph, illegal: Sequence[Illegal], surroundings: _Surroundings
+) -> tuple[list[str], Value | None]:
+    """Where shapes stop being static, if an op is refused for that, and the first input to pin."""
+    if not any(each.refusals[0].cause is Cause.DYNAMIC for each in illegal):
+        return [], None
+    inputs, ops = dynamic_sources(graph)
+    places = [f"input {value.name!r} is {value.type}" for value in inputs]
+    places += [f"{op.code} {surroundings.label(op)!r}{_misfit(op)}" for op in ops]
+    return places, next(iter(inputs), None)
+
+
+def _notes(module: Module, run: Run) -> list[dict[str, str]]:
+    notes = [note._asdict() for note in run.journal.notes]
+    if run.handler:
+        notes += [{"topic": "pitfall", "text": text} for text in pitfalls(module, run)]
+    return notes
+
+
+def _provenance(graph: Graph, surroundings: _Surroundings) -> list[dict[str, Any]]:
+    return [
+        {
+            "node": surroundings.label(op),
+            "op": op.code,
+            "source": op.origin.node,
+            "rules": list(op.origin.rules),
+        }
+        for op in graph.walk()
+        if op.origin
+    ]
 
 
 @cache

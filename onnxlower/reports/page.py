@@ -4,14 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
 from xml.etree.ElementTree import Element, SubElement, tostring
 
 from ..ir import printable
 from . import text
-
-if TYPE_CHECKING:
-    from .data import Leftover, Report
+from .data import Leftover, ReportData
 
 _PICTURES = 300
 _BOX_WIDTH, _BOX_HEIGHT, _ROW, _GAP = 220, 26, 76, 14
@@ -69,7 +66,7 @@ def _picture(parent: Element, left: Leftover) -> None:
     box(f"{left.op} {left.node}", width / 2, _ROW, "illegal")
 
 
-def _leftovers(body: Element, report: Report) -> None:
+def _leftovers(body: Element, report: ReportData) -> None:
     _add(body, "h2", "What is left")
     groups = text.by_cause(report.illegal)
     for group in groups:
@@ -80,15 +77,13 @@ def _leftovers(body: Element, report: Report) -> None:
             details = _folded(section, f"{left.op} {left.node}", number == 0)
             lines = [*left.reasons, *(f"{each['rule']} declined: {each['reason']}" for each in left.declines)]
             items = _add(details, "ul")
-            for line in lines + [f"comes from {left.source}"] * (left.source != left.node):
+            for line in lines + ([f"comes from {left.source}"] if left.source != left.node else []):
                 _add(items, "li", line)
             if number <= _PICTURES // len(groups):
                 _picture(details, left)
 
 
-def as_page(report: Report) -> str:
-    root = Element("html", lang="en")
-    head, body = _add(root, "head"), _add(root, "body")
+def _head(head: Element, title: str) -> None:
     _add(head, "meta", charset="utf-8")
     _add(
         head,
@@ -97,18 +92,11 @@ def as_page(report: Report) -> str:
         content="default-src 'none'; style-src 'unsafe-inline'",
     )
     _add(head, "meta", name="viewport", content="width=device-width")
-    title = "onnxlower report" + f": {report.model}" * bool(report.model)
     _add(head, "title", title)
     _add(head, "style", Path(__file__).with_name("page.css").read_text(encoding="utf-8"))
-    _add(body, "h1", title)
-    if report.command:
-        _add(body, "pre", report.command, class_="command")
-    _add(
-        body,
-        "p",
-        ", ".join(f"{name} {version}" for name, version in report.versions.items()),
-        class_="versions",
-    )
+
+
+def _verdicts(body: Element, report: ReportData) -> None:
     if report.target:
         _add(body, "p", text.verdict(report), class_="good" if report.legal else "bad")
     if validation := report.validation:
@@ -124,6 +112,39 @@ def as_page(report: Report) -> str:
             "Largest errors",
             [f"{o['name']}: {float(o['absolute']):.2g}" for o in validation["outputs"]],
         )
+
+
+def _details(body: Element, report: ReportData) -> None:
+    _add(body, "h2", "Details")
+    codes = sorted({*report.before.ops, *report.after.ops})
+    counts = [(code, report.before.ops.get(code, 0), report.after.ops.get(code, 0)) for code in codes]
+    _table(_folded(body, "Ops by type"), [("op", "before", "after"), *counts])
+    if report.passes:
+        _add(_folded(body, "Passes"), "pre", text.timings(report))
+    traced = [
+        (each["node"], each["op"], each["source"], " → ".join(each["rules"])) for each in report.provenance
+    ]
+    _table(
+        _folded(body, f"Where each new node comes from ({len(traced)})"),
+        [("node", "op", "source node", "rules"), *traced],
+    )
+
+
+def as_page(report: ReportData) -> str:
+    root = Element("html", lang="en")
+    head, body = _add(root, "head"), _add(root, "body")
+    title = f"onnxlower report: {report.model}" if report.model else "onnxlower report"
+    _head(head, title)
+    _add(body, "h1", title)
+    if report.command:
+        _add(body, "pre", report.command, class_="command")
+    _add(
+        body,
+        "p",
+        ", ".join(f"{name} {version}" for name, version in report.versions.items()),
+        class_="versions",
+    )
+    _verdicts(body, report)
     _table(body, text.summary_rows(report))
     _list(body, "Grew most", text.growth_lines(report))
     _list(
@@ -152,17 +173,5 @@ def as_page(report: Report) -> str:
             for p in report.pieces
         ]
         _table(_folded(body, text.pieces_line(report)), [("runs on", "nodes", "cut by"), *rows])
-    _add(body, "h2", "Details")
-    codes = sorted({*report.before.ops, *report.after.ops})
-    counts = [(code, report.before.ops.get(code, 0), report.after.ops.get(code, 0)) for code in codes]
-    _table(_folded(body, "Ops by type"), [("op", "before", "after"), *counts])
-    if report.passes:
-        _add(_folded(body, "Passes"), "pre", text.timings(report))
-    traced = [
-        (each["node"], each["op"], each["source"], " → ".join(each["rules"])) for each in report.provenance
-    ]
-    _table(
-        _folded(body, f"Where each new node comes from ({len(traced)})"),
-        [("node", "op", "source node", "rules"), *traced],
-    )
+    _details(body, report)
     return "<!doctype html>\n" + tostring(root, encoding="unicode", method="html")

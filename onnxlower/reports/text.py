@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ..ir import printable
-
-if TYPE_CHECKING:
-    from .data import Leftover, Report, Summary
+from .data import Leftover, ReportData, Summary
 
 _SHOWN = 5
 _GROUPS_SHOWN = 12
@@ -38,7 +36,7 @@ def _count(count: float) -> str:
     return f"{count:,}" if count < 1e6 else f"{count:.3g}"
 
 
-def growth_lines(report: Report) -> list[str]:
+def growth_lines(report: ReportData) -> list[str]:
     columns = {"ops": _count, "multiplications": _count, "moved_bytes": _size, "largest_bytes": _size}
     return [
         f"{each['op']} {each['node']!r}: "
@@ -55,7 +53,7 @@ def _counts(counts: Mapping[str, int]) -> str:
     return " ".join(f"{key}:{count}" for key, count in counts.items()) or "-"
 
 
-def summary_rows(report: Report) -> list[tuple[str, ...]]:
+def summary_rows(report: ReportData) -> list[tuple[str, ...]]:
     def column(title: str, summary: Summary) -> list[str]:
         ops = str(sum(summary.ops.values()))
         costs = (summary.multiplications, _count), (summary.moved_bytes, _size), (summary.peak_bytes, _size)
@@ -106,24 +104,24 @@ def headline(group: Sequence[Leftover], target: str | None) -> str:
     return f"{first.op} {first.node!r}{more} not legal on {target}: {first.reasons[0]}"
 
 
-def verdict(report: Report) -> str:
+def verdict(report: ReportData) -> str:
     basis = f"{'' if report.target_checked else 'not '}checked against the real backend"
     count = len(report.illegal)
     state = (
         "every node is legal" if report.legal else f"{count} node{'s are' if count > 1 else ' is'} not legal"
     )
     pitfalls = report.legal and any(note["topic"] == "pitfall" for note in report.notes)
-    return f"{report.target} ({basis}): {state}" + ", but see the known pitfalls" * pitfalls
+    return f"{report.target} ({basis}): {state}" + (", but see the known pitfalls" if pitfalls else "")
 
 
-def pieces_line(report: Report) -> str:
+def pieces_line(report: ReportData) -> str:
     on_target = [piece["nodes"] for piece in report.pieces if piece["on_target"]]
-    sizes = ", ".join(map(str, on_target[:12])) + ", ..." * (len(on_target) > 12)
+    sizes = _first(list(map(str, on_target)), 12)
     return f"pieces: {len(on_target)} on {report.target} ({sizes or 'no'} nodes), {len(report.pieces) - len(on_target)} on the host"
 
 
 def denial_line(denied: Mapping[str, str]) -> str:
-    when = f" when {denied['when']}" * bool(denied["when"])
+    when = f" when {denied['when']}" if denied["when"] else ""
     return f"{denied['op']}{when}: {denied['result']} ({denied['message']})"
 
 
@@ -151,14 +149,33 @@ def _declines(left: Leftover, verbose: bool) -> Iterator[str]:
         else [each for each in left.declines if each in by_hint.values()][:2] or left.declines[:1]
     )
     for each in shown:
-        yield f"  {each['rule']} declined: {each['reason']}" + f"; {each['hint']}" * (
-            each["hint"] not in ("", left.next_step)
-        )
+        hint = "" if each["hint"] in ("", left.next_step) else f"; {each['hint']}"
+        yield f"  {each['rule']} declined: {each['reason']}{hint}"
     if hidden := len(left.declines) - len(shown):
         yield f"  {hidden} more declined (--verbose)"
 
 
-def _lines(report: Report, verbose: bool) -> Iterator[str]:
+def _first(items: Sequence[str], count: int) -> str:
+    return ", ".join(items if len(items) <= count else [*items[:count], "..."])
+
+
+def _refusals(report: ReportData, verbose: bool) -> Iterator[str]:
+    groups = by_cause(report.illegal)
+    shown = len(groups) if verbose else _GROUPS_SHOWN
+    for group in groups[:shown]:
+        yield ""
+        yield headline(group, report.target)
+        yield from _declines(group[0], verbose)
+        if len(group) > 1:
+            yield f"  also: {_first([repr(each.node) for each in group[1:]], 3)}"
+        yield f"  {group[0].next_step}"
+    if len(groups) > shown:
+        yield f"\nand {len(groups) - shown} more causes (--verbose)"
+    if len(groups) > shown or any(len(group) > 4 for group in groups):
+        yield "\n--report FILE.html or FILE.json lists every node"
+
+
+def _lines(report: ReportData, verbose: bool) -> Iterator[str]:
     yield from table(summary_rows(report))
     yield from _some("Grew most", growth_lines(report))
     if report.assumptions:
@@ -173,24 +190,13 @@ def _lines(report: Report, verbose: bool) -> Iterator[str]:
         yield from _some("The edge adapters are yours to apply", list(io_lines(report.io)))
     for each in report.denied:
         yield f"denied {denial_line(each)}"
-        yield from [f"  reproducer: {each['reproducer']}"] * bool(each["reproducer"])
+        if each["reproducer"]:
+            yield f"  reproducer: {each['reproducer']}"
     if report.denied:
         yield "To keep these, add to the target file:\n\n" + "\n".join(
             each["lines"] for each in report.denied
         )
-    groups = by_cause(report.illegal)
-    shown = len(groups) if verbose else _GROUPS_SHOWN
-    for group in groups[:shown]:
-        yield ""
-        yield headline(group, report.target)
-        yield from _declines(group[0], verbose)
-        if len(group) > 1:
-            yield "  also: " + ", ".join(repr(each.node) for each in group[1:4]) + ", ..." * (len(group) > 4)
-        yield f"  {group[0].next_step}"
-    if len(groups) > shown:
-        yield f"\nand {len(groups) - shown} more causes (--verbose)"
-    if len(groups) > shown or any(len(group) > 4 for group in groups):
-        yield "\n--report FILE.html or FILE.json lists every node"
+    yield from _refusals(report, verbose)
     yield from _some("Shapes stop being static at", report.dynamic)
     if report.pieces and not report.legal:
         yield pieces_line(report)
@@ -208,11 +214,11 @@ def _lines(report: Report, verbose: bool) -> Iterator[str]:
         yield verdict(report)
 
 
-def as_text(report: Report, verbose: bool) -> str:
+def as_text(report: ReportData, verbose: bool) -> str:
     return printable("\n".join(_lines(report, verbose)))
 
 
-def timings(report: Report) -> str:
+def timings(report: ReportData) -> str:
     rows = [("pass", "seconds", "ops", "rules fired")]
     for each in report.passes:
         fired = dict(sorted(each["fired"].items(), key=lambda pair: -pair[1]))

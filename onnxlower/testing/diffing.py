@@ -58,10 +58,9 @@ class Diff:
 
 
 def _errors(found: Difference) -> str:
-    where = f" at {list(found.index)}" * bool(found.absolute and not found.fault)
-    return (
-        f"  largest error {found.absolute:.3g}, {found.relative:.3g} of the peak{where}"
-        + f"; {found.fault}" * bool(found.fault)
+    where = f" at {list(found.index)}" if found.absolute and not found.fault else ""
+    return f"  largest error {found.absolute:.3g}, {found.relative:.3g} of the peak{where}" + (
+        f"; {found.fault}" if found.fault else ""
     )
 
 
@@ -79,7 +78,8 @@ def diff(
 ) -> Diff:
     """Run both models on the same inputs. `baseline` runs the first. `fp16` lets the second compute in float16."""
     allowed = None if tolerance is None else Tolerance(tolerance, signed_zeros=not tolerance)
-    first = giving_up(first, [HALF] * fp16)
+    if fp16:
+        first = giving_up(first, [HALF])
     found = validate(
         first,
         second,
@@ -197,7 +197,7 @@ def _alignments(want: Any, got: Any, same_name: bool) -> list[Any]:
     """What was got, through changes of rank, dtype and layout. Nothing if the two cannot be the same value."""
     arrays = all(isinstance(each, np.ndarray) and each.dtype != object for each in (want, got))
     if not arrays or want.size != got.size:
-        return [got] * same_name
+        return [got] if same_name else []
     in_place = same_name and got.shape == want.shape  # a name also survives in another layout
     with np.errstate(all="ignore"):
         got = got.astype(want.dtype).reshape(want.shape)

@@ -151,7 +151,8 @@ class CaseBuilder(GraphBuilder):
         if self.style.all_constant or self.rng.random() < chance or getattr(given, "constant", False):
             return self.constant(array)
         value = self.captured(array)
-        self.free += [value.name] * (not isinstance(given, Fixed))
+        if not isinstance(given, Fixed):
+            self.free.append(value.name)
         return value
 
     def _made(self, made: Made) -> Value:

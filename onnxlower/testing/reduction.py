@@ -17,6 +17,7 @@ from ..ir import (
     Graph,
     GraphBuilder,
     InputError,
+    Module,
     Op,
     Port,
     TensorType,
@@ -80,27 +81,41 @@ def _smaller(case: Case, near: Collection[Op]) -> Iterator[Case | None]:
         width //= 2
     for op in ops:
         yield from (_hoisted(case, op, body) for body in op.attrs.graphs if op.code in ("If", "Loop", "Scan"))
-    for op in ops:  # take an op out of the middle of a chain
-        if len(op.results) == 1 and op.output not in graph.outputs:
-            for operand in (each for each in op.operands if each.type == op.output.type):
-                rest = replace(graph, ops=tuple(each for each in ops if each is not op)).substituted(
-                    {op.output: operand}
-                )
-                yield Case(case.module.with_graph(rest), case.feeds)
-    for dropped in graph.outputs if len(set(graph.outputs)) > 1 else ():
-        yield _carved(case, list(ops), seen, [value for value in graph.outputs if value is not dropped])
+    yield from _bypassed(case)
+    if len(set(graph.outputs)) > 1:
+        for dropped in graph.outputs:
+            yield _carved(case, list(ops), seen, [value for value in graph.outputs if value is not dropped])
     if any(not graph.uses(value) for value in graph.inputs):
         yield _carved(case, list(ops), seen, list(graph.outputs))
+
+
+def _bypassed(case: Case) -> Iterator[Case]:
+    """With an op taken out of the middle of a chain."""
+    graph = case.module.graph
+    for op in graph.ops:
+        if len(op.results) == 1 and op.output not in graph.outputs:
+            rest = replace(graph, ops=tuple(each for each in graph.ops if each is not op))
+            for operand in op.operands:
+                if operand.type == op.output.type:
+                    yield Case(case.module.with_graph(rest.substituted({op.output: operand})), case.feeds)
+
+
+def _ends(graph: Graph, ops: list[Op]) -> list[Value]:
+    """What these ops make for the model's outputs, or for other ops only."""
+    made, read = [value for op in ops for value in op.results], {value for op in ops for value in op.reads}
+    return [
+        *filter(set(made).__contains__, graph.outputs),
+        *(v for v in made if v not in read and graph.uses(v)),
+    ]
 
 
 def _carved(
     case: Case, ops: list[Op], seen: dict[Value, Any], outputs: list[Value] | None = None
 ) -> Case | None:
     graph, names = case.module.graph, exported_names(case.module.graph)
-    made, read = {value for op in ops for value in op.results}, {value for op in ops for value in op.reads}
+    made = {value for op in ops for value in op.results}
     if outputs is None:
-        ends = [value for op in ops for value in op.results if value not in read and graph.uses(value)]
-        outputs = [value for value in (*graph.outputs, *ends) if value in made]
+        outputs = _ends(graph, ops)
     needed = dict.fromkeys([*(value for op in ops for value in op.reads), *outputs])
     cut = [value for value in needed if value.tensor is None and value not in made]
     if not outputs or any(value not in seen and value not in graph.defaults for value in cut):
@@ -110,17 +125,18 @@ def _carved(
     except InputError:
         return None
     feed = {names[value]: seen[value] for value in cut if value in seen}
-    # An input needs a rank, which a value in the middle of a model may lack.
-    unranked = [
-        v for v in module.graph.inputs if v.known_shape is None and isinstance(feed.get(v.name), np.ndarray)
-    ]
+    return Case(_with_ranks(module, feed), (feed,))
+
+
+def _with_ranks(module: Module, feed: dict[str, Any]) -> Module:
+    """An input needs a rank, which a value in the middle of a model may lack."""
     ranked = {
-        v: Value(v.name, TensorType(DType.of(feed[v.name].dtype), feed[v.name].shape)) for v in unranked
+        value: Value(value.name, TensorType(DType.of(array.dtype), array.shape))
+        for value in module.graph.inputs
+        if value.known_shape is None and isinstance(array := feed.get(value.name), np.ndarray)
     }
     inner = module.graph.substituted(ranked)
-    return Case(
-        module.with_graph(replace(inner, inputs=tuple(ranked.get(v, v) for v in inner.inputs))), (feed,)
-    )
+    return module.with_graph(replace(inner, inputs=tuple(ranked.get(v, v) for v in inner.inputs)))
 
 
 def _hoisted(case: Case, op: Op, body: Graph) -> Case | None:

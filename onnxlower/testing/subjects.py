@@ -21,7 +21,7 @@ from ..api import check, passes_for, run
 from ..backend import BackendHandler, Feed, get_target, save
 from ..frontend import load
 from ..ir import FLOAT, FLOAT16, Counting, InputError, Module, element_dtype, verify
-from ..passes import PassLike, pipeline
+from ..passes import BUILT_IN_STEPS, PassLike, pipeline
 from ..validation import HalfBackend, Outcome, Validation, checker_fault, inner_values, validate
 from .bisection import bisect
 from .cases import Case
@@ -91,7 +91,7 @@ class Subject:
             "--executor": self.executor,
         }
         words = [word for flag, item in given.items() if item is not None for word in (flag, str(item))]
-        return words + ["--fp16"] * self.fp16
+        return [*words, "--fp16"] if self.fp16 else words
 
     def _words(self) -> list[str]:
         try:
@@ -105,7 +105,7 @@ class Subject:
         handler = None if self.target is None else get_target(self.target)
         if handler and self.passes is None:
             return passes_for(handler, self.fp16)
-        return pipeline(self.passes or "") >> pipeline("to-fp16" * self.fp16)
+        return pipeline(self.passes or "") >> pipeline("to-fp16" if self.fp16 else "")
 
     def judge(self, case: Case, explain: bool = True) -> tuple[Fault | None, Counter[str]]:
         """The fault, if any, and the rules that fired. `explain` also finds what a wrong result is due to."""
@@ -118,12 +118,11 @@ class Subject:
             )
         except _Failed as failure:
             return failure.fault, fired
-        fired[CHANGED] += not result.same_as(case.module)
+        fired[CHANGED] += _is_changed(case.module, result, fired)
         found = validate(case.module, result, inputs=case.feeds)
         if self.target not in (None, "onnxruntime") and "NOT_IMPLEMENTED" in found.cause:
-            found = validate(
-                case.module, result, inputs=case.feeds, executor="reference"
-            )  # the target has that kernel
+            # The target has a kernel that onnxruntime lacks.
+            found = validate(case.module, result, inputs=case.feeds, executor="reference")
         if found.outcome is not Outcome.MISMATCH:
             if found and self.executor:
                 return self._on_the_executor(Case(result, case.feeds), fired), fired
@@ -226,6 +225,11 @@ class Subject:
                 raise _Failed(INVALID, str(error).replace(str(output), "its output")) from None
             _require_valid(module, output)
             return result
+
+
+def _is_changed(original: Module, result: Module, fired: Counter[str]) -> bool:
+    """The driver folds constants under any rule, which shows nothing of the rule."""
+    return not result.same_as(original) and not (fired and set(+fired) <= set(BUILT_IN_STEPS))
 
 
 def _leaves_half(original: Module, feed: Feed) -> bool:

@@ -4,24 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 
-from onnxlower.ir import Op, Trait, Value, element_dtype
+from onnxlower.ir import Op, Trait, Value, element_dtype, is_float
 
 # The order of their steps is open, but they are exact on the whole numbers that are commonly put through them.
 _EXACT_ON_WHOLE_NUMBERS = frozenset(
     "Pow Sum Mean CumSum ReduceSum ReduceMean ReduceProd ReduceL1 ReduceSumSquare AveragePool GlobalAveragePool".split()
 )
-
-
-def _is_float(value: Value) -> bool:
-    dtype = element_dtype(value.type)
-    return dtype is not None and dtype.is_float
+_REQUANTIZING = ("DynamicQuantize", "QLinear", "QGemm")
 
 
 def _decides(op: Op) -> bool:
     """A quantizer does not count: a neighbouring step is an error that its model is made for."""
     if op.has(Trait.CONVERTS):
-        return not _is_float(op.output)
-    return op.has(Trait.DECIDES) and not op.has(Trait.QUANTIZES)
+        return not is_float(op.output)
+    return op.has(Trait.DECIDES) and not (op.has(Trait.QUANTIZES) or op.kind.type.startswith(_REQUANTIZING))
 
 
 def _passes_bits_on(op: Op) -> bool:
@@ -37,8 +33,8 @@ def leading_to(ops: Sequence[Op], ends: Iterable[Value], decisions: bool = True)
     found = set(ends)
     for op in reversed(ops):
         if (decisions and _decides(op)) or (not found.isdisjoint(op.outputs) and _passes_bits_on(op)):
-            found.update(filter(_is_float, op.operands))
-            found.update(value for graph in op.attrs.graphs for value in graph.outputs if _is_float(value))
+            found.update(filter(is_float, op.operands))
+            found.update(value for graph in op.attrs.graphs for value in graph.outputs if is_float(value))
     return found
 
 
@@ -56,5 +52,5 @@ def decisive_values(ops: Sequence[Op], is_whole: Callable[[Value], bool]) -> set
             or (op.has(Trait.CONTRACTS) and op.results[0] in found and all(map(is_whole, op.operands)))
         )
         if not exact:
-            rounded.update(filter(_is_float, op.results))
+            rounded.update(filter(is_float, op.results))
     return found - rounded

@@ -28,20 +28,10 @@ def overflowing_ops(
     module: Module, ops: Sequence[Op], counting: Counting, ranges: Ranges
 ) -> dict[Op, Overflow]:
     """Ops whose operands or results may pass float16's largest value, and what follows them."""
-    summed = {op.input: op for op in ops if op.code in _SUMS}
-    masked = {each for op in ops if op.has(Trait.TAKES_MASKS) for each in op.operands}
-    for op in reversed(ops):
-        if op.code in having(Trait.RESHAPES) | {"Transpose"} and op.output in summed:
-            summed[op.input] = summed[op.output]
-        if op.code in _LIGHT and not masked.isdisjoint(op.results):
-            masked.update(op.operands)
-    large = {
-        value: Overflow("is bounded beyond float16", certain=True)
-        for value in module.graph.inputs
-        if value.name in module.grants.ranges and _is_single(value) and ranges[value].magnitude > LARGEST
-    }
+    summed, masked = _summed_and_masked(ops)
+    large = _large_inputs(module, ranges)
     kept: dict[Op, Overflow] = {}
-    for op in (op for op in ops if op.code != "Cast" and any(map(_is_single, op.operands)) and op.results):
+    for op in filter(_computes_in_single, ops):
         found = max(
             (large[v] for v in op.operands if v in large), key=lambda each: each.certain, default=None
         )
@@ -56,6 +46,30 @@ def overflowing_ops(
             if passes_on and _may_be_large(op, ranges, found.certain):
                 large.update(dict.fromkeys(filter(_is_single, op.results), found))
     return kept
+
+
+def _computes_in_single(op: Op) -> bool:
+    return op.code != "Cast" and any(map(_is_single, op.operands)) and bool(op.results)
+
+
+def _summed_and_masked(ops: Sequence[Op]) -> tuple[dict[Value, Op], set[Value]]:
+    """The sum that each value goes into, and the values that go into an op which takes masks."""
+    summed = {op.input: op for op in ops if op.code in _SUMS}
+    masked = {each for op in ops if op.has(Trait.TAKES_MASKS) for each in op.operands}
+    for op in reversed(ops):
+        if op.code in having(Trait.RESHAPES) | {"Transpose"} and op.output in summed:
+            summed[op.input] = summed[op.output]
+        if op.code in _LIGHT and not masked.isdisjoint(op.results):
+            masked.update(op.operands)
+    return summed, masked
+
+
+def _large_inputs(module: Module, ranges: Ranges) -> dict[Value, Overflow]:
+    return {
+        value: Overflow("is bounded beyond float16", certain=True)
+        for value in module.graph.inputs
+        if value.name in module.grants.ranges and _is_single(value) and ranges[value].magnitude > LARGEST
+    }
 
 
 def _is_single(value: Value) -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from onnxlower.backend import BackendHandler
-from onnxlower.ir import DOUBLE, FLOAT, FLOAT16, DType
+from onnxlower.ir import DOUBLE, FLOAT, FLOAT16, DType, Op, element_dtype
 
 
 @dataclass(frozen=True)
@@ -34,3 +34,11 @@ class Precision:
     def widens(self) -> bool:
         """Whether an op can escape half precision by a Cast to float32."""
         return self.mixed and FLOAT not in self.halved
+
+
+def may_use_double(op: Op) -> bool:
+    inside = (value for each in op.walk() for value in (*each.operands, *each.results))
+    asked = DOUBLE in (op.attr("stash_type"), op.attr("softmax_precision"))
+    return (
+        asked or op.kind.function is not None or any(element_dtype(value.type) is DOUBLE for value in inside)
+    )

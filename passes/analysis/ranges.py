@@ -46,7 +46,7 @@ class Ranges:
         self._producers = dict(producers)
         self._finite = FINITE in module.grants.assumptions
         self._known: dict[Value, Range] = {}
-        self._equated: dict[Value, Range] = {}
+        self._narrowed: dict[Value, Range] = {}
         self._scanned: dict[object, Range] = {}  # by payload, since a weight is read under many shapes
         self._beneath: Ranges | None = None
         for value in module.graph.inputs:
@@ -176,10 +176,6 @@ class Ranges:
         """The op by which a value is judged. It may since have been lowered."""
         return self._producers.get(value) or (self._beneath.first_producer(value) if self._beneath else None)
 
-    def equate(self, carrier: Value, original: Value) -> None:
-        """Record that `carrier` holds the same numbers as `original`, up to the sign of zeros."""
-        self.narrow(carrier, self[original])
-
     def narrow(self, carrier: Value, other: Range) -> None:
         """Record that the elements of `carrier` are also in `other`, up to the sign of zeros."""
         if carrier.tensor is None:
@@ -188,7 +184,7 @@ class Ranges:
             if low <= high and not math.isnan(low):
                 integral, nan = own.integral or other.integral, own.may_be_nan and other.may_be_nan
                 negative_zero = own.may_be_negative_zero and low <= 0 <= high
-                self._known[carrier] = self._equated[carrier] = Range(
+                self._known[carrier] = self._narrowed[carrier] = Range(
                     low, high, integral, nan, negative_zero, own.assumptions_used | other.assumptions_used
                 )
 
@@ -197,7 +193,7 @@ class Ranges:
         above = object.__new__(Ranges)
         above._finite, above._scanned, above._beneath = self._finite, self._scanned, self
         above._precision = self._precision
-        above._producers, above._known, above._equated = {}, {}, {}
+        above._producers, above._known, above._narrowed = {}, {}, {}
         return above
 
     def adopt(self, layer: Ranges | None, ops: Iterable[Op]) -> None:
@@ -205,8 +201,8 @@ class Ranges:
         for op in ops:
             for each in op.walk() if op.attrs.graphs else (op,):
                 self.remember(each)
-            if layer is not None and layer._equated:
-                self._known.update((v, layer._equated[v]) for v in op.results if v in layer._equated)
+            if layer is not None and layer._narrowed:
+                self._known.update((v, layer._narrowed[v]) for v in op.results if v in layer._narrowed)
 
 
 def _sources(op: Op) -> list[Value]:

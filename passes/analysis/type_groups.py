@@ -6,8 +6,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import cache
 
-from onnxlower.backend import is_parameter
-from onnxlower.ir import DType, Graph, Op, OpKind, TensorType, Trait, Value
+from onnxlower.ir import DType, Graph, Op, OpKind, TensorType, Trait, Value, is_parameter
 
 Slots = tuple[tuple[int, ...], tuple[int, ...]]
 _CONTROL_ROLES = frozenset({"indices", "condition", "cond", "position", "sequence_lens"})
@@ -92,14 +91,19 @@ def type_groups(graph: Graph, wanted: Callable[[DType], bool]) -> list[Group]:
         groups.setdefault(sets[value], Group(value.dtype)).values.append(value)
     for op, variable, values in ties:
         for group in {id(g): g for g in (groups[sets[value]] for value in values)}.values():
-            if op.has(Trait.CONVERTS):
-                group.entries += [op] * (op.output in values)
-            elif reason := why_fixed(op, variable):
-                group.pins.append(f"{op.code} {op.label!r} {reason}")
-            else:
-                group.members.append((op, variable))
+            _join(group, op, variable, values)
     for nested in list(graph.graphs())[1:]:
         for value in grouped([*nested.inputs, *nested.outputs]):
             if sets[value] in groups:
                 groups[sets[value]].pins.append(f"graph {nested.name!r} needs {value.name!r} in this type")
     return list(groups.values())
+
+
+def _join(group: Group, op: Op, variable: str, values: list[Value]) -> None:
+    if op.has(Trait.CONVERTS):
+        if op.output in values:
+            group.entries.append(op)
+    elif reason := why_fixed(op, variable):
+        group.pins.append(f"{op.code} {op.label!r} {reason}")
+    else:
+        group.members.append((op, variable))

@@ -8,8 +8,8 @@ from .importing import RuleSource, imported, rules_from
 from .journal import Application, Decline, Journal, Note, PassRecord
 from .legaliser import legalise
 from .legality import Legality, is_stale
-from .rewriter import real_dtype
 from .rules import CALL, Replacement, Rule, RuleSet, rule
+from .target_info import TargetInfo, real_dtype
 
 __all__ = [
     "BUILT_IN_STEPS",
@@ -26,6 +26,7 @@ __all__ = [
     "RuleSet",
     "RuleSource",
     "Run",
+    "TargetInfo",
     "attempt",
     "imported",
     "is_stale",

@@ -5,11 +5,21 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
-from onnxlower.ir import Declined, Function, InputError, Op, Trait, Value, contradict, live, refined
+from onnxlower.ir import (
+    Declined,
+    Function,
+    InputError,
+    Op,
+    Trait,
+    Value,
+    contradict,
+    is_bridge,
+    live,
+    refined,
+)
 
 from .builder import Builder
 from .journal import Note
-from .rewriter import is_bridge
 from .rules import Rule
 
 TRIPPED = "tripped"
@@ -57,12 +67,7 @@ def attempt(each: Rule, op: Op, b: Builder, lowering: bool) -> Rewrite | None:
         return None
     if each.rounds:
         b.rounds()
-    results: list[Any] = list(found) if isinstance(found, list | tuple) else [found]
-    if not all(value is None or isinstance(value, Value) for value in results):
-        raise InputError(
-            f"rule {each.name} returned {found!r}, but has to return a Value, a list of them, or None"
-        )
-    results += [None] * (len(op.outputs) - len(results))
+    results = _as_results(each, op, found)
     pairs = [(old, new) for old, new in zip(op.outputs, results, strict=False) if old is not None]
     for old, new in pairs:
         if new is old or (new is None and b.transaction.is_read(old)):
@@ -85,6 +90,15 @@ def attempt(each: Rule, op: Op, b: Builder, lowering: bool) -> Rewrite | None:
         b.growth,
         list(b.functions),
     )
+
+
+def _as_results(each: Rule, op: Op, found: object) -> list[Value | None]:
+    results: list[Any] = list(found) if isinstance(found, list | tuple) else [found]
+    if not all(value is None or isinstance(value, Value) for value in results):
+        raise InputError(
+            f"rule {each.name} returned {found!r}, but has to return a Value, a list of them, or None"
+        )
+    return results + [None] * (len(op.outputs) - len(results))
 
 
 @dataclass(slots=True)

@@ -41,6 +41,10 @@ class Builder(Rewriter):
             self.require_fit(carrier.dtype, original)
         return self.cast(carrier, original.dtype)
 
+    def fork(self) -> Builder:
+        """Another builder for the same target, to ask it about ops that are not to be kept."""
+        return Builder(self.dialect, self.run)
+
     def cast(self, value: Value, dtype: DType) -> Value:
         """Convert, looking through an earlier Cast that lost nothing."""
         if value.dtype is dtype:

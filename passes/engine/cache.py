@@ -1,31 +1,69 @@
-"""Which ops the legaliser takes to be alike. Memory only saves work, as every rule checks its own facts again."""
+"""What the legaliser remembers of the ops that it has searched. It only saves work: every rule checks its facts again."""
 
 from __future__ import annotations
 
-import math
 from bisect import bisect
-from collections.abc import Callable, Hashable
-from typing import Any
+from collections import Counter
+from collections.abc import Hashable
 
-from onnxlower.backend import Cause, Refusal, form_of
-from onnxlower.ir import Op, Trait, Value, element_dtype
+from onnxlower.ir import Declined, Op
 
+from .derivations import Derivation, Failure
 from .transaction import Transaction
 
+_FAILURES_BELIEVED = (
+    16  # enough that one odd constant does not decide for a whole model, and few enough to be quick
+)
 # Rules care about a bound only by which of the types can hold it.
 _TELLING_BOUNDS = (0, 1, 2**7, 2**8, 2**11, 2**15, 2**16, 2**23, 2**24, 2**31, 2**53, 2**63, 1e38)
 
 
-def rough_form(op: Op, refusals: list[Refusal], is_constant: Callable[[Value], bool]) -> Hashable:
-    """How an elementwise op is made from others depends neither on its shape nor on just any constant."""
-    if not op.has(Trait.ELEMENTWISE) or any(each.cause not in (Cause.OP, Cause.DTYPE) for each in refusals):
-        return form_of(op, is_constant)
-    operands = [v and (element_dtype(v.type), v.tensor is None, _telling(v.scalar)) for v in op.inputs]
-    ranks = [len(value.known_shape or ()) for value in op.operands]
-    return op.kind, op.attrs.key, *operands, *ranks
+class LoweringCache:
+    """Derivations and failures, by an op's form and by whatever else its search has looked at."""
+
+    def __init__(self) -> None:
+        self._derivations: dict[Hashable, Derivation] = {}
+        self._asking_facts: set[Hashable] = set()  # forms whose answer depends on the operands' ranges
+        self._failed_forms: Counter[Hashable] = Counter()
+        self._failures: dict[Hashable, list[Failure]] = {}
+
+    def key(self, op: Op, form: Hashable, transaction: Transaction) -> Hashable:
+        return (form, _rough_ranges(op, transaction)) if form in self._asking_facts else form
+
+    def depends_on_facts(self, form: Hashable) -> None:
+        self._asking_facts.add(form)
+
+    def derivation(self, key: Hashable) -> Derivation | None:
+        return self._derivations.get(key)
+
+    def add(self, key: Hashable, derivation: Derivation) -> None:
+        self._derivations[key] = derivation
+
+    def certain_failure(self, op: Op, form: Hashable, transaction: Transaction) -> Failure | None:
+        """That of the many ops before it which had the same form and the same facts."""
+        alike = self._failures.get(self._situation(op, form, transaction), [])
+        return alike[0] if len(alike) >= _FAILURES_BELIEVED else None
+
+    def add_failure(self, op: Op, form: Hashable, transaction: Transaction, failure: Failure) -> None:
+        if (situation := self._situation(op, form, transaction)) is not None:
+            same = [
+                (each, Declined(f"as at {op.label!r}: {why.reason}", why.hint))
+                for each, why in failure.declines
+            ]
+            self._failures.setdefault(situation, []).append(Failure(same))
+        self._failed_forms[form] += 1
+
+    def _situation(self, op: Op, form: Hashable, transaction: Transaction) -> Hashable:
+        """Exact ranges read the weights before the op, so they wait until a form keeps failing."""
+        if self._failed_forms[form] < _FAILURES_BELIEVED:
+            return None
+        variables = [value for value in op.operands if value.tensor is None]
+        return form, *(
+            (transaction.range(v)[:5], getattr(transaction.producer(v), "code", None)) for v in variables
+        )
 
 
-def rough_ranges(op: Op, transaction: Transaction) -> Hashable:
+def _rough_ranges(op: Op, transaction: Transaction) -> Hashable:
     ranges = [transaction.range(value) for value in op.operands if value.tensor is None]
     return tuple(
         (
@@ -36,19 +74,3 @@ def rough_ranges(op: Op, transaction: Transaction) -> Hashable:
         )
         for each in ranges
     )
-
-
-def surroundings(op: Op, transaction: Transaction) -> Hashable:
-    """All that a rule is likely to ask of the operands."""
-    variables = [value for value in op.operands if value.tensor is None]
-    return tuple(
-        (transaction.range(v)[:5], getattr(transaction.producer(v), "code", None)) for v in variables
-    )
-
-
-def _telling(number: Any) -> Hashable:
-    """Rules single out the small whole numbers and halves. Of any other, only its size matters."""
-    if not isinstance(number, int | float):
-        return None
-    special = not math.isfinite(number) or (abs(number) <= 16 and 2 * number % 1 == 0)
-    return repr(number) if special else (number > 0, number % 1 == 0, bisect(_TELLING_BOUNDS, abs(number)))

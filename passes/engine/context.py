@@ -4,20 +4,20 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Hashable
-from typing import TYPE_CHECKING, Any
+from functools import cached_property
+from typing import Any
 
 from onnxlower.backend import BackendHandler, Remembering
 from onnxlower.ir import Dialect, Module, Op, Value
 
 from ..analysis.decisions import decisive_values
-from ..analysis.precision import Precision
+from ..analysis.precision import Precision, may_use_double
 from ..analysis.ranges import Ranges
+from ..analysis.unrolling import unrolled_sizes
 from .constants import Constants
 from .graph_editor import GraphEditor
 from .journal import Application, Journal, Note
-
-if TYPE_CHECKING:
-    from .rules import Rule
+from .target_info import TargetInfo
 
 # Folding may grow a model by a tenth of its weights, or by what no one would notice.
 MIN_FOLDING_BUDGET = 64_000
@@ -29,15 +29,15 @@ class Run(Remembering):
     """The working state of a pipeline. It also serves a handler as an op's surroundings."""
 
     def __init__(self, module: Module, handler: BackendHandler | None = None) -> None:
-        self.handler = handler
+        self.target = TargetInfo(handler)
         self.precision = Precision.of(handler)
-        self.memo: dict[Hashable, Any] = {}  # answers about the handler, which may change after the run
+        self.range_hints: dict[Value, str] = {}
         self.journal = Journal()
         self.pass_name = ""
         self.on_start: Callable[[str], object] = len
         self.observers: list[Callable[[str, Module, Module], None]] = []
         # The user's choices.
-        self.own_rules: tuple[Rule, ...] = ()
+        self.own_rules: tuple[Any, ...] = ()  # rules, which know of runs
         self.disabled: frozenset[str] = frozenset()
         self.fixed_opset: int | None = None
         # Bisection stops rewriting after `fuel` applications, and asks which was the last.
@@ -52,6 +52,25 @@ class Run(Remembering):
         # Whatever the rules are, this ends them. Ops that were made for a way which then failed count too.
         self.ops_left = MIN_OPS_BUDGET + OPS_PER_OP * len(module.graph.ops)
         self.adopt(module)
+
+    @property
+    def handler(self) -> BackendHandler | None:
+        return self.target.handler
+
+    @property
+    def memo(self) -> dict[Hashable, Any]:
+        return self.target.verdicts
+
+    @cached_property
+    def unrolled_sizes(self) -> list[int]:
+        """Of each loop and recurrence of the original, in ops."""
+        return unrolled_sizes(self.original.graph, self.bounds)
+
+    @cached_property
+    def labels_without_double(self) -> frozenset[str]:
+        """Of the original's ops that have nothing to do with float64."""
+        ops = list(self.original.graph.walk())
+        return frozenset(op.label for op in ops) - {op.label for op in ops if may_use_double(op)}
 
     def adopt(self, module: Module) -> None:
         """Start afresh on a module whose values may no longer mean what they did."""
@@ -72,7 +91,7 @@ class Run(Remembering):
     def trial(self, module: Module) -> Run:
         """A run with the same choices, whose work does not count."""
         other = Run(module, self.handler)
-        other.own_rules, other.disabled, other.memo = self.own_rules, self.disabled, self.memo
+        other.own_rules, other.disabled, other.target = self.own_rules, self.disabled, self.target
         other.compute_in(self.precision, module)
         return other
 
@@ -84,7 +103,7 @@ class Run(Remembering):
             for op in module.graph.walk():
                 self.ranges.remember(op)
         # A rule that failed may succeed for another target, in another opset, or once it is enabled.
-        if (conditions := (id(self.handler), self.dialect.opset, self.disabled)) != self._conditions:
+        if (conditions := (self.target, self.dialect.opset, self.disabled)) != self._conditions:
             self._conditions = conditions
             for node in self.editor.nodes():
                 node.tried, node.refusals = (), None

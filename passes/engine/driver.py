@@ -42,7 +42,7 @@ OnDecline = Callable[[str, Op, Declined], None]
 class Fallback(Protocol):
     def takes_up(self, node: Site) -> bool: ...
 
-    def mend(self, op: Op, b: Builder) -> Rewrite | None: ...
+    def legalise(self, op: Op, b: Builder) -> Rewrite | None: ...
 
 
 def rewrite(
@@ -225,7 +225,8 @@ class _Driver:
         candidates = () if self.rules in node.tried else self._candidates(op)
         fallback = self.fallback if self.fallback and self.fallback.takes_up(node) else None
         if not candidates and not fallback:
-            node.tried += (self.rules,) * (self.rules not in node.tried)
+            if self.rules not in node.tried:
+                node.tried += (self.rules,)
             return
         transaction = self.builder.transaction = Transaction(self.run, node)
         vetoed = False
@@ -238,7 +239,7 @@ class _Driver:
                 vetoed = True  # another stage's guard may think otherwise
         if not vetoed and self.rules not in node.tried:
             node.tried += (self.rules,)
-        if fallback and (found := fallback.mend(op, self.builder)) and self._commit(node, found):
+        if fallback and (found := fallback.legalise(op, self.builder)) and self._commit(node, found):
             return
         self.editor.watch(node, transaction.producers_asked, transaction.readers_asked)
 

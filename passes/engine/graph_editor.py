@@ -203,7 +203,9 @@ class GraphEditor:
 
     def prune(self) -> None:
         """Remove the ops on which no output depends."""
-        for node in () if self._pruned else list(self.nodes()):  # later, each edit removes what it strands
+        if self._pruned:  # since then, each edit has removed what it stranded
+            return
+        for node in list(self.nodes()):
             if node.alive and self._is_dead(node):
                 self._remove(node)
         self._pruned = True
@@ -253,17 +255,14 @@ class GraphEditor:
     def _undefine(self, value: Value, node: Site) -> None:
         if self.definers.get(value) is node:  # else its replacement has taken the value over
             del self.definers[value]
-            for dim in (
-                (dim for dim in value.known_shape or () if type(dim) is Symbolic) if self._sized else ()
-            ):
-                for symbol in dim.symbols:
+            if self._sized:
+                for _, dim, symbol in _open_sizes(value):
                     self._sized[symbol][dim].pop(value, None)
 
     def _note_sizes(self, value: Value) -> None:
-        if not is_static(shape := value.known_shape or ()):
-            for axis, dim in enumerate(shape):
-                for symbol in dim.symbols if type(dim) is Symbolic else ():
-                    self._sized.setdefault(symbol, {}).setdefault(dim, {}).setdefault(value, axis)  # type: ignore[arg-type]
+        if not is_static(value.known_shape or ()):
+            for axis, dim, symbol in _open_sizes(value):
+                self._sized.setdefault(symbol, {}).setdefault(dim, {}).setdefault(value, axis)
 
     def _read(self, value: Value, reader: Site | Block, count: int) -> None:
         readers = self.readers.setdefault(value, {})
@@ -311,3 +310,9 @@ class GraphEditor:
         if block.holder is not None:
             block.holder.outdated = True
             self.invalidate(block.holder)
+
+
+def _open_sizes(value: Value) -> Iterator[tuple[int, Symbolic, str]]:
+    for axis, dim in enumerate(value.known_shape or ()):
+        if isinstance(dim, Symbolic):
+            yield from ((axis, dim, symbol) for symbol in dim.symbols)

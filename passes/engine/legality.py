@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from onnxlower.backend import BackendHandler, Cause, Refusal, Surroundings
-from onnxlower.ir import Dialect, Module, Op, Trait, Value
+from onnxlower.ir import Dialect, Module, Op, Value, is_adapter
 
 from .context import Run
 from .graph_editor import Block, Site
@@ -20,10 +20,6 @@ def is_stale(op: Op, dialect: Dialect) -> bool:
     """Whether the op is in a version other than the one that the opset has."""
     kind = op.kind
     return kind.standard and dialect.kind(kind.type, kind.domain) is not kind
-
-
-def _is_bridge(op: Op) -> bool:
-    return op.has(Trait.RESHAPES) or op.has(Trait.CONVERTS)
 
 
 @dataclass(frozen=True, eq=False)
@@ -104,4 +100,4 @@ class Legality:
         illegal = [each for each in replacements if not self.is_legal(each, transaction)]
         if not illegal:
             return True
-        return bool(self.refusals(op, transaction)) and (not _is_bridge(op) or all(map(_is_bridge, illegal)))
+        return bool(self.refusals(op, transaction)) and (not is_adapter(op) or all(map(is_adapter, illegal)))

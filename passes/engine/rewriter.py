@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from itertools import islice
 from typing import Any
@@ -13,7 +14,6 @@ from onnxlower.ir import (
     BOOL,
     FINITE,
     FLOAT,
-    FLOAT16,
     INT64,
     KNOWN_OPSET,
     NEWEST_OPSET,
@@ -31,12 +31,13 @@ from onnxlower.ir import (
     OpKind,
     Origin,
     Range,
+    Symbolic,
     Trait,
     Value,
     element_dtype,
     evaluate,
     flag,
-    having,
+    is_bridge,
     is_foldable,
     is_static,
     may_round,
@@ -46,6 +47,7 @@ from onnxlower.ir import (
 from .context import Run
 from .graph_editor import Site
 from .journal import Note
+from .target_info import TargetInfo
 from .transaction import Transaction
 
 # What a node costs in a file, at the least. Folding one away earns this back.
@@ -56,11 +58,6 @@ _MAX_VALUES_SEARCHED = 512
 MAX_OPS_PER_OP = 200_000
 
 
-def is_bridge(op: Op) -> bool:
-    """Whether its result is its operand in another type, shape or order."""
-    return op.has(Trait.CONVERTS) or op.has(Trait.RESHAPES) or op.has(Trait.PERMUTES)
-
-
 class Rewriter(GraphBuilder):
     """Makes typed ops, folding those that read only constants. Nothing counts until a rule returns."""
 
@@ -69,7 +66,7 @@ class Rewriter(GraphBuilder):
         self.run = run or Run(self.module({}))
         self.transaction = Transaction(self.run)
         self.root: Op | None = None
-        self.objections: tuple[Op, list[Refusal]] | None = None  # as the legaliser has found them
+        self.asked: tuple[Op, list[Refusal]] | None = None  # as the legaliser has found them
         self.borrows = False  # whether an op that the opset lacks is made in its newest version instead
         self.faithful = (
             False  # whether each value made is one that the model computes, and so is covered by grants
@@ -118,6 +115,31 @@ class Rewriter(GraphBuilder):
             value = op.input
         return value
 
+    @property
+    def subject(self) -> Op | None:
+        """The op of the graph that is being replaced. The root may be a part of its lowering."""
+        return self.transaction.node.op if self.transaction.node else self.root
+
+    def first_producer(self, value: Value) -> Op | None:
+        """The op that made the value at first, though it may since have been lowered."""
+        return self.transaction.ranges.first_producer(value)
+
+    def is_input(self, value: Value) -> bool:
+        return value in self.run.editor.inputs
+
+    def size_source(self, dim: Symbolic) -> Value | None:
+        """A value that has this size, and can be read here."""
+        found = self.transaction.size_source(dim)
+        return found[0] if found else None
+
+    def chose_double(self, op: Op) -> bool:
+        """Whether a lowering brought float64 into this op, since its source had none."""
+        return op.origin is not None and op.origin.node in self.run.labels_without_double
+
+    @property
+    def unrolled_sizes(self) -> list[int]:
+        return self.run.unrolled_sizes
+
     # Facts
 
     def range(self, value: Value) -> Range:
@@ -125,6 +147,44 @@ class Rewriter(GraphBuilder):
         found = self.transaction.range(value)
         self.assumptions_used |= found.assumptions_used
         return found
+
+    def bounds(self, value: Value) -> Range:
+        """The same, for a choice on which the result's being right does not rest."""
+        return self.transaction.range(value)
+
+    def ideal(self, op: Op) -> Range:
+        """The range of its result in exact arithmetic, before it wraps or rounds."""
+        return self.transaction.ranges.ideal(op)
+
+    def relies_on(self, found: Range) -> None:
+        self.assumptions_used |= found.assumptions_used
+
+    def vouch(self, value: Value, found: Range) -> Value:
+        """The rule has proved this range of a value that it made, so that the value can be lowered in turn."""
+        if value in self.transaction.made:
+            self.transaction.ranges.narrow(
+                value, found._replace(assumptions_used=frozenset(self.assumptions_used))
+            )
+        return value
+
+    @contextmanager
+    def tentatively(self) -> Iterator[None]:
+        """If this declines, the rule has not relied on what it asked."""
+        before = set(self.assumptions_used)
+        try:
+            yield
+        except Declined:
+            self.assumptions_used = before
+            raise
+
+    @contextmanager
+    def without_borrowing(self) -> Iterator[None]:
+        """Ops are made in the model's opset, or not at all."""
+        borrows, self.borrows = self.borrows, False
+        try:
+            yield
+        finally:
+            self.borrows = borrows
 
     def assumes(self, fact: str) -> bool:
         granted = fact in self.run.grants.assumptions
@@ -158,7 +218,7 @@ class Rewriter(GraphBuilder):
 
     def range_hint(self, value: Value) -> str:
         """Advice that names an unbounded input whose values flow into `value`, if there is one."""
-        known: dict[Value, str] = self.run.memo.setdefault("range hints", {})
+        known = self.run.range_hints
         seen, pending, hint = {value}, [value], ""
         for each in islice(pending, _MAX_VALUES_SEARCHED):
             if hint := known.get(each, ""):
@@ -225,27 +285,41 @@ class Rewriter(GraphBuilder):
     @property
     def real(self) -> DType:
         """The float type in which booleans and integers are carried."""
-        key = ("real", id(self.handler))
-        if key not in self.run.memo:
-            self.run.memo[key] = real_dtype(self.handler)
-        found: DType = self.run.memo[key]
-        return found
+        return self.target.real
+
+    @property
+    def target(self) -> TargetInfo:
+        return self.run.target
+
+    @property
+    def can_widen(self) -> bool:
+        """Whether an op can escape half precision by a Cast to float32."""
+        return self.real is FLOAT and self.run.precision.widens
+
+    @property
+    def is_legalising(self) -> bool:
+        """Whether the legaliser has asked for this op, so that it will legalise what the rule makes in turn."""
+        return self.asked is not None and self.asked[0] is self.root
+
+    def is_constant(self, value: Value) -> bool:
+        """Whether the target knows the value when it builds the model."""
+        return self.handler is not None and self.handler.is_constant(value, self.transaction)
+
+    def refusals_of(self, value: Value) -> list[Refusal]:
+        """The target's, of the op just made."""
+        op = self.producer(value)
+        return list(self.handler.refusals(op, self.transaction)) if op and self.handler else []
 
     @property
     def refusals(self) -> list[Refusal]:
         """The target's objections to the op that the rule is to replace."""
-        if self.objections is not None and self.objections[0] is self.root:
-            return self.objections[1]
+        if self.asked is not None and self.asked[0] is self.root:
+            return self.asked[1]
         return list(self.handler.refusals(self.root, self.transaction)) if self.handler and self.root else []
 
     def accepts(self, value: Value, *causes: Cause) -> bool:
-        """Whether the target has none of these objections, or none at all, to the op just made."""
-        op = self.producer(value)
-        if op is None or self.handler is None:
-            return True
-        return not any(
-            not causes or each.cause in causes for each in self.handler.refusals(op, self.transaction)
-        )
+        """Whether the target refuses the op just made for none of these causes, or for none at all."""
+        return not any(not causes or each.cause in causes for each in self.refusals_of(value))
 
     # Making ops
 
@@ -305,13 +379,8 @@ class Rewriter(GraphBuilder):
 
     def fold(self, op: Op) -> list[Value] | None:
         """The results as constants, if they are known and the file can afford them."""
-        constants, first = self.transaction.constants, op.outputs[0] if op.outputs else None
-        if (
-            first is not None
-            and first.content is not None
-            and is_static(first.content)
-            and len(op.outputs) == 1
-        ):
+        constants, first = self.transaction.constants, op.outputs[0] if len(op.outputs) == 1 else None
+        if first is not None and first.content is not None and is_static(first.content):
             return [constants.with_content(first)]
         for value in op.inputs:
             if value is not None and value.tensor is None:
@@ -319,20 +388,23 @@ class Rewriter(GraphBuilder):
         if not is_foldable(op):
             return None
         key = (op.kind, op.attrs.key, op.inputs, len(op.outputs))
-        if (known := constants.results_of(key)) is not None:
-            return known
+        if (known := constants.results_of(key)) is None and (made := self._evaluated(op)) is not None:
+            known = constants.folded[key] = list(map(constants.canonical, made))
+        return known
+
+    def _evaluated(self, op: Op) -> list[Value] | None:
         growth = self._growth(op)
         if growth is None or (growth > 0 and self.growth + growth > self.run.budget):
             return None
         if (self.run.grants.exact and may_round(op)) or (tensors := evaluate(op)) is None:
             return None
         self.growth += growth
-        pairs = zip(tensors, op.results, strict=True)
-        made = [Value.constant(t, v.name, v.notes) for t, v in pairs]
+        made = [
+            Value.constant(tensor, v.name, v.notes) for tensor, v in zip(tensors, op.results, strict=True)
+        ]
         if op.origin and is_bridge(op) and (source := op.input).tensor and source.tensor.size > 1:
-            made = [replace(made[0], name=source.name, derived=True)]  # it is still that weight
-        constants.folded[key] = list(map(constants.canonical, made))
-        return constants.folded[key]
+            return [replace(made[0], name=source.name, derived=True)]  # it is still that weight
+        return made
 
     def _growth(self, op: Op) -> int | None:
         """The bytes by which folding the op would grow the file, or None if that is not known."""
@@ -351,16 +423,3 @@ class Rewriter(GraphBuilder):
                 return 0
         freed = sum(tensor.nbytes for value, tensor in tensors.items() if not self.is_shared(value))
         return made - freed - _NODE_BYTES
-
-
-def arithmetic_dtypes(handler: BackendHandler) -> set[DType]:
-    """The types in which the target has some sum or product."""
-    arithmetic = having(Trait.CONTRACTS) | (having(Trait.BROADCASTS) & having(Trait.MODULAR))
-    kinds = filter(None, (standard_kind(code, NEWEST_OPSET) for code in sorted(arithmetic)))
-    probes = [(kind.code, kind.operand(0).role) for kind in kinds]
-    return {dtype for dtype in PLAIN if any(handler.is_dtype_supported(*each, dtype) for each in probes)}
-
-
-def real_dtype(handler: BackendHandler | None) -> DType:
-    """float32, unless the target does its sums and products only in float16."""
-    return FLOAT16 if handler and arithmetic_dtypes(handler) & {FLOAT, FLOAT16} == {FLOAT16} else FLOAT

@@ -37,7 +37,6 @@ class Rule:
     within: float | None = None
     floor: float = 0
     ignores: frozenset[str] = frozenset()
-    careful: bool = False  # whether it declines when it has left a setting unread
 
     @cached_property
     def codes(self) -> tuple[str, ...]:
@@ -95,11 +94,13 @@ class Rule:
 
     def _watched(self, op: Op) -> Op:
         plain = not op.attrs and len(op.inputs) <= op.kind.operand_counts.start
-        unread = None if plain or not self.careful else settings_in_use(op) - self.ignores
+        unread = None if plain else settings_in_use(op) - self.ignores
         return Watched(op, unread) if unread else op
 
     def _checked(self, found: Replacement, matched: Iterable[Op]) -> Replacement:
-        for op in matched if found is not None else ():
+        if found is None:
+            return None
+        for op in matched:
             if isinstance(op, Watched) and op.unread:
                 raise Declined(f"it does not account for the {min(op.unread)} of {op.code}")
         return found
@@ -140,8 +141,6 @@ def rule(
     def decorate(function: Callable[..., Replacement]) -> Rule:
         parameters = tuple(inspect.signature(function).parameters)
         trees, arguments = (_as_trees if is_tree else _as_chain)(patterns, function.__name__, parameters)
-        # Rules of other people that were written for op types or chains are trusted as they always were.
-        careful = is_tree or str(function.__module__).startswith(_BUILT_IN)
         return Rule(
             function.__name__,
             function,
@@ -153,7 +152,6 @@ def rule(
             within,
             floor,
             ignored,
-            careful,
         )
 
     return decorate
@@ -169,8 +167,8 @@ def _as_trees(
         raise InputError(
             f"rule {name} needs a last parameter for the builder, with a name that is not in its pattern"
         )
-    for wrong in (each for each in parameters[:-1] if each not in names):
-        raise unknown_name(f"parameter of rule {name}", wrong, names)
+    if wrong := [each for each in parameters[:-1] if each not in names]:
+        raise unknown_name(f"parameter of rule {name}", wrong[0], names)
     return trees, tuple(parameters[:-1])
 
 

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
+from typing import Any
 
 from onnxlower.backend import Remembering
 from onnxlower.ir import Dialect, Op, Range, Symbolic, Value, element_dtype
@@ -17,7 +18,7 @@ class Transaction(Remembering):
     """It also records what was looked at, so that the op gets another turn when that changes."""
 
     def __init__(self, run: Run, node: Site | None = None) -> None:
-        self.run, self.node, self.memo = run, node, run.memo
+        self.run, self.node = run, node
         self.made: dict[Value, Op] = {}
         self.producers_asked: list[Value] = []
         self.readers_asked: list[Value] = []
@@ -44,6 +45,10 @@ class Transaction(Remembering):
                 self._ranges.remember(each)
         self._unseen.clear()
         return self._ranges
+
+    @property
+    def memo(self) -> dict[Hashable, Any]:
+        return self.run.memo
 
     @property
     def dialect(self) -> Dialect:

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 
-from onnxlower.backend import BackendHandler, Cause, Layout, Refusal, Surroundings, is_parameter, roles
-from onnxlower.ir import DType, InputError, Module, Op
+from onnxlower.backend import BackendHandler, Cause, Layout, Refusal, Surroundings, roles
+from onnxlower.ir import DType, InputError, Module, Op, is_parameter
 
-from ..engine import Legality, RuleSet, Run, legalise, rewrite
+from ..engine import Legality, RuleSet, Run, TargetInfo, legalise, rewrite
 from ..rules import catalogue, comparisons, indexing, logic, quantization
 from ..rules.simplify import BRIDGES, SIMPLIFY, identities, reshapes
 from ..transforms import half, layouts, promotion, quantized_groups
@@ -63,12 +63,9 @@ def lower_rank(module: Module, run: Run, max: int = 4, max_dim: int = 0) -> Modu
     """Leave no inner tensor above rank `max`, nor, if it is given, with a dimension above `max-dim`."""
     if max < 3 or max_dim < 0:
         raise InputError("lower-rank needs a max of at least 3, for (before, axis, after)")
-    target = run.handler
-    limit = max_dim or (target.layout.max_dim if target else None)
-    layout = Layout(max_rank=max, max_dim=limit)
-    run.handler = run.memo.setdefault(
-        layout, _ShapeLimits(layout)
-    )  # kept alive, since answers go by its identity
+    target = run.target
+    limit = max_dim or (run.handler.layout.max_dim if run.handler else None)
+    run.target = TargetInfo(_ShapeLimits(Layout(max_rank=max, max_dim=limit)))
     legality = Legality(run.handler)
     try:
         module = legalise(module, run, legality, catalogue.LEGALISING, BRIDGES, bridges={"Reshape"})
@@ -81,7 +78,7 @@ def lower_rank(module: Module, run: Run, max: int = 4, max_dim: int = 0) -> Modu
                 run.note("stayed", f"{op.code} {op.label!r}: {refusals[0].message}{reasons}")
         return module
     finally:
-        run.handler = target
+        run.target = target
 
 
 built_in("promote-casts")(promotion.promote_casts)
@@ -114,8 +111,8 @@ def lower_gather(module: Module, run: Run) -> Module:
 
 
 def _note_declines(module: Module, run: Run, *codes: str) -> None:
-    for op in module.graph.walk():
-        for each in run.journal.declines.get(op.output, ()) if op.code in codes else ():
+    for op in (op for op in module.graph.walk() if op.code in codes):
+        for each in run.journal.declines.get(op.output, ()):
             run.note(
                 "stayed", f"{op.code} {op.label!r}: {each.reason}" + (f"; {each.hint}" if each.hint else "")
             )

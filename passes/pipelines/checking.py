@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from dataclasses import dataclass
+from typing import Any
 
 from onnxlower.backend import (
     BackendHandler,
@@ -13,7 +15,7 @@ from onnxlower.backend import (
     stored_facts,
     with_facts,
 )
-from onnxlower.ir import Graph, Module, Op, Range, Value, is_static
+from onnxlower.ir import Graph, Module, Op, Range, Value, has_static_shape
 
 from ..engine import Decline, Legality, Run
 
@@ -56,8 +58,12 @@ class _Asking(Remembering):
     run: Run
 
     def __post_init__(self) -> None:
-        self.memo, self.dialect, self.producer = self.run.memo, self.run.dialect, self.run.producer
+        self.dialect, self.producer = self.run.dialect, self.run.producer
         self.asked: dict[Value, tuple[float, float]] = {}
+
+    @property
+    def memo(self) -> dict[Hashable, Any]:
+        return self.run.memo
 
     def bounds(self, value: Value) -> tuple[float, float]:
         self.asked[value] = self.run.bounds(value)
@@ -69,18 +75,15 @@ def with_its_facts(module: Module, handler: BackendHandler, run: Run) -> Module:
     run.focus(module)
     around = _Asking(run)
     list(Legality(handler).refused(module, run))  # nearly all are known by now
-    for op in module.graph.walk() if run.bounds_asked else ():
-        list(handler.refusals(op, around))
+    if run.bounds_asked:
+        for op in module.graph.walk():
+            list(handler.refusals(op, around))
     return with_facts(module, {value: ends for value, ends in around.asked.items() if value.tensor is None})
-
-
-def _is_static(value: Value) -> bool:
-    return value.known_shape is not None and is_static(value.shape)
 
 
 def dynamic_sources(graph: Graph) -> tuple[list[Value], list[Op]]:
     """Where shapes stop being static: the inputs, and the ops whose operands all still are."""
-    tainted = {value for value in graph.inputs if not _is_static(value)}
+    tainted = {value for value in graph.inputs if not has_static_shape(value)}
     inputs, ops = [value for value in graph.inputs if value in tainted], []
     for op in graph.ops:
         if not tainted.isdisjoint(op.reads):
@@ -89,7 +92,7 @@ def dynamic_sources(graph: Graph) -> tuple[list[Value], list[Op]]:
             ):  # its data decides, whatever is pinned
                 ops.append(op)
             tainted.update(op.results)
-        elif not all(map(_is_static, op.results)):
+        elif not all(map(has_static_shape, op.results)):
             ops.append(op)
             tainted.update(op.results)
     return inputs, ops

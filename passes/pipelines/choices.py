@@ -24,8 +24,8 @@ def configure(module: Module, run: Run, rules: Any = "", disable: Any = "", opse
         each.name
         for each in (*ALL_RULES, *run.own_rules, *rules_from(run.handler.rules if run.handler else ()))
     }
-    for name in set(_parts(disable)).difference(known, BUILT_IN_STEPS):
-        raise unknown_name("rule", name, known)
+    if unknown := set(_parts(disable)).difference(known, BUILT_IN_STEPS):
+        raise unknown_name("rule", min(unknown), known)
     run.disabled |= frozenset(_parts(disable))
     if opset:
         fix_opset(run, opset)
@@ -70,6 +70,6 @@ def configured(
         (
             PASSES["configure"].with_options(**chosen),
             *passes,
-            *[PASSES["move-opset"]] * bool(opset and not moves),
+            *([PASSES["move-opset"]] if opset and not moves else []),
         )
     )

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sized
+
 import numpy as np
 
 from onnxlower.ir import FLOAT16, Module, Op, Trait, Value, data_operands, element_dtype
@@ -26,16 +28,13 @@ def pitfalls(module: Module, run: Run) -> list[str]:
             *(_in_half(op, run) if run.handler.half_precision else ()),
         ):
             found.setdefault(text, []).append(op)
-    lines = [
-        f"{ops[0].code} {ops[0].label!r}{f' and {len(ops) - 1} more' * (len(ops) > 1)}: {text}"
-        for text, ops in found.items()
-    ]
+    lines = [f"{ops[0].code} {ops[0].label!r}{_and_more(ops)}: {text}" for text, ops in found.items()]
     if weights := [
         value.name for value, tensor in module.graph.defaults.items() if tensor.size > _LARGE_DEFAULT
     ]:
-        more = f" and {len(weights) - 1} more" * (len(weights) > 1)
         lines.append(
-            f"{weights[0]!r}{more}: a weight that is also an input is no constant to the backend; --freeze-weights makes it one"
+            f"{weights[0]!r}{_and_more(weights)}: a weight that is also an input is no constant to the backend; "
+            "--freeze-weights makes it one"
         )
     return lines
 
@@ -70,3 +69,7 @@ def _is_small_float(value: Value) -> bool:
 def _squares(op: Op) -> bool:
     dtype, (first, second) = element_dtype(op.output.type), op.operands
     return bool(dtype and dtype.is_float) and (second.scalar == 2 if op.code == "Pow" else first is second)
+
+
+def _and_more(items: Sized) -> str:
+    return f" and {len(items) - 1} more" if len(items) > 1 else ""

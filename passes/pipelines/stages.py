@@ -249,7 +249,6 @@ def legalise_layout(module: Module, run: Run) -> Module:
         module,
         rules=catalogue.LEGALISING,
         bridges={"Cast", "Reshape"},
-        repeatable=catalogue.RESHAPING,
         wanted=lambda op: op.code != "Reshape",
     )
     rules = catalogue.LEFTOVER_CASTS + catalogue.LEGALISING
@@ -332,7 +331,7 @@ def _made_by_a_node(b: Builder, handler: BackendHandler, constant: Value) -> Val
                 return plain.ops[-1].output
     plain.op("Identity", constant)
     if any(handler.refusals(plain.ops[-1], b.transaction)) and 0 not in constant.shape:
-        source = b.reshape(constant, (product(constant.shape), *[1] * (constant.rank == 1)))
+        source = b.reshape(constant, (product(constant.shape), *([1] if constant.rank == 1 else [])))
         plain.op("Reshape", source, plain.constant(list(constant.shape), INT64))
     b.ops.append(plain.ops[-1])
     return plain.ops[-1].output
@@ -357,8 +356,8 @@ def lowering_pipeline(fp16: bool = False, half_first: bool = False) -> Pipeline:
 
     # The model is narrowed before it is lowered, so that each rule sees the type that it is for. What lowering
     # then carries in float32 stays there, unless float16 holds it.
-    early = [PASSES["legalise-ops"].with_options(before_fp16=True), PASSES["to-fp16"]] * fp16
-    late = [PASSES["to-fp16"].with_options(lossless=True)] * (fp16 and not half_first)
+    early = [PASSES["legalise-ops"].with_options(before_fp16=True), PASSES["to-fp16"]] if fp16 else []
+    late = [PASSES["to-fp16"].with_options(lossless=True)] if fp16 and not half_first else []
     return Pipeline(
         (
             *steps("simplify move-opset fuse keep-in-range"),

@@ -3,23 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import cast
+from functools import partial
 
 import numpy as np
 
 from onnxlower.backend import BackendHandler, Cause
 from onnxlower.ir import (
-    BFLOAT16,
     BOOL,
     DOUBLE,
     FLOAT,
     FLOAT16,
-    INT8,
-    INT16,
     INT32,
     INT64,
     PLAIN,
-    UINT8,
     Declined,
     DType,
     Op,
@@ -27,56 +23,19 @@ from onnxlower.ir import (
     TensorType,
     Trait,
     Value,
-    element_dtype,
     type_string,
 )
 
 from ..analysis.type_groups import bound_values, why_fixed
-from ..engine import Builder, Run, real_dtype, rule
+from ..engine import Builder, TargetInfo, rule
 from .retyping import is_index, prove_retyping, retyped, truncated
 
-_PREFERRED = (INT32, FLOAT, INT64, INT16, FLOAT16, DOUBLE, UINT8, INT8, DType.UINT32, DType.UINT16, BFLOAT16)
-_MAX_HOPS = 4
 _MAX_LOOKUP = 1 << 18  # a large vocabulary
 
 
-def _routes(run: Run, source: DType, destination: DType) -> list[tuple[DType, ...]]:
-    """The types that legal Casts can pass through on the way, shortest first."""
-    handler, key = run.handler, ("routes", id(run.handler), source, destination)
-    assert handler is not None
-    if key in run.memo:
-        return list(run.memo[key])
-    found: list[tuple[DType, ...]] = run.memo.setdefault(key, [])
-    frontier: list[tuple[DType, ...]] = [(source,)]
-    for _ in range(_MAX_HOPS):
-        found += [path[1:] for path in frontier if handler.is_cast_supported(path[-1], destination)]
-        if len(found) > 32:
-            break
-        frontier = [
-            (*path, step)
-            for path in frontier
-            for step in _PREFERRED
-            if step not in path and step is not destination and handler.is_cast_supported(path[-1], step)
-        ]
-    return found
-
-
-def destinations(run: Run, source: DType) -> list[DType]:
-    """Types to move to, best first: those that the target computes in and can reach by few Casts."""
-
-    handler, key = run.handler, ("destinations", id(run.handler), source)
-    assert handler is not None
-
-    def distance(dtype: DType) -> tuple[bool, bool, int]:
-        ways = (_routes(run, source, dtype), _routes(run, dtype, source))
-        hops = sum(len(way[0]) if way else _MAX_HOPS for way in ways)
-        mask_type = source is BOOL and dtype is real_dtype(handler)
-        return not handler.is_dtype_supported("Add", "A", dtype), not mask_type, hops
-
-    if key not in run.memo:
-        others = (each for each in _PREFERRED if each is not source and each.is_float >= source.is_float)
-        run.memo[key] = sorted(others, key=distance)
-    return list(run.memo[key])
+def destinations(target: TargetInfo, source: DType) -> list[DType]:
+    assert target.handler is not None
+    return target.destinations(source, partial(target.handler.is_dtype_supported, "Add", "A"))
 
 
 def takes(handler: BackendHandler, op: Op, variable: str, dtype: DType) -> bool:
@@ -106,25 +65,35 @@ def _retype(op: Op, b: Builder, last_resort: bool) -> Sequence[Value | None] | N
     wrong = refused or dict(list(variables.items())[:1])
     chosen: dict[str, DType] = {}
     for variable, source in wrong.items():
-        options = [each for each in destinations(b.run, source) if takes(handler, op, variable, each)]
+        options = [each for each in destinations(b.target, source) if takes(handler, op, variable, each)]
         if source.is_float and not refused:  # the neighbours keep this type, so the Casts would stay
-            options = [each for each in options if _routes(b.run, source, each)]
-        lacked = not handler.supported_dtypes(op.code, op.kind.operand(0).role)
-        if not options and lacked and (last_resort or not (source.is_float and source.bits < 32)):
-            wide = source.is_integer and handler.is_dtype_supported("Add", "A", DOUBLE)
-            options = [each for each in (b.real, *[DOUBLE] * wide) if each is not source]
-            options *= not is_index(op, variable)  # in a float, rules can take the op apart
+            options = [each for each in options if b.target.routes(source, each)]
+        if not options and not is_index(op, variable):
+            options = _floats_to_decompose_in(op, b, handler, source, last_resort)
         if last_resort and source is DOUBLE and FLOAT in options:
-            b.narrows()
-            if huge := next(
-                (v for v in op.operands if v.tensor and v.dtype is DOUBLE and _overflows(v.tensor)), None
-            ):
-                raise Declined(f"the constant {huge.name!r} is beyond float32")
-            b.note("narrowed", f"{op.code} {op.label!r} computes in float32 instead of float64")
-            chosen[variable] = FLOAT
+            chosen[variable] = _narrowed(op, b)
         elif dtype := _first_proved(op, variable, options, b):
             chosen[variable] = dtype
     return retyped(op, b, chosen) if chosen else None
+
+
+def _floats_to_decompose_in(
+    op: Op, b: Builder, handler: BackendHandler, source: DType, last_resort: bool
+) -> list[DType]:
+    """Where the target has the op in no type, rules can take it apart in a float. Half precision has forms of its own."""
+    is_half = source.is_float and source.bits < 32
+    if handler.supported_dtypes(op.code, op.kind.operand(0).role) or (is_half and not last_resort):
+        return []
+    wide = source.is_integer and handler.is_dtype_supported("Add", "A", DOUBLE)
+    return [each for each in ((b.real, DOUBLE) if wide else (b.real,)) if each is not source]
+
+
+def _narrowed(op: Op, b: Builder) -> DType:
+    b.narrows()
+    if huge := [v for v in op.operands if v.tensor and v.dtype is DOUBLE and _overflows(v.tensor)]:
+        raise Declined(f"the constant {huge[0].name!r} is beyond float32")
+    b.note("narrowed", f"{op.code} {op.label!r} computes in float32 instead of float64")
+    return FLOAT
 
 
 def _overflows(tensor: Tensor) -> bool:
@@ -134,11 +103,10 @@ def _overflows(tensor: Tensor) -> bool:
 def _first_proved(op: Op, variable: str, options: list[DType], b: Builder) -> DType | None:
     reasons = []
     for dtype in options:
-        assumptions_used = set(b.assumptions_used)
         try:
-            prove_retyping(op, variable, dtype, b, rounds_back=True)
+            with b.tentatively():
+                prove_retyping(op, variable, dtype, b, rounds_back=True)
         except Declined as declined:
-            b.assumptions_used = assumptions_used
             half = dtype is FLOAT16 and bound_values(op)[variable][0][0].dtype is FLOAT
             reasons.append(Declined("float16 would round it", "try --fp16") if half else declined)
         else:
@@ -158,7 +126,7 @@ def change_dtype(op: Op, b: Builder) -> Sequence[Value | None] | None:
 def narrow_double(op: Op, b: Builder) -> Sequence[Value | None] | None:
     """As a last resort, compute the model's own float64 in float32."""
     narrowed = _retype(op, b, last_resort=True) if DOUBLE in retypable_variables(op).values() else None
-    if narrowed and op.origin and op.origin.node in _nodes_without_double(b.run):
+    if narrowed and b.chose_double(op):
         raise Declined("a lowering chose float64 here because float32 would round")
     return narrowed
 
@@ -168,23 +136,6 @@ def widen_half(op: Op, b: Builder) -> Sequence[Value | None] | None:
     """As a last resort, take an op on half precision apart in float32."""
     halves = any(each.is_float and each.bits < 32 for each in retypable_variables(op).values())
     return _retype(op, b, last_resort=True) if halves else None
-
-
-def _nodes_without_double(run: Run) -> frozenset[str]:
-    """The labels of those ops of the original model that have nothing to do with float64."""
-    key = ("without float64", id(run.original))
-    if key not in run.memo:
-        ops = list(run.original.graph.walk())
-        run.memo[key] = frozenset(op.label for op in ops) - {op.label for op in ops if _may_use_double(op)}
-    return cast("frozenset[str]", run.memo[key])
-
-
-def _may_use_double(op: Op) -> bool:
-    inside = (value for each in op.walk() for value in (*each.operands, *each.results))
-    asked = DOUBLE in (op.attr("stash_type"), op.attr("softmax_precision"))
-    return (
-        asked or op.kind.function is not None or any(element_dtype(value.type) is DOUBLE for value in inside)
-    )
 
 
 @rule("Cast", mends=Cause.DTYPE)
@@ -216,7 +167,7 @@ def route_cast(op: Op, b: Builder) -> Value | None:
         truncates_alike = truncates_alike and (step.holds(dtype) or b.range(x).within(*step.bounds))
         return wraps_alike or truncates_alike or (b.fits(x, step) and keeps_zero and ends_alike)
 
-    routes = _routes(b.run, x.dtype, dtype)
+    routes = b.target.routes(x.dtype, dtype)
     for route in routes:
         if route and all(map(harmless, route)):
             for step in (*route, dtype):

@@ -85,12 +85,6 @@ _FAMILIES = RuleSet(
     fused, attention, packed, quantized,
 )  # fmt: skip
 _LAYOUT = RuleSet(elementwise, transposes, along_axes, matmul, spatial)
-# These only reshape or expand operands, and ask nothing of their elements.
-RESHAPING = RuleSet(
-    elementwise.merge_elementwise_axes, transposes.factor_transpose, matmul.merge_matmul_batch,
-    along_axes.merge_around_axis, along_axes.merge_normalised_axes, along_axes.merge_reduced_axes,
-    along_axes.merge_unsliced_axes,
-)  # fmt: skip
 
 # What needs no target to say an op by others.
 DECOMPOSITIONS = _without(

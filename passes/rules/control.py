@@ -183,7 +183,7 @@ def if_as_where(op: Op, b: Builder) -> list[Value]:
             all(first.shape == second.shape for first, second in pairs), "its branches give different shapes"
         )
     except Declined as declined:
-        if op.input not in b.run.editor.inputs:
+        if not b.is_input(op.input):
             raise
         raise Declined(
             declined.reason, f"choose a branch with {flag('--fix', f'{op.input.name}=1')} or =0"
@@ -213,21 +213,21 @@ def flatten_across_boundary(op: Op, b: Builder) -> list[Value] | None:
     b.faithful = True
 
     def convert(graph: Graph) -> Graph:
-        outer, b.ops = b.ops, []
         inputs = [
             Value(v.name, TensorType(v.dtype, (product(v.shape),)))
             if slot - 2 in high
             else Value(v.name, v.type)
             for slot, v in enumerate(graph.inputs)
         ]
-        arguments = [
-            new if new.type == old.type else b.reshape(new, old.shape)
-            for old, new in zip(graph.inputs, inputs, strict=True)
-        ]
-        outputs = [
-            flat(v) if slot - skipped in high else v for slot, v in enumerate(replayed(graph, arguments, b))
-        ]
-        inner, b.ops = b.ops, outer
+        with b.apart() as inner:
+            arguments = [
+                new if new.type == old.type else b.reshape(new, old.shape)
+                for old, new in zip(graph.inputs, inputs, strict=True)
+            ]
+            outputs = [
+                flat(v) if slot - skipped in high else v
+                for slot, v in enumerate(replayed(graph, arguments, b))
+            ]
         return replace(graph, inputs=tuple(inputs), ops=tuple(inner), outputs=tuple(outputs))
 
     operands = [flat(v) if v and skipped and slot - 2 in high else v for slot, v in enumerate(op.inputs)]

@@ -160,7 +160,7 @@ def _on_channels(b: Builder, op: Op, inputs: tuple[int, int], filters: tuple[int
     first, second = (filters, inputs) if op.code == "Conv" else (inputs, filters)
     weights = b.slice(weights, 0, *first)
     weights = b.slice(weights, 1, *second) if op.attr("group") == 1 else weights
-    return b.like(op, x, weights, *[bias] * bool(bias), group=groups)[0]
+    return b.like(op, x, weights, *([bias] if bias else []), group=groups)[0]
 
 
 @rule("Conv", "ConvTranspose", mends=Cause.FORM, within=2)
@@ -225,7 +225,7 @@ def kernel_in_halves(op: Op, x: Value, weights: Value, bias: Value | None, b: Bu
     return b.add(*(
         b.like(
             op, b.slice(x, 2 + axis, start * step, length - (size - end) * step), b.slice(weights, 2 + axis, start, end),
-            *[bias] * bool(bias and not start), pads=None, auto_pad=None, kernel_shape=None,
+            *([bias] if bias and not start else []), pads=None, auto_pad=None, kernel_shape=None,
         )[0]
         for start, end in _halves(size)
     ))  # fmt: skip

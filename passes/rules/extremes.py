@@ -12,7 +12,7 @@ from onnxlower.backend import Cause
 from onnxlower.ir import BOOL, DOUBLE, Op, Range, Value, parameter_operand, product, require
 
 from ..engine import Builder, rule
-from .facts import UNSUPPORTED, proved
+from .facts import UNSUPPORTED
 from .precision import is_half, largest, require_full, smallest_normal
 
 OPPOSITE = {"Max": "Min", "Min": "Max"}
@@ -171,5 +171,5 @@ def sign_as_quotient(x: Value, b: Builder) -> Value:
     b.require_finite(x)
     for _ in range(2):
         quotient = b.div(x, b.add(b.op("Abs", x), smallest_normal(x.dtype)))
-        x = proved(b, quotient, Range(-1, 1, may_be_nan=False))
+        x = b.vouch(quotient, Range(-1, 1, may_be_nan=False))
     return b.without_negative_zero(x)

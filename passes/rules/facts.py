@@ -16,18 +16,11 @@ UNSUPPORTED = (Cause.OP, Cause.DTYPE)
 BUT_LAYOUT = (Cause.OP, Cause.DTYPE, Cause.FORM, Cause.OPSET)
 
 
-def proved(b: Builder, value: Value, found: Range) -> Value:
-    """The rule vouches for this range, so that what it made can be lowered in turn."""
-    if value in b.transaction.made:
-        b.transaction.ranges.narrow(value, found._replace(assumptions_used=frozenset(b.assumptions_used)))
-    return value
-
-
 def counted(b: Builder, value: Value, low: float, high: float) -> Value:
     """The rule vouches that these are whole numbers from `low` to `high`. Declines if their type rounds those."""
     found, real = intervals.whole(low, high), b.precision(value)
     require(not real.is_float or found.fits(real), f"{real} does not hold every whole number in {found}")
-    return proved(b, value, found)
+    return b.vouch(value, found)
 
 
 def counter(b: Builder, largest: int) -> DType:
@@ -46,13 +39,13 @@ def without_nan(b: Builder, x: Value, instead: float) -> Value:
     if not found.may_be_nan:
         return x
     hull = intervals.union([found._replace(may_be_nan=False), intervals.exactly(instead)])
-    return proved(b, b.op("Where", b.op("Equal", x, x), x, instead), hull)
+    return b.vouch(b.op("Where", b.op("Equal", x, x), x, instead), hull)
 
 
 def as_position(b: Builder, whole: Value, low: int, high: int) -> Value:
     """Whole floats as integers within bounds. Even a NaN gives one, since it is to be an index."""
     inside = without_nan(b, b.op("Clip", whole, min=low, max=high), low)
-    return b.cast(proved(b, inside, intervals.whole(low, high)), INT32)
+    return b.cast(b.vouch(inside, intervals.whole(low, high)), INT32)
 
 
 def flag(b: Builder, code: str, x: Operand, y: Operand, dtype: DType) -> Value:
@@ -73,7 +66,7 @@ def refuses_for(b: Builder, *attributes: str) -> bool:
 
 def not_negative(b: Builder, value: Value) -> Value:
     """The rule vouches that no element is below 0."""
-    return proved(b, value, Range(0, math.inf))
+    return b.vouch(value, Range(0, math.inf))
 
 
 def refuses_operand(b: Builder, role: str) -> bool:

@@ -43,7 +43,7 @@ class _Copier:
                 if op.has(Trait.SOFTMAX):  # the one change of meaning that every exporter's files cross
                     return [softmax_on_the_last_axis.function(op, b)]  # type: ignore[list-item]
                 # In the legaliser the op gets a turn of its own, unless it is hidden in a nested graph.
-                if b.objections is None or self.depth:
+                if not b.is_legalising or self.depth:
                     raise
         kind = op.kind if op.kind.standard else b.dialect.kind(op.kind.type, op.kind.domain, op.kind.overload)
         try:
@@ -56,18 +56,15 @@ class _Copier:
             return copy.outputs
 
     def _graph(self, graph: Graph) -> Graph:
-        outer, self.b.ops = self.b.ops, []
+        inputs = tuple(replace(value) for value in graph.inputs)
+        self.values.update(zip(graph.inputs, inputs, strict=True))
         self.depth += 1
         try:
-            inputs = tuple(replace(value) for value in graph.inputs)
-            self.values.update(zip(graph.inputs, inputs, strict=True))
-            self.ops(graph.ops)
-            return replace(
-                graph, inputs=inputs, ops=tuple(self.b.ops), outputs=tuple(map(self.of, graph.outputs))
-            )
+            with self.b.apart() as ops:
+                self.ops(graph.ops)
         finally:
-            self.b.ops = outer
             self.depth -= 1
+        return replace(graph, inputs=inputs, ops=tuple(ops), outputs=tuple(map(self.of, graph.outputs)))
 
 
 def replayed(graph: Graph, arguments: Sequence[Value], b: Builder) -> list[Value]:
@@ -103,8 +100,9 @@ def expand_function(op: Op, b: Builder) -> Results:
     wide = {value: widened(b, value) for value in halves}  # the body would store sums that the op never does
     if all(new is old for old, new in wide.items()):
         return inlined(op, b)
-    b.like(op, *(value and wide.get(value, value) for value in op.inputs))
-    call = b.ops.pop()
+    with b.apart() as made:
+        b.like(op, *(value and wide.get(value, value) for value in op.inputs))
+    call = made[-1]
     present = [old and new for old, new in zip(op.outputs, call.outputs, strict=True)]
     results = inlined(call.rewired(call.inputs, present), b)
     return [old and new and b.cast(new, old.dtype) for old, new in zip(op.outputs, results, strict=False)]

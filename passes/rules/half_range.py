@@ -6,6 +6,7 @@ import math
 
 import numpy as np
 
+from onnxlower.backend import BackendHandler
 from onnxlower.ir import (
     BOOL,
     FLOAT,
@@ -24,7 +25,6 @@ from onnxlower.ir import (
 
 from ..engine import Builder, rule
 from . import bounded
-from .facts import proved
 from .normalisation import over_root_mean_square, rms_norm
 from .precision import largest, may_overflow, smallest_normal
 from .retyping import selects
@@ -121,7 +121,7 @@ def epsilon_stays_positive(op: Op, b: Builder) -> Value | None:
     if b.range(source.output).low < 0:
         return None
     lifted = b.add(guarded, b.mul(b.sub(1, b.op("Sign", guarded)), math.sqrt(_LEAST) if root else _LEAST))
-    return b.like(op, *op.operands[:-1], proved(b, lifted, Range(0, math.inf)))[0]
+    return b.like(op, *op.operands[:-1], b.vouch(lifted, Range(0, math.inf)))[0]
 
 
 def _as_integer(b: Builder, x: Value) -> Value | None:
@@ -137,20 +137,26 @@ def count_in_integers(op: Op, b: Builder) -> list[Value] | None:
     floats = [
         each for each in op.operands if each.type and each.known_shape is not None and each.dtype is FLOAT
     ]
-    if not (
-        floats and b.handler and b.handler.half_precision and b.handler.is_dtype_supported("Add", "A", INT32)
-    ):
-        return None
-    if op.code in ("Div", "Mod", "Range", "MatMul") or not (
-        op.has(Trait.WHOLE) or op.has(Trait.COMPARES) or selects(op)
-    ):
+    if not floats or not _has_integer_form(op, b.handler):
         return None
     integers = {each: _as_integer(b, each) for each in floats}
     if None in integers.values() or not any(b.producer(each, "Cast") for each in floats):
         return None
     made = b.like(op, *(each and integers.get(each, each) for each in op.inputs))
     counts = [new for old, new in zip(op.results, made, strict=True) if old.dtype is FLOAT]
-    found = [b.range(each) for each in (*integers.values(), *counts) if each and each.dtype is not BOOL]
-    if all(each.fits(FLOAT16) for each in found) or not all(each.fits(FLOAT) for each in found):
+    if not _needs_int32([*integers.values(), *counts], b):
         return None
     return [b.cast(new, old.dtype) for old, new in zip(op.results, made, strict=True)]
+
+
+def _needs_int32(values: list[Value | None], b: Builder) -> bool:
+    """Whether float32 holds them all, so that the original is exact, and float16 does not."""
+    found = [b.range(each) for each in values if each and each.dtype is not BOOL]
+    return all(each.fits(FLOAT) for each in found) and not all(each.fits(FLOAT16) for each in found)
+
+
+def _has_integer_form(op: Op, handler: BackendHandler | None) -> bool:
+    if not (handler and handler.half_precision and handler.is_dtype_supported("Add", "A", INT32)):
+        return False
+    whole = op.has(Trait.WHOLE) or op.has(Trait.COMPARES) or selects(op)
+    return whole and op.code not in ("Div", "Mod", "Range", "MatMul")

@@ -46,7 +46,7 @@ def _strides(shape: Sequence[int]) -> list[int]:
 def _index_dtype(b: Builder, data: Value, largest: int) -> DType:
     """The narrowest type that the target takes for this data, and that holds `largest`."""
     if b.handler is not None and largest <= INT16.bounds[1]:
-        trial = Builder(b.dialect, b.run)
+        trial = b.fork()
         operands = Value("", TensorType(data.dtype, (1,))), trial.constant([0], INT16)
         if trial.accepts(trial.call(flat_gather_function(b.opset), *operands)):
             return INT16

@@ -248,7 +248,7 @@ def _covering_windows(pool: Op) -> list[Array]:
 @rule("MaxUnpool(x, places, ...)", mends=Cause, ignores="kernel_shape strides pads output_shape")
 def unpool_by_comparing(op: Op, x: Value, places: Value, b: Builder) -> Value:
     """A scatter into zeros. If a MaxPool found the positions, each pixel has to ask only the windows that cover it."""
-    shape, pool = static(op.output.shape), b.transaction.ranges.first_producer(places)
+    shape, pool = static(op.output.shape), b.first_producer(places)
     require(0 not in (*shape, *x.shape), "the tensor is empty")
     if not (pool and pool.code == "MaxPool" and pool.input.shape == shape and not pool.attr("storage_order")):
         count, size = static([product(x.shape)])[0], math.prod(shape)

@@ -40,7 +40,7 @@ def largest(b: Builder, x: Value) -> float:
 
 def widened(b: Builder, x: Value) -> Value:
     """Half precision as float32, in which runtimes take statistics, where the target can."""
-    return b.cast(x, FLOAT) if is_half(b, x) and b.real is FLOAT and b.run.precision.widens else x
+    return b.cast(x, FLOAT) if is_half(b, x) and b.can_widen else x
 
 
 def may_overflow(b: Builder, x: Value, count: Dim, power: float = 1) -> bool:

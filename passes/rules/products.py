@@ -54,7 +54,7 @@ def _plane(rows: Dim, limit: int | None) -> tuple[Dim, Dim]:
 def constant_product_as_conv(op: Op, b: Builder) -> Value | None:
     """x W is a 1x1 Conv over an image whose channels are the columns of x."""
     (x, weights), bias, handler = op.operands[:2], _bias(op), b.handler
-    if handler is None or not handler.is_constant(weights, b.transaction) or product(weights.shape[:-2]) != 1:
+    if handler is None or not b.is_constant(weights) or product(weights.shape[:-2]) != 1:
         return None
     if not x.dtype.is_float or op.attr("alpha", 1) != 1 or 0 in (*x.shape, *weights.shape):
         return None
@@ -67,7 +67,7 @@ def constant_product_as_conv(op: Op, b: Builder) -> Value | None:
         op.attr("beta") != 1
         or product(bias.shape) != columns
         or bias.shape[-1:] != (columns,)
-        or not handler.is_constant(bias, b.transaction)
+        or not b.is_constant(bias)
     ):
         return None
     if not op.attr("transB"):

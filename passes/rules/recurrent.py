@@ -61,7 +61,7 @@ class _Cell:
 
     def __init__(self, op: Op, b: Builder, directions: range, activations: list[Activation]) -> None:
         self.op, self.b, self.directions, self.activations = op, b, directions, activations
-        self.stack = (len(directions),) * (len(directions) > 1)
+        self.stack = (len(directions),) if len(directions) > 1 else ()
         self.backward = ops.recurrent.DIRECTIONS[op.attr("direction")][directions[0]]
         (self.hidden,) = static(op.operands[2].shape[2:])
         self.recurrence = b.transpose(self.own(op.operands[2]), (0, 2, 1) if self.stack else (1, 0))
@@ -183,17 +183,7 @@ def unroll_recurrence(op: Op, b: Builder) -> list[Value | None]:
             else b.constant(bounded.zeros((*cell.stack, batch, cell.hidden)), x.dtype)
             for given in map(op.optional, (5, 6) if op.code == "LSTM" else (5,))
         ]
-        outputs = []
-        for step, projected in enumerate(cell.projections(x)):
-            new = cell.step(projected, state)
-            outputs.append(new[0])
-            if lengths is not None:  # past its end, an item keeps its state and gives zeros
-                running = b.op("Greater", lengths, cell.time(step, steps))
-                outputs[-1] = b.op("Where", running, new[0], 0)
-                new = [b.op("Where", running, *pair) for pair in zip(new, state, strict=True)]
-            state = new
-        if lengths is not None and b.range(lengths).low < 1:
-            state = [b.op("Where", b.op("Greater", lengths, 0), each, 0) for each in state]
+        outputs, state = _unrolled(cell, x, state, lengths, b)
         sequences.append(cell.sequence(outputs))
         finals.append([b.reshape(each, (len(directions), batch, cell.hidden)) for each in state])
     results = [b.concat(sequences, 1), *(b.concat(each, 0) for each in zip(*finals, strict=True))]
@@ -203,6 +193,25 @@ def unroll_recurrence(op: Op, b: Builder) -> list[Value | None]:
             *(b.transpose(each, (1, 0, 2)) for each in results[1:]),
         ]
     return [*results]
+
+
+def _unrolled(
+    cell: _Cell, x: Value, state: list[Value], lengths: Value | None, b: Builder
+) -> tuple[list[Value], list[Value]]:
+    """The output of each step, and the last state."""
+    (steps,) = static(x.shape[:1])
+    outputs = []
+    for step, projected in enumerate(cell.projections(x)):
+        new = cell.step(projected, state)
+        outputs.append(new[0])
+        if lengths is not None:  # past its end, an item keeps its state and gives zeros
+            running = b.op("Greater", lengths, cell.time(step, steps))
+            outputs[-1] = b.op("Where", running, new[0], 0)
+            new = [b.op("Where", running, *pair) for pair in zip(new, state, strict=True)]
+        state = new
+    if lengths is not None and b.range(lengths).low < 1:
+        state = [b.op("Where", b.op("Greater", lengths, 0), each, 0) for each in state]
+    return outputs, state
 
 
 @rule(Trait.RECURRENT, mends=Cause.FORM)

@@ -9,7 +9,19 @@ from functools import partial, reduce
 import numpy as np
 
 from onnxlower.backend import Cause
-from onnxlower.ir import DOUBLE, Declined, Op, Trait, Value, axis_of, product, reduced_axes, require, static
+from onnxlower.ir import (
+    DOUBLE,
+    Declined,
+    Dim,
+    Op,
+    Trait,
+    Value,
+    axis_of,
+    product,
+    reduced_axes,
+    require,
+    static,
+)
 
 from ..engine import Builder, rule
 from . import bounded
@@ -184,7 +196,17 @@ def reduce_by_halves(op: Op, b: Builder) -> Value:
     code = _COMBINED_BY[op.code]
     if code in ("Mul", "Add"):
         rounds_floats(op, b)
-    return b.reshape(_by_halves(b, code, _last(b, op), 1), op.output.shape)
+    rows = _last(b, op)
+    if code == "Mul":
+        _require_partial_products_fit(b, op.input, rows.shape[1])
+    return b.reshape(_by_halves(b, code, rows, 1), op.output.shape)
+
+
+def _require_partial_products_fit(b: Builder, x: Value, count: Dim | None) -> None:
+    """A kernel multiplies in a wider type. In float16, a part of a product may overflow where the whole does not."""
+    if is_half(b, x) and isinstance(count, int) and count > 2:
+        if b.range(x).magnitude > b.precision(x).bounds[1] ** (1 / (count - 1)):
+            raise Declined("a partial product may overflow half precision", b.range_hint(x))
 
 
 @rule("CumSum", within=2)
@@ -208,12 +230,14 @@ def scan_by_doubling(op: Op, b: Builder) -> Value:
     """Combine with itself shifted by 1, 2, 4 and so on."""
     rounds_floats(op, b)
     before, length, after = static(around(op.input.shape, axis_of(op)))
-    ways: dict[str, tuple[Callable[[Value, Value], Value], float]] = {
+    if op.code == "CumProd":
+        _require_partial_products_fit(b, op.input, length)
+    steps: dict[str, tuple[Callable[[Value, Value], Value], float]] = {
         "CumSum": (b.add, 0.0),
         "CumProd": (b.mul, 1.0),
         "LogCumSumExp": (partial(_log_add_exp, b), -math.inf),
     }
-    combine, neutral = ways[op.code]
+    combine, neutral = steps[op.code]
     backwards = op.attr("reverse")
 
     def shifted(rows: Value, by: int) -> Value:

@@ -151,9 +151,10 @@ def _resized(op: Op, b: Builder, along_axis: Callable[[Value, int, _Axis], Value
     for number, axis in sorted(enumerate(axes), key=lambda each: each[1].length / each[1].size):
         if not np.array_equal(_coordinates(op, axis), bounded.arange(axis.size)):
             x = along_axis(x, number, axis)
-    for number, axis in enumerate(axes) if crops else ():
-        if (outside := (_coordinates(op, axis) < 0) | (_coordinates(op, axis) > axis.size - 1)).any():
-            x = b.op("Where", along(outside, number, x.rank), op.attr("extrapolation_value"), x)
+    if crops:
+        for number, axis in enumerate(axes):
+            if (outside := (_coordinates(op, axis) < 0) | (_coordinates(op, axis) > axis.size - 1)).any():
+                x = b.op("Where", along(outside, number, x.rank), op.attr("extrapolation_value"), x)
     return x
 
 

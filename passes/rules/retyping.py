@@ -49,13 +49,9 @@ def prove_retyping(op: Op, variable: str, dtype: DType, b: Builder, rounds_back:
     if source not in PLAIN and not (source.is_integer and selects(op)):
         raise Declined(f"{source} has no exact Cast")
     if is_index(op, variable):
-        sizes = op.input.shape if op.code.endswith("ND") else [op.input.shape[axis_of(op)]]
-        if not all(isinstance(size, int) and size - 1 <= dtype.bounds[1] for size in sizes):
-            b.require_fit(dtype, *operands)
+        _prove_indices(op, operands, dtype, b)
     elif source.is_float and dtype.holds(source):
-        exact = selects(op) or op.has(Trait.EXACT) or op.attr("fmod")
-        # In a float of twice the precision and rounded back, such an op is still correctly rounded.
-        if not (exact or (rounds_back and op.has(Trait.CORRECTLY_ROUNDED)) or _stays_whole(op, source, b)):
+        if not _rounds_alike(op, source, b, rounds_back):
             b.rounds()
     elif op.has(Trait.COMPARES) and dtype.is_float and not source.is_float:
         _prove_order(operands, dtype, b)
@@ -65,16 +61,33 @@ def prove_retyping(op: Op, variable: str, dtype: DType, b: Builder, rounds_back:
         _prove_whole(op, operands, results, dtype, b, rounds_back)
 
 
+def _prove_indices(op: Op, operands: list[Value], dtype: DType, b: Builder) -> None:
+    sizes = op.input.shape if op.code.endswith("ND") else [op.input.shape[axis_of(op)]]
+    if not all(isinstance(size, int) and size - 1 <= dtype.bounds[1] for size in sizes):
+        b.require_fit(dtype, *operands)
+
+
+def _rounds_alike(op: Op, source: DType, b: Builder, rounds_back: bool) -> bool:
+    """Whether it gives the same in a wider float."""
+    exact = selects(op) or op.has(Trait.EXACT) or op.attr("fmod")
+    # In a float of twice the precision and rounded back, such an op is still correctly rounded.
+    return bool(exact or (rounds_back and op.has(Trait.CORRECTLY_ROUNDED)) or _stays_whole(op, source, b))
+
+
 def _stays_whole(op: Op, dtype: DType, b: Builder) -> bool:
     whole = op.has(Trait.WHOLE) and all(b.range(each).fits(dtype) for each in op.operands)
-    return whole and b.transaction.ranges.ideal(op).fits(dtype)
+    return whole and b.ideal(op).fits(dtype)
 
 
 def _prove_order(operands: list[Value], dtype: DType, b: Builder) -> None:
     """Rounding keeps any integer on its side of a constant strictly inside the exact range."""
     low, high = b.precision(dtype).exact_bounds
-    if not any(each.tensor and b.transaction.ranges[each].within(low + 1, high - 1) for each in operands):
+    if not any(each.tensor and b.bounds(each).within(low + 1, high - 1) for each in operands):
         b.require_fit(dtype, *operands)
+
+
+def _is_bitwise(op: Op) -> bool:
+    return op.has(Trait.MODULAR) and op.has(Trait.EXACT) and op.has(Trait.BROADCASTS)
 
 
 def _prove_whole(
@@ -83,7 +96,7 @@ def _prove_whole(
     source = operands[0].dtype
     if rounds_back and op.has(Trait.MODULAR) and dtype.is_integer and dtype.holds(source):
         return
-    bitwise = op.has(Trait.MODULAR) and op.has(Trait.EXACT) and op.has(Trait.BROADCASTS) and dtype.is_integer
+    bitwise = dtype.is_integer and _is_bitwise(op)
     if not (selects(op) or bitwise or (op.has(Trait.WHOLE) and source is not BOOL)):
         raise Declined(f"{op.code} means something else in {dtype}")
     if dtype.is_float and op.code == "Mod" and not op.attr("fmod") and op.kind.version < 28:
@@ -91,10 +104,13 @@ def _prove_whole(
     b.require_fit(dtype, *operands)
     if op.has(Trait.REDUCES) and op.has(Trait.SELECTS) and 0 in op.input.shape:
         raise Declined("the extreme of nothing depends on the type")
-    if not results or selects(op) or bitwise:
-        return
-    ideal = b.transaction.ranges.ideal(op)
-    b.assumptions_used |= ideal.assumptions_used
+    if results and not selects(op) and not bitwise:
+        _prove_result_fits(op, results[0], source, dtype, b)
+
+
+def _prove_result_fits(op: Op, result: Value, source: DType, dtype: DType, b: Builder) -> None:
+    ideal = b.ideal(op)
+    b.relies_on(ideal)
     if op.code == "Div" and dtype.is_float:  # strictly inside, a quotient cannot round up to the next integer
         ideal = intervals.whole(-b.range(op.input).magnitude - 1, b.range(op.input).magnitude + 1)
         wraps = (
@@ -106,7 +122,7 @@ def _prove_whole(
         wraps = not ideal.within(*source.exact_bounds)
     if wraps or not (ideal.integral and ideal.within(*b.precision(dtype).exact_bounds)):
         what = f"may wrap around in {source}" if wraps else f"may not fit {b.precision(dtype)}"
-        raise Declined(f"{results[0].name!r} {what}", b.range_hint(results[0]))
+        raise Declined(f"{result.name!r} {what}", b.range_hint(result))
     if dtype is DOUBLE and _stands_for_int32(op, b) and not ideal.within(*INT32.bounds):
         raise Declined("onnxruntime merges the Casts back through int64, and then does not wrap around")
 
@@ -114,7 +130,7 @@ def _prove_whole(
 def _stands_for_int32(op: Op, b: Builder) -> bool:
     """Whether the op is one on int32 that was widened."""
     widened = op.origin is not None and "change_dtype" in op.origin.rules
-    root = b.transaction.node.op if b.transaction.node else op
+    root = b.subject or op
     return widened and any(element_dtype(each.type) is INT32 for each in root.results)
 
 
@@ -135,9 +151,7 @@ def retyped(
             results.append(old and new)
         elif op.code == "Div" and new.dtype.is_float and not old.dtype.is_float:
             results.append(b.carries(truncated(b, new), old))
-        elif old.dtype.is_float or (
-            op.has(Trait.MODULAR) and not b.transaction.ranges.ideal(op).within(*old.dtype.bounds)
-        ):
+        elif old.dtype.is_float or (op.has(Trait.MODULAR) and not b.ideal(op).within(*old.dtype.bounds)):
             results.append(b.cast(new, old.dtype))  # this Cast rounds or wraps
         else:
             results.append(b.carries(new, old))

@@ -8,7 +8,7 @@ from onnxlower.backend import Cause
 from onnxlower.ir import DOUBLE, INT32, INT64, NO_SIGNED_ZEROS, Declined, Op, Range, Value, require
 
 from ..engine import Builder, rule
-from .facts import UNSUPPORTED, counted, flag, proved
+from .facts import UNSUPPORTED, counted, flag
 from .precision import require_full, smallest_normal
 from .retyping import carrier_of, truncated
 
@@ -38,7 +38,7 @@ def floor_through_integers(x: Value, b: Builder) -> Value:
         if not found.may_be_nan and found.within(*integer.bounds)
         else b.op("Less", b.op("Abs", x), limit)
     )
-    small = proved(b, b.op("Where", inside, x, 0), Range(-limit, limit, may_be_nan=False)) if inside else x
+    small = b.vouch(b.op("Where", inside, x, 0), Range(-limit, limit, may_be_nan=False)) if inside else x
     whole = b.op("Cast", b.op("Cast", small, to=integer), to=x.dtype)
     below = _signed_like(b, b.sub(whole, flag(b, "Greater", whole, small, x.dtype)), small)
     return b.op("Where", inside, below, x) if inside else below

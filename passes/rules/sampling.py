@@ -14,7 +14,7 @@ from onnxlower.ir import INT32, Array, Declined, Dim, Op, Range, Value, ops, pro
 from ..engine import Builder, rule
 from . import bounded
 from .convolutions import weighed
-from .facts import as_position, counted, flag, proved
+from .facts import as_position, counted, flag
 from .indexing import valid_positions
 from .powers import polynomial
 from .precision import widened
@@ -45,7 +45,7 @@ def _interpolating(b: Builder, x: Value, mode: str, low: int, high: int) -> _Tap
         return _Taps(with_axis(b, as_position(b, b.op("Round", x), low, high), 0), None)
     below = b.op("Floor", x)
     t, offsets = b.sub(x, below), bounded.arange(-1, 3) if mode == "cubic" else bounded.arange(2)
-    t = proved(b, t, Range(0, 1, may_be_nan=b.range(x).may_be_nan))
+    t = b.vouch(t, Range(0, 1, may_be_nan=b.range(x).may_be_nan))
     if mode == "cubic":
         a = _CUBIC_A  # each row has one power of t, for the four taps
         rows: list[list[float]] = [

@@ -8,7 +8,6 @@ from collections.abc import Callable, Sequence
 from onnxlower.ir import Declined, Range, Value, product, require, static
 
 from ..engine import Builder
-from .facts import proved
 from .precision import is_half, largest, smallest_normal, widened
 
 # A factor this near to 1 costs half precision no range that matters.
@@ -25,7 +24,7 @@ def over_peak(
         unit = b.op("Clip", peak, min=least, max=x.dtype.bounds[1])
         return b.div(x, unit), unit
     unit = b.op("Max", peak, least)
-    return proved(b, b.div(x, unit), Range(-1, 1, may_be_nan=not found.finite)), unit
+    return b.vouch(b.div(x, unit), Range(-1, 1, may_be_nan=not found.finite)), unit
 
 
 def sum_of_fractions(b: Builder, terms: Value, axes: Sequence[int]) -> tuple[Value, int]:

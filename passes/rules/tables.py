@@ -9,7 +9,7 @@ import numpy as np
 
 from onnxlower.ir import INT32, INT64, Array, Dim, Op, Value, require, static
 
-from ..analysis.unrolling import unrolled_size, unrolled_sizes
+from ..analysis.unrolling import unrolled_size
 from ..engine import Builder
 from . import bounded
 
@@ -64,9 +64,6 @@ def moved(b: Builder, x: Value, source: int, destination: int) -> Value:
 
 def require_unrollable(op: Op, b: Builder) -> None:
     """If the model's loops and recurrences are too many ops together, each may take only its share."""
-    run, size = b.run, unrolled_size(op, lambda value: b.transaction.range(value)[:2])
-    if "unrolled" not in run.memo:
-        run.memo["unrolled"] = unrolled_sizes(run.original.graph, run.bounds)
-    sizes = run.memo["unrolled"]
+    size, sizes = unrolled_size(op, lambda value: b.bounds(value)[:2]), b.unrolled_sizes
     limit = MAX_UNROLLED if sum(sizes) <= MAX_UNROLLED else MAX_UNROLLED // _SHARES // max(1, len(sizes))
     require(size <= limit, f"unrolled, the model's loops would take more than {MAX_UNROLLED:,} ops")

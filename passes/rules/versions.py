@@ -14,11 +14,8 @@ Results = Sequence[Value | None]
 
 def in_this_opset(op: Op, b: Builder) -> Results:
     statement = restated(op, b.opset, b.range)
-    borrows, b.borrows = b.borrows, False
-    try:
+    with b.without_borrowing():
         return b.multi(statement.code, statement.results, *statement.operands, **statement.settings)
-    finally:
-        b.borrows = borrows
 
 
 @rule(mends=Cause.OPSET)

@@ -33,13 +33,10 @@ Move = Callable[[Module, Run, int], Module]
 def moved_functions(module: Module, run: Run, opset: int, move: Move) -> dict[Function, Function | None]:
     """Each function that the target lists, and the same in that opset. None where one body cannot say it there."""
     calls: dict[Function, list[Op]] = {}
-    for op in module.graph.walk() if run.handler and module.dialect.functions else ():
-        if (
-            op.kind.function
-            and run.handler
-            and run.handler.supported_dtypes(op.code, op.kind.operand(0).role)
-        ):
-            calls.setdefault(op.kind.function, []).append(op)
+    if run.handler and module.dialect.functions:
+        for op in module.graph.walk():
+            if op.kind.function and run.handler.supported_dtypes(op.code, op.kind.operand(0).role):
+                calls.setdefault(op.kind.function, []).append(op)
     found: dict[Function, Function | None] = dict.fromkeys(calls)
     for function, ops in calls.items():
         with suppress(Declined):

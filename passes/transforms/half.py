@@ -42,7 +42,7 @@ def saturated(array: Array, dtype: DType) -> Array:
 
 
 def _narrowed(constant: Value, b: Builder) -> Value:
-    tensor, found = constant.tensor, b.transaction.ranges[constant]
+    tensor, found = constant.tensor, b.bounds(constant)
     assert tensor is not None
     if _SMALLEST_NORMAL <= found.magnitude <= _LARGEST:
         return b.transaction.constants.canonical(Value.constant(tensor.cast(FLOAT16), constant.name))
@@ -97,7 +97,7 @@ def to_fp16(module: Module, run: Run, lossless: bool = False) -> Module:
         made = retyped(op, b, dtypes, lambda v, _: _entering(_clipped(v, b) if v in filled else v, b))
         for old, new in zip(op.outputs, made, strict=True):
             if lossless and old and new and (bridge := b.producer(new, "Cast")):
-                b.transaction.ranges.equate(bridge.input, old)
+                b.vouch(bridge.input, b.bounds(old))
         return made
 
     if not chosen:
@@ -116,7 +116,8 @@ def _kept(module: Module, ops: Sequence[Op], run: Run) -> set[Op]:
             stays = certain or run.precision.mixed
             where = "it stays float32" if stays else "the target has no float32 to keep it in"
             run.note("overflow", f"{op.code} {op.label!r}: it, or what it reads, {reason}; {where}")
-            kept.update([op] * stays)
+            if stays:
+                kept.add(op)
     return kept
 
 

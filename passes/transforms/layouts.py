@@ -101,6 +101,16 @@ def _best_view(graph: Graph, region: list[Op], b: Builder) -> View | None:
             votes[IN_ORDER] += 1
         else:
             votes[view.inverse] += _OUTVOTES if _parts_a_quantized_group(graph, value) else 1
+    votes.update(_exit_views(graph, inside, made, b))
+    for view in sorted(votes, key=lambda view: (-votes[view], view)):
+        if votes[view] <= votes[IN_ORDER] or votes[view] < 2:
+            break
+        if all(_split(op, view) for op in region if op.code in POINTWISE):
+            return view
+    return None
+
+
+def _exit_views(graph: Graph, inside: set[Op], made: set[Value], b: Builder) -> list[View]:
     leaving: set[tuple[Value, View]] = set()
     exits = [(each, use.op) for each in made for use in graph.uses(each) if use.op not in inside]
     for value, reader in exits:
@@ -109,13 +119,7 @@ def _best_view(graph: Graph, region: list[Op], b: Builder) -> View | None:
         elif not any(use.op in inside for use in graph.uses(reader.output)):
             view = View.of(value.shape, permutation(reader))
             leaving.add((b.unreshaped(value), view if view.moves else IN_ORDER))
-    votes.update(view for _, view in leaving)
-    for view in sorted(votes, key=lambda view: (-votes[view], view)):
-        if votes[view] <= votes[IN_ORDER] or votes[view] < 2:
-            break
-        if all(_split(op, view) for op in region if op.code in POINTWISE):
-            return view
-    return None
+    return [view for _, view in leaving]
 
 
 def _parts_a_quantized_group(graph: Graph, value: Value) -> bool:

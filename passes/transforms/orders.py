@@ -141,8 +141,9 @@ class _Search:
                 if self.visits <= 0:
                     return
                 for edge in self.edges(source):
-                    for end in self._ends(edge, _NO_MOVE) if self._moves(edge, _NO_MOVE) else ():
-                        improved |= self._try(*end)
+                    if self._moves(edge, _NO_MOVE):
+                        for end in self._ends(edge, _NO_MOVE):
+                            improved |= self._try(*end)
             if not improved:
                 return
             self.rejected.clear()  # a move may pay once its neighbours have moved

@@ -9,7 +9,7 @@ from onnxlower.backend import Cause
 from onnxlower.ir import BOOL, FLOAT, PLAIN, Declined, DType, Module, Op, Value
 
 from ..analysis.type_groups import Group, bound_values, type_groups
-from ..engine import Builder, Legality, RuleSet, Run, real_dtype, rewrite, rule
+from ..engine import Builder, Legality, RuleSet, Run, rewrite, rule
 from ..rules.casts import destinations, retypable_variables, takes
 from ..rules.retyping import carrier_of, prove_retyping, retyped
 from ..rules.simplify import BRIDGES
@@ -86,12 +86,16 @@ def retype_regions(module: Module, run: Run) -> Module:
     handler = run.handler
     assert handler is not None
     refused = set(Legality(handler, frozenset({Cause.DTYPE})).refused(module, run))
-    dtypes = {dtype for op in refused for dtype in retypable_variables(op).values()} - {real_dtype(handler)}
+    dtypes = {dtype for op in refused for dtype in retypable_variables(op).values()} - {run.target.real}
     moves = Moves(run)
-    for group in type_groups(module.graph, dtypes.__contains__) if dtypes else ():
+    if not dtypes:
+        return module
+    for group in type_groups(module.graph, dtypes.__contains__):
         seeds = {op for op, v in group.members if op in refused and not takes(handler, op, v, group.dtype)}
         members = _between(group.members, seeds)
-        for dtype in destinations(run, group.dtype) if len(members) > 1 else ():
+        if len(members) < 2:
+            continue
+        for dtype in destinations(run.target, group.dtype):
             if all(takes(handler, *member, dtype) for member in members):
                 with suppress(Declined):
                     moves.add(members, dtype, may_round=True)

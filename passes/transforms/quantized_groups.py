@@ -44,8 +44,9 @@ def regroup_quantized(module: Module, run: Run) -> Module:
         ):
             return None
         axis = quantized_axis(earlier)
-        for step in chain if axis is not None else ():
-            axis = axis_after(step, axis or 0)
+        if axis is not None:
+            for step in chain:
+                axis = axis_after(step, axis or 0)
         settings = {} if axis is None else {"axis": axis}
         scaling = earlier.inputs[1:]
         return [

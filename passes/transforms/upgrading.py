@@ -81,13 +81,8 @@ class _Upgrade(GraphBuilder):
         if "is_test" in op.kind.attribute_types:
             # Exporters often left the flag out. Without further results, runtimes then ran it as at inference.
             require(settings.pop("is_test", 0) or len(op.results) == 1, "it is in training mode")
-        if settings.pop("broadcast", 0) and code != "Gemm" and "axis" in settings:
-            inputs[1] = self._from_axis(inputs[1], inputs[0], settings["axis"])
-        if "broadcast" in op.kind.attribute_types:
-            settings.pop("axis", None)
-        if code == "PRelu" and inputs[1].rank == 1 and inputs[0].rank > 2:
-            inputs[1] = self._from_axis(inputs[1], inputs[0], 1)
-        elif code == "Cast" and isinstance(settings["to"], str):
+        self._broadcast_explicitly(op, inputs, settings)
+        if code == "Cast" and isinstance(settings["to"], str):
             settings["to"] = DType.parse(settings["to"])
         elif code == "Pad" and version < 2:
             settings["pads"] = settings.pop("paddings")
@@ -105,6 +100,14 @@ class _Upgrade(GraphBuilder):
         elif code in ("LpPool", "GlobalLpPool") and version < 2:
             require(settings.get("p", 2) % 1 == 0, "its p has a fraction")
         self.multi(code, len(op.outputs), *inputs, **settings)
+
+    def _broadcast_explicitly(self, op: Op, inputs: list[Any], settings: Settings) -> None:
+        if settings.pop("broadcast", 0) and op.kind.type != "Gemm" and "axis" in settings:
+            inputs[1] = self._from_axis(inputs[1], inputs[0], settings["axis"])
+        if "broadcast" in op.kind.attribute_types:
+            settings.pop("axis", None)
+        if op.kind.type == "PRelu" and inputs[1].rank == 1 and inputs[0].rank > 2:
+            inputs[1] = self._from_axis(inputs[1], inputs[0], 1)
 
     def _from_axis(self, operand: Value, full: Value, axis: int) -> Value:
         """An operand whose axes were matched from `axis` on, for broadcasting that matches from the end."""

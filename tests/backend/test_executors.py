@@ -1,5 +1,6 @@
 """Functions as executors, in a child process."""
 
+import dataclasses
 import sys
 from dataclasses import replace
 from pathlib import Path
@@ -76,3 +77,14 @@ def test_the_fuzzer_tests_a_runtime(tmp_path, cli):
     )
     assert status == 1 and "1 crash" in printed
     assert cli("replay", next(tmp_path.iterdir()), "--executor", f"{RUNTIMES}:crashes")[0] == 1
+
+
+def test_qnn_is_one_executor_whichever_python_runs_it():
+    here, there = get_executor("qnn"), get_executor(f"qnn@{sys.executable}")
+    assert dataclasses.replace(here, name="") == dataclasses.replace(there, name="")
+
+
+def test_qnn_refuses_what_it_would_leave_to_the_cpu():
+    pytest.importorskip("onnxruntime_qnn")
+    with pytest.raises(onnxlower.ExecutionError):
+        onnxlower.execute(model("float[1,4] x", "y=Softsign(x)"), {"x": np.ones((1, 4), np.float32)}, "qnn")

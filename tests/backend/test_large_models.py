@@ -10,7 +10,7 @@ from helpers import model
 import onnxlower
 from onnxlower.backend.runtime.mapping import mapped
 from onnxlower.backend.runtime.onnxruntime import OnnxRuntime
-from onnxlower.validation import Shortcuts, prefetch, validate_in_time
+from onnxlower.validation import Options, compare_models, prefetch
 from onnxlower.validation.bounds import estimate as yardstick
 from onnxlower.validation.bounds.tails import tail_of
 
@@ -64,7 +64,7 @@ def test_the_last_ops_explain_their_own_rounding(monkeypatch):
     )
     assert tail_of(layers()).taps
     other = layers(last="Mul(a8,#0.3333335)")
-    assert onnxlower.validation.validate_within(layers(), other, [FEED], 8)
+    assert compare_models(layers(), other, Options([FEED], ulps=8, timeout=float("inf")))
     assert twins == [5]  # no twin of the whole
 
 
@@ -78,7 +78,7 @@ def test_a_fault_is_found_in_head_and_tail(change):
 def test_a_head_start_leaves_the_verdict_as_it_is(seed, last):
     original, result = layers(), layers(last=last)
     with prefetch(original, None, [], 0) as early:
-        found = validate_in_time(original, result, [], Shortcuts(prefetch=early), seed, None, None)
+        found = compare_models(original, result, Options(seed=seed, prefetched=early))
     plain = onnxlower.validate(original, result, seed=seed)
     assert dataclasses.replace(found, feed=None, outputs=(), cause="") == dataclasses.replace(
         plain, feed=None, outputs=(), cause=""

@@ -24,6 +24,23 @@ def feed_for(module, given, dims):
     return feed
 
 
+def assert_form(after, expect):
+    ops, public = after.op_counts(), {*after.graph.inputs, *after.graph.outputs}
+    inner = {value for op in after.graph.walk() for value in (*op.operands, *op.results)} - public
+    tensors = [value for value in inner if isinstance(value.type, onnxlower.TensorType)]
+    dtypes = {value.dtype.name for value in tensors}
+    assert ops.keys().isdisjoint(expect.get("absent", ())) and ops.keys() >= set(expect.get("present", ()))
+    assert dtypes.isdisjoint(expect.get("absent_dtypes", ())) and dtypes >= set(
+        expect.get("present_dtypes", ())
+    )
+    assert ops.total() <= expect.get("max_nodes", 1000)
+    if "max_rank" in expect:
+        assert max((value.rank for value in tensors), default=0) <= expect["max_rank"]
+    if expect.get("flat_gather"):
+        gathers = [op for op in after.graph.ops if op.code.startswith("Gather")]
+        assert [(op.input.rank, op.operands[1].dtype.name) for op in gathers] == [(1, "INT32")]
+
+
 @pytest.mark.parametrize("path", CASES, ids=lambda path: path.stem)
 def test_case(path, tmp_path, cli):
     case = tomllib.loads(path.read_text())
@@ -35,24 +52,9 @@ def test_case(path, tmp_path, cli):
     onnx.checker.check_model(output, full_check=True)
 
     before, after = onnxlower.load(source), onnxlower.load(output)
-    ops, public = after.op_counts(), {*after.graph.inputs, *after.graph.outputs}
-    inner = {value for op in after.graph.walk() for value in (*op.operands, *op.results)} - public
-    tensors = [value for value in inner if isinstance(value.type, onnxlower.TensorType)]
-    dtypes = {value.dtype.name for value in tensors}
     assert [port.name for port in after.graph.ports] == [port.name for port in before.graph.ports]
-    assert ops.keys().isdisjoint(expect.get("absent", ())) and ops.keys() >= set(expect.get("present", ()))
-    assert dtypes.isdisjoint(expect.get("absent_dtypes", ())) and dtypes >= set(
-        expect.get("present_dtypes", ())
-    )
-    assert ops.total() <= expect.get("max_nodes", 1000) and output.stat().st_size <= expect.get(
-        "max_bytes", 1e6
-    )
-    if "max_rank" in expect:
-        assert max((value.rank for value in tensors), default=0) <= expect["max_rank"]
-    if expect.get("flat_gather"):
-        gathers = [op for op in after.graph.ops if op.code.startswith("Gather")]
-        assert [(op.input.rank, op.operands[1].dtype.name) for op in gathers] == [(1, "INT32")]
-
+    assert output.stat().st_size <= expect.get("max_bytes", 1e6)
+    assert_form(after, expect)
     for given in case.get("feeds", [{}]):
         feed = feed_for(before, given, case.get("dims", {}))
         expected = onnxlower.execute(before, feed, expect.get("oracle", "onnxruntime"))

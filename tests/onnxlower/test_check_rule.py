@@ -37,8 +37,8 @@ def wrong_for_one_integer(x, b):
 
 
 @rule("LeakyRelu", rounds=True)
-def ignores_an_attribute(op, b):
-    return b.op("Max", op.input, b.mul(op.input, 0.01))
+def misreads_an_attribute(op, b):
+    return b.op("Max", op.input, b.mul(op.input, min(op.attr("alpha"), 0.01)))
 
 
 @rule("Softmax", rounds=True)
@@ -49,7 +49,8 @@ def ignores_old_opsets(op, b):
 
 @rule("Transpose -> Transpose")
 def takes_every_pair_to_cancel(first, second, b):
-    return first.input if first.input.shape == second.output.shape else None
+    perms = first.attr("perm"), second.attr("perm")
+    return first.input if None not in perms and first.input.shape == second.output.shape else None
 
 
 @rule("Relu")
@@ -66,7 +67,7 @@ def never_fires(op, b):
         (breaks_its_bound, "beyond 0.1"),
         (loses_a_negative_zero, "-0.0"),
         (wrong_for_one_integer, "-128"),
-        (ignores_an_attribute, "steps off"),
+        (misreads_an_attribute, "steps off"),
         (ignores_old_opsets, "differ"),
         (takes_every_pair_to_cancel, "differ"),
         (never_fires, "never fired"),

@@ -4,14 +4,17 @@ import json
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 from helpers import model
 from small_targets import target_of
 
 import onnxlower
+from onnxlower.backend import get_executor
 from onnxlower.learning.explaining import Evidence, explain
-from onnxlower.learning.journal import Journal
+from onnxlower.learning.journal import ProbeLog
 from onnxlower.learning.prober import Prober
+from onnxlower.testing import Case
 
 ROOT = Path(__file__).parents[2]
 RUNTIMES = ROOT / "tests/support/runtimes.py"
@@ -38,8 +41,8 @@ def test_learning_finds_the_silent_faults_and_goes_on_where_it_was_stopped(tmp_p
     text = path.read_text()
     assert (
         "opsets = [13, 18]" in text
-        and '"alpha != 0.01"  # wrong results' in text
-        and '"axis != -1"  # wrong results' in text
+        and '"alpha != 0.01" # wrong results' in text
+        and '"axis != -1" # wrong results' in text
     )
     assert "Gather" not in text
     result = onnxlower.lower(module, path)
@@ -48,7 +51,7 @@ def test_learning_finds_the_silent_faults_and_goes_on_where_it_was_stopped(tmp_p
 
 def test_a_stored_journal_opens(tmp_path):
     stored = shutil.copy(Path(__file__).parent.parent / "formats/journal-1.probes", tmp_path)
-    assert Journal(Path(stored), "toy.py:run").get("91ea77bf47cdcca377a5") == ("right", "")
+    assert ProbeLog(Path(stored), "toy.py:run").get("91ea77bf47cdcca377a5") == ("right", "")
 
 
 def test_a_journal_of_another_executor_is_not_believed(tmp_path):
@@ -125,3 +128,13 @@ def test_repair_writes_nothing_if_there_is_no_way_round(tmp_path, cli):
         f"{RUNTIMES}:toy",
     )
     assert status == 1 and "denied Sin" in printed and not (tmp_path / "o.onnx").exists()
+
+
+def test_what_validation_calls_wrong_is_wrong_in_learning_too():
+    module, executor = model("float[1,1000] x", "y=Softmax(x)"), f"{RUNTIMES}:flushes_small_probabilities"
+    feed = {"x": np.random.default_rng(0).normal(0, 2, (1, 1000)).astype(np.float32)}
+    assert onnxlower.validate(module, module, inputs=feed, executor=executor).outcome == "mismatch"
+    assert Prober(get_executor(executor))(Case(module, (feed,))).result == "wrong results"
+    result = onnxlower.repair(module, target_of(HOPEFUL), executor, inputs=feed)
+    assert [each["op"] for each in result.report.denied] == ["Softmax"]
+    assert result.report.validation["outcome"] == "match"

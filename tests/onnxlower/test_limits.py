@@ -13,6 +13,7 @@ from helpers import assert_same, model
 
 import onnxlower
 import onnxlower.testing
+from onnxlower.backend.runtime import process
 from onnxlower.validation import validator
 
 X = "float[1,1,2,2] x"
@@ -77,18 +78,18 @@ def test_a_long_chain_of_recipes_does_not_recurse():
 @pytest.mark.parametrize("forks", [sys.platform == "linux", False])
 @pytest.mark.parametrize("executor", [None, "reference"])
 def test_validation_gives_up_and_says_so(monkeypatch, forks, executor):
-    monkeypatch.setattr(validator, "can_fork", lambda: forks)
+    monkeypatch.setattr(process, "can_fork", lambda: forks)
     found = onnxlower.validate(ENDLESS, ENDLESS, baseline=executor, timeout=0.3)
     assert found.outcome is onnxlower.Outcome.COULD_NOT_RUN and "gave up after 0.3 s" in found.cause
 
 
 @posix
 def test_a_result_on_which_the_runtime_crashes_is_a_mismatch(monkeypatch):
-    monkeypatch.setattr(validator, "can_fork", lambda: True)
+    monkeypatch.setattr(process, "can_fork", lambda: True)
     monkeypatch.setattr(
         validator.Session,
         "run_result",
-        lambda self, feed: self.patience.doing(validator.Doing.RESULT)(os._exit)(9),
+        lambda self, feed: self.clock.doing(validator.Doing.RESULT)(os._exit)(9),
     )
     module = model(X, "y = Sin(x)")
     found = onnxlower.validate(module, module)

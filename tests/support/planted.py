@@ -49,7 +49,7 @@ def wrong_axis(op, b):
 
 @rule("Conv")
 def drops_the_bias(op, b):
-    return b.like(op, *op.operands[:2]) if len(op.operands) > 2 else None
+    return b.like(op, *op.operands[:2]) if op.optional(2) else None
 
 
 @rule("Greater")

@@ -1,4 +1,9 @@
-"""The tests of one rule. The suite runs them for every rule, and benchmarks/mutants.py for every guard."""
+"""The tests of one rule. The suite runs them for every rule, and benchmarks/mutants.py for every guard.
+
+Each entry in `declined/*.toml` is a `model` in ONNX text that the rule has to leave alone. It may have `ranges`,
+`assume`, `exact` and a `target`. Its `reason` is part of what the rule has to say when it declines. With `silent` it
+has to say nothing, since a reason from a rule that is not for the op would clutter reports.
+"""
 
 import tomllib
 from collections import Counter
@@ -6,11 +11,9 @@ from pathlib import Path
 from random import Random
 
 import onnx
-from guard_table import ALSO, NEVER
 from helpers import model
-from limit_table import BEYOND
-from rule_table import RULES
-from scope_table import OUTSIDE
+from rule_table import ALSO, RULES
+from small_targets import Narrow, OneDType, limiting
 
 import onnxlower
 from onnxlower.passes import ALL_RULES
@@ -23,8 +26,7 @@ DECLINED = {
     for path in sorted(Path(__file__).parent.glob("declined/*.toml"))
     for name, rows in tomllib.loads(path.read_text(encoding="utf-8")).items()
 }
-GUARD_TABLES = (NEVER, BEYOND, OUTSIDE)
-GUARDED = set(DECLINED).union(*GUARD_TABLES, (name for name in RULES if "never" in RULES[name][2]))
+GUARDED = set(DECLINED)
 
 
 def prepared(inputs, body, options):
@@ -50,16 +52,21 @@ def keeps_results(name, count=12, seed=0):
     return check_rule(BY_NAME[name], count=count, seed=seed, examples=examples, target=options.get("target"))
 
 
+def target_from(entry):
+    """A name, or a target that limits some `ops`, or the `layout`, or has one `dtype`."""
+    if isinstance(entry, str):
+        return entry
+    if "ops" in entry:
+        return limiting(entry["ops"], entry["limits"])
+    return Narrow(**entry["layout"]) if "layout" in entry else OneDType(entry["dtype"])
+
+
 def must_decline(name):
     """Each model that the rule has to leave alone, with its options."""
-    inputs, _, options = RULES.get(name, ("", "", {}))
-    if never := options.get("never"):
-        yield prepared(*((inputs, never) if isinstance(never, str) else never), options), options
-    for row in (row for table in GUARD_TABLES for row in table.get(name, ())):
-        yield prepared(*row), row[2]
     for row in DECLINED.get(name, ()):
         module = onnxlower.load(onnx.parser.parse_model(row["model"]))
-        yield module.granting(row.get("ranges"), row.get("assume", ()), row.get("exact", False)), row
+        options = row | {"target": target_from(row["target"])} if "target" in row else row
+        yield module.granting(row.get("ranges"), row.get("assume", ()), row.get("exact", False)), options
 
 
 def declines(name):

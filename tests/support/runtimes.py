@@ -57,3 +57,15 @@ def fuses_wrongly(path, inputs):
         return any(node.op_type == "LeakyRelu" and node.input[0] in roots for node in graph.node)
 
     return _wrong_if(path, inputs, has_the_pair)
+
+
+def flushes_small_probabilities(path, inputs):
+    import onnxruntime
+
+    session = onnxruntime.InferenceSession(path)
+    results = dict(zip((each.name for each in session.get_outputs()), session.run(None, inputs), strict=True))
+    if not any(node.op_type == "Softmax" for node in onnx.load(path).graph.node):
+        return results
+    return {
+        name: np.where(np.abs(each) < 3e-4 * np.abs(each).max(), 0, each) for name, each in results.items()
+    }

@@ -66,3 +66,25 @@ def faults(code, target, count=6, **options):
         elif not (verdict := onnxlower.validate(case.module, result.module, inputs=case.feeds)):
             found.append(f"{case.module}\n{result.module}\n{verdict}")
     return found, lowered
+
+
+class Narrow(onnxlower.BackendHandler):
+    """Takes every op within a layout."""
+
+    name = "narrow"
+
+    def __init__(self, **limits):
+        self.layout = onnxlower.Layout(**limits)
+
+    def is_dtype_supported(self, op, role, dtype):
+        return True
+
+
+class OneDType(onnxlower.BackendHandler):
+    name = "one dtype"
+
+    def __init__(self, dtype):
+        self.dtype = onnxlower.DType.parse(dtype)
+
+    def is_dtype_supported(self, op, role, dtype):
+        return dtype is self.dtype

@@ -10,13 +10,13 @@ from typing import Any
 
 import numpy as np
 
-from onnxlower.backend import ExecutionError, Executor, Feed, OnnxRuntime, Runner, opened
+from onnxlower.backend import ExecutionError, Executor, Feed, Runner, capabilities, opened
 from onnxlower.ir import HALF, Declined, Module, is_seeded
 
 from ..compare import Comparison, Difference, Tolerance
 from ..effort import is_heavy
 from .instrument import NOISE, NOISE_LENGTH, half_results
-from .rounding import STEPS, with_rounding_error
+from .rounding import ULPS, with_rounding_error
 from .tails import Tail
 from .unspecified import with_unspecified_results
 
@@ -25,7 +25,11 @@ MARGIN = 4
 # A near-tie flips in about every other run. So runs go on until so many have excused nothing more.
 _STALL_LIMIT, _STALL_LIMIT_IF_HEAVY, _STALL_LIMIT_OF_TAILS = 32, 6, 4
 _FEW = 16  # so few elements may all be near-ties, however long a run takes
-_MAX_RUNS = 256
+_MAX_RUNS = 256  # ends a search that keeps finding a little
+_PROGRESS = 0.99  # a run has stalled unless it leaves less than this share of the faults
+_FAILED_STARTS = 4  # a perturbed model that has never run is given up after so many tries
+# Where the error cannot be measured: some 30 ULPs of float16, of the tensor's peak.
+_UNMEASURED_HALF = Tolerance(3e-2, coarse=True)
 
 
 class _Sampler:
@@ -71,7 +75,7 @@ class ErrorBound:
         stack: ExitStack,
         tolerance: Tolerance | None,
         second: Executor | None = None,
-        steps: float = STEPS,
+        ulps: float = ULPS,
         slack: Tolerance | None = None,
         tail: Tail | None = None,
         file: Path | None = None,
@@ -81,9 +85,9 @@ class ErrorBound:
         self.saturates = HALF in precision
         self.heavy = is_heavy(module)
         reusable = not any(map(is_seeded, module.graph.ops))  # the model's own draws have to start afresh
-        reusable &= module.opset >= 14 or isinstance(executor, OnnxRuntime)  # see `Instrumenter.uniform`
+        reusable &= module.opset >= 14 or capabilities(executor).is_onnxruntime  # see `Instrumenter.uniform`
         self.rounded = _Sampler(
-            lambda seed: with_rounding_error(module, precision, steps, seed), executor, stack, reusable
+            lambda seed: with_rounding_error(module, precision, ulps, seed), executor, stack, reusable
         )
         self.unspecified = _Sampler(
             lambda seed: with_unspecified_results(module, precision, seed), executor, stack, reusable
@@ -93,7 +97,7 @@ class ErrorBound:
         if tail is not None:
 
             def noisy_tail(seed: int) -> Module | None:
-                twin = with_rounding_error(module, precision, steps, seed, tail.head)
+                twin = with_rounding_error(module, precision, ulps, seed, tail.head)
                 return twin and tail.cut_from(twin)
 
             self.rounded_tail = _Sampler(noisy_tail, executor, stack, reusable)
@@ -101,9 +105,7 @@ class ErrorBound:
         self.second = None if self.heavy or tolerance else second
         self.module, self.file = module, file
         # For a model whose twin cannot be run.
-        self.unmeasured = (
-            Tolerance(3e-2, coarse=True) if half_results(module) or self.saturates else Tolerance()
-        )
+        self.unmeasured = _UNMEASURED_HALF if half_results(module) or self.saturates else Tolerance()
 
     def differences(
         self,
@@ -126,8 +128,9 @@ class ErrorBound:
             return made
 
         each_output = compared(self.tolerance or self.slack)
-        for comparison in () if self.tolerance or self.module.grants.exact else each_output:
-            comparison.allow_last_digit()
+        if not self.tolerance and not self.module.grants.exact:
+            for comparison in each_output:
+                comparison.allow_last_digit()
         faulty = {place for place, each in enumerate(each_output) if each.faults}
         if self.tail and not self.tolerance and faulty.issubset(self.tail.places):
             made = [each_output[place] for place in self.tail.places]
@@ -173,7 +176,7 @@ def _widen(
                 comparison.allow(*pair, margin=margin)
         except ExecutionError:  # noise can move an index out of bounds
             failed = True
-            idle += 0 if ran else _STALL_LIMIT // 4
+            idle += 0 if ran else _STALL_LIMIT // _FAILED_STARTS
         before, left = left, sum(each.faults for each in each_output)
-        idle = 0 if left < before * 0.99 else idle + 1
+        idle = 0 if left < before * _PROGRESS else idle + 1
     return ran or not failed

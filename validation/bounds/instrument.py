@@ -30,7 +30,7 @@ _FLOATS = (FLOAT, FLOAT16, BFLOAT16, DOUBLE)
 NOISE, NOISE_LENGTH = "onnxlower noise", 8191
 
 
-def is_float(value: Value) -> bool:
+def can_take_noise(value: Value) -> bool:
     return isinstance(value.type, TensorType) and value.type.dtype in _FLOATS
 
 
@@ -94,7 +94,7 @@ class Instrumenter(GraphBuilder):
 
     def made(self) -> Module:
         module = with_each_op(self.original, self._extended)
-        inputs = (*module.graph.inputs, *[self._noise] * bool(self._tables))
+        inputs = (*module.graph.inputs, *([self._noise] if self._tables else []))
         graph = replace(module.graph, inputs=inputs, ops=(*self._prelude, *module.graph.ops))
         return replace(module, graph=graph, dialect=self.dialect)
 
@@ -105,12 +105,12 @@ class Instrumenter(GraphBuilder):
         self.ops, inputs, outputs = [], list(op.inputs), list(op.outputs)
         changed: dict[Value, Value] = {}  # x - x has to stay 0
         for slot, value in enumerate(op.inputs):
-            if value is not None and is_float(value):
+            if value is not None and can_take_noise(value):
                 inputs[slot] = changed.get(value) or self.operand(op, slot, value)
                 changed |= {value: new} if (new := inputs[slot]) is not None and new is not value else {}
         before, self.ops = self.ops, []
         for slot, value in enumerate(op.outputs):
-            if value is not None and is_float(value):
+            if value is not None and can_take_noise(value):
                 inner = replace(value)
                 if self.result(op, value, inner) is not inner:
                     outputs[slot], self.ops[-1] = inner, self.ops[-1].rewired(self.ops[-1].inputs, [value])

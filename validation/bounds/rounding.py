@@ -21,44 +21,46 @@ from onnxlower.ir import (
     SINGLE,
     UNQUANTIZED,
     Counting,
-    Declined,
     DType,
     Module,
     Op,
     Trait,
     Value,
     element_dtype,
-    is_static,
+    has_static_shape,
+    is_parameter,
     ops,
     shape_deciding_values,
+    static,
+    term_count,
 )
 
-from .instrument import Instrumenter, is_float, without_calls
+from .instrument import Instrumenter, can_take_noise, without_calls
 
-# In rounding steps. Kernels approximate, and a rewrite may make several ops of one.
-STEPS = 8
-_STEPS_PER_ROOT_OF_TERMS = 3
+# In rounding ulps. Kernels approximate, and a rewrite may make several ops of one.
+ULPS = 8
+_ULPS_PER_ROOT_OF_TERMS = 3
 # Half precision is only stored: ops compute in float32.
-_HALF_STEPS = 0.75
+_HALF_ULPS = 0.75
 _USUAL_SIZE = 64
 # Noise on weights would be slow, and that on the data which they meet has the same effect.
 _LARGE_CONSTANT = 1 << 14
 
 
 def with_rounding_error(
-    module: Module, precision: Collection[str], steps: float, seed: int, spared: Set[Value] = frozenset()
+    module: Module, precision: Collection[str], ulps: float, seed: int, spared: Set[Value] = frozenset()
 ) -> Module | None:
     """None if nothing in the module rounds. The ops that make the `spared` values stay as they are."""
-    twin = _Noisy(without_calls(module), precision, steps, seed)
+    twin = _Noisy(without_calls(module), precision, ulps, seed)
     twin.spared = spared
     made = twin.made()
     return made if twin.changes else None
 
 
 class _Noisy(Instrumenter):
-    def __init__(self, module: Module, precision: Collection[str], steps: float, seed: int) -> None:
+    def __init__(self, module: Module, precision: Collection[str], ulps: float, seed: int) -> None:
         super().__init__(module, seed)
-        self.precision, self.steps = precision, steps
+        self.precision, self.ulps = precision, ulps
         self.noisy: dict[Value, float] = {}  # the relative noise that a value has been given
         self.whole: set[Value] = set()
         from_data = set(module.graph.inputs)
@@ -76,8 +78,8 @@ class _Noisy(Instrumenter):
         self.counting = {op.outputs for op in Counting(module).ops} if spares else set()
 
     def _is_whole(self, value: Value) -> bool:
-        if not is_float(value) or value.tensor is None:
-            return value in self.whole or not is_float(value)
+        if not can_take_noise(value) or value.tensor is None:
+            return value in self.whole or not can_take_noise(value)
         small = value.tensor.size <= _LARGE_CONSTANT
         return small and bool((np.floor(value.tensor.array()) == value.tensor.array()).all())
 
@@ -101,12 +103,12 @@ class _Noisy(Instrumenter):
     def _relative(self, op: Op, value: Value) -> float:
         stored = self._stored_as(op, value)
         if _never_rounds(op):
-            return 0.0 if stored is value.dtype else stored.epsilon * _HALF_STEPS
-        steps = self.steps + _STEPS_PER_ROOT_OF_TERMS * (math.sqrt(_terms(op)) - 1)
+            return 0.0 if stored is value.dtype else stored.epsilon * _HALF_ULPS
+        ulps = self.ulps + _ULPS_PER_ROOT_OF_TERMS * (math.sqrt(_terms(op)) - 1)
         if stored.bits > 16:
-            return steps * stored.epsilon
+            return ulps * stored.epsilon
         stores = 1 if op.has(Trait.CORRECTLY_ROUNDED) else 2
-        return steps * FLOAT.epsilon + stores * _HALF_STEPS * stored.epsilon
+        return ulps * FLOAT.epsilon + stores * _HALF_ULPS * stored.epsilon
 
     def operand(self, op: Op, slot: int, value: Value) -> Value:
         noisy = self._with_noise(op, slot, value)
@@ -117,14 +119,12 @@ class _Noisy(Instrumenter):
         return noisy
 
     def _with_noise(self, op: Op, slot: int, value: Value) -> Value:
-        role, relative = op.kind.operand(slot).role, self._relative(op, value)
-        if role in op.kind.parameter_roles or slot in op.kind.shaping_slots or op.has(Trait.READS_ONLY_SHAPE):
+        if not self._is_data(op, slot):
             return value
-        if op.attrs.graphs or not self.sizes.isdisjoint(op.results) or (op.code == "Pow" and slot):
-            return value
+        relative = self._relative(op, value)
         if op.has(Trait.CONVERTS) or _is_stepwise(op):
             stored = self._stored_as(op, value)  # these read their operand exactly
-            relative = 0.0 if stored is value.dtype else stored.epsilon * _HALF_STEPS
+            relative = 0.0 if stored is value.dtype else stored.epsilon * _HALF_ULPS
         if self._is_stripped(op) and not slot:
             step = self.op("ReduceMax", self.op("Abs", op.operands[1]), keepdims=0)
             value = self.add(value, self.mul(self.uniform(value, -1, 1), self.as_type(step, value.dtype)))
@@ -134,17 +134,21 @@ class _Noisy(Instrumenter):
             return self.as_type(
                 self.add(wide, self.mul(self.uniform(wide, -share, share), peak)), value.dtype
             )
-        if value.tensor is not None and (
-            value.tensor.size > _LARGE_CONSTANT
-            or op.has(Trait.CORRECTLY_ROUNDED)
-            or op.has(
-                Trait.UNPACKS
-            )  # onnxruntime packs the scales with the weights, and misreads them otherwise
-        ):
+        if _stays_constant(op, value):
             return value
         if relative <= self.noisy.get(value, 0.0) and (not relative or op.definition.terms is None):
             return value
         return self._noised(op, value, relative, whole=not self.whole.isdisjoint(op.results))
+
+    def _is_data(self, op: Op, slot: int) -> bool:
+        """As opposed to a size, a parameter or an exponent, which noise would make into something else."""
+        if (
+            is_parameter(op, op.kind.operand(slot).role)
+            or slot in op.kind.shaping_slots
+            or op.has(Trait.READS_ONLY_SHAPE)
+        ):
+            return False
+        return not op.attrs.graphs and self.sizes.isdisjoint(op.results) and not (op.code == "Pow" and slot)
 
     def _is_stripped(self, op: Op) -> bool:
         dtype = element_dtype(op.output.type) if op.code == "QuantizeLinear" else None
@@ -156,12 +160,12 @@ class _Noisy(Instrumenter):
             return value
         self.noisy[own] = relative
         weights = any(v.tensor and v.tensor.size > _LARGE_CONSTANT for v in op.operands)
-        if weights and all(v.tensor for v in op.operands) and op.has(Trait.ELEMENTWISE):
+        if weights and all(v.tensor for v in op.operands) and _only_prepares_weights(op):
             return value
         if (
             _never_rounds(op)
             and not weights
-            and any(map(is_float, op.operands))
+            and any(map(can_take_noise, op.operands))
             and 0 not in op.kind.shaping_slots
         ):
             return value  # its operands had the noise
@@ -228,16 +232,22 @@ def _is_defined_in_float32(op: Op) -> bool:
 
 
 def _terms(op: Op) -> int:
-    try:
-        if op.definition.terms is not None:
-            terms = op.definition.terms(op)
-            return max(1, terms if isinstance(terms, int) else terms.coefficient * _USUAL_SIZE)
-        if op.has(Trait.ELEMENTWISE):
-            return 1
-    except (Declined, IndexError):
-        pass
-    shapes = [value.known_shape for value in op.operands]
-    known = [
-        size for shape in shapes if shape and is_static(shape) for size in shape if isinstance(size, int)
-    ]
-    return max([_USUAL_SIZE, *known])
+    """An estimate, where the definition does not say."""
+    if (terms := term_count(op)) is not None:
+        return max(1, terms if isinstance(terms, int) else terms.coefficient * _USUAL_SIZE)
+    if op.has(Trait.ELEMENTWISE):
+        return 1
+    return max([_USUAL_SIZE, *(size for v in op.operands if has_static_shape(v) for size in static(v.shape))])
+
+
+def _stays_constant(op: Op, value: Value) -> bool:
+    """Where it unpacks, onnxruntime packs the scales with the weights, and misreads them otherwise."""
+    if value.tensor is None:
+        return False
+    return value.tensor.size > _LARGE_CONSTANT or op.has(Trait.CORRECTLY_ROUNDED) or op.has(Trait.UNPACKS)
+
+
+def _only_prepares_weights(op: Op) -> bool:
+    """Whether every implementation of it gives the same. A curve such as Erf does not."""
+    alike = _never_rounds(op) or any(map(op.has, (Trait.CORRECTLY_ROUNDED, Trait.CONVERTS, Trait.QUANTIZES)))
+    return op.has(Trait.ELEMENTWISE) and alike

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import accumulate
 from typing import Any
 
 from onnxlower.backend import Feed, exported_names, has_own_ops
-from onnxlower.ir import Module, TensorType, Value, draws_random, region
+from onnxlower.ir import Module, Segment, TensorType, Value, draws_random
 
 from ..effort import costs_of, is_heavy
 from .instrument import NOISE
@@ -31,19 +32,29 @@ class Tail:
             value for value in self.reads if value in self.head and value not in self.module.graph.outputs
         ]
 
+    @cached_property
+    def segment(self) -> Segment:
+        graph = self.module.graph
+        return Segment.cut(self.module, graph.ops, self.reads, (graph.outputs[i] for i in self.places))
+
     def cut_from(self, whole: Module) -> Module:
-        """The tail of the model, or of a twin of it."""
+        """The tail of the model, or of a perturbed form of it, whose noise is one more input."""
         graph = whole.graph
-        inputs = {f"read {i}": value for i, value in enumerate(self.reads)}
-        inputs |= {value.name: value for value in graph.inputs if value.name == NOISE}
-        return region(whole, graph.ops, inputs, {f"made {i}": graph.outputs[i] for i in self.places})
+        noise = [value for value in graph.inputs if value.name == NOISE]
+        tail = Segment.cut(
+            whole, graph.ops, (*self.reads, *noise), (graph.outputs[i] for i in self.places)
+        ).module
+        if not noise:
+            return tail
+        *reads, unnamed = tail.graph.inputs
+        return tail.with_graph(replace(tail.graph.substituted({unnamed: noise[0]}), inputs=(*reads, *noise)))
 
     def feed(self, whole: Feed, results: Sequence[Any]) -> Feed:
         graph = self.module.graph
         known = {value: tensor.array() for value, tensor in graph.defaults.items() if value in self.reads}
         known |= {value: whole[value.name] for value in graph.inputs if value.name in whole}
         known |= zip((*graph.outputs, *self.taps), results, strict=True)
-        return {f"read {i}": known[value] for i, value in enumerate(self.reads)}
+        return self.segment.feed(known)
 
 
 def tail_of(module: Module) -> Tail | None:

@@ -11,7 +11,7 @@ from dataclasses import replace
 
 from onnxlower.ir import DOUBLE, FLOAT, SINGLE, DType, GraphBuilder, Module, Op, Trait, Value, element_dtype
 
-from .instrument import Instrumenter, is_float, with_each_op, without_calls
+from .instrument import Instrumenter, can_take_noise, with_each_op, without_calls
 
 # Whether a sum of values this near to the end of their type overflows depends on its order.
 _HEADROOM = 16
@@ -85,14 +85,15 @@ class _Unspecified(Instrumenter):
         x = self.mul(x, self.op("Where", self.op("Less", size, least), self.uniform(x, 0, 2), 1))
         odd = self.op("Not", self.op("Less", size, most))
         if op.has(Trait.ELEMENTWISE):  # what a special operand gives, as in 1 / 0, is well defined
-            for each in filter(is_float, op.operands):
+            for each in filter(can_take_noise, op.operands):
                 odd = self.op("And", odd, self._between(self.op("Abs", self.widened(each)), 0, math.inf))
             if not op.has(Trait.OPEN_ON_INFINITY):  # and so is the NaN of Sqrt(-1)
                 odd = self.op("And", odd, self.op("Greater", size, 0))
         elif op.has(Trait.OPEN_ON_INFINITY):
             # A kernel may swallow a NaN that another passes on, so all that an odd operand reaches is open.
             inputs = [
-                self.operand(op, slot, v) if v and is_float(v) else v for slot, v in enumerate(op.inputs)
+                self.operand(op, slot, v) if v and can_take_noise(v) else v
+                for slot, v in enumerate(op.inputs)
             ]
             gap = self.sub(self.widened(value), self.widened(self.like(op, *inputs)[op.outputs.index(own)]))
             odd = self.op("Or", odd, self.op("Greater", self.op("Abs", gap), 0))
@@ -124,6 +125,8 @@ class _Unspecified(Instrumenter):
         """`x` where it is ordinary. Elsewhere a number of any size and sign, an infinity or a NaN."""
         pick = self.uniform(x, 0, 1)
         number = self.mul(self.uniform(x, -1, 1), self.op("Exp", self.uniform(x, -8, 8)))
-        special = self.op("Where", self.op("Less", pick, 0.25), math.nan, self.mul(number, math.inf))
+        # The share of NaNs is drawn too, or among many elements there would always be one, and it hides the rest.
+        nans = self.uniform(self.constant(0, x.dtype), -0.25, 0.6)
+        special = self.op("Where", self.op("Less", pick, nans), math.nan, self.mul(number, math.inf))
         anything = self.op("Where", self.op("Less", pick, 0.6), special, number)
         return self.as_type(self.op("Where", ordinary, x, anything), like.dtype)

@@ -110,8 +110,8 @@ def _test_data(folder: Path, module: Module, some_are_fixed: bool) -> list[dict[
 def conformed(module: Module, feed: Feed) -> dict[str, Any]:
     """A user's feed in the model's dtypes. Raises InputError if it does not fit the inputs."""
     inputs = {value.name: value for value in module.graph.inputs}
-    for name in feed.keys() - inputs.keys():
-        raise unknown_name("input", name, inputs)
+    if unknown := feed.keys() - inputs.keys():
+        raise unknown_name("input", min(unknown), inputs)
     result = dict(feed)
     for name, value in inputs.items():
         if name not in feed and value not in module.graph.defaults:

@@ -58,7 +58,11 @@ def _styles(module: Module, heavy: bool) -> list[str]:
         return ["wide", "edges"]
     if heavy:
         floats = [dtype for dtype in dtypes if dtype.is_float]
-        return ["edges", *["wide" if half else "large"] * bool(floats), *["padded"] * (floats != dtypes)]
+        return [
+            "edges",
+            *(["wide" if half else "large"] if floats else []),
+            *(["padded"] if floats != dtypes else []),
+        ]
     return [style for style in (_ORDINARY if half else EVERY_STYLE) for _ in range(_REPEATS.get(style, 1))]
 
 

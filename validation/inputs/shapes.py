@@ -52,7 +52,7 @@ def _decoding_steps(module: Module, dims: Collection[Symbolic]) -> Iterator[tupl
     ]
     if not caches or not sequences:
         return
-    steps = [(2, 1, 5), *[(1, 4, 0)] * (NONEMPTY not in module.grants.assumptions), (1, 3, 4)]
+    steps = [(2, 1, 5), *([(1, 4, 0)] if NONEMPTY not in module.grants.assumptions else []), (1, 3, 4)]
     for batch, tokens, past in steps:
         new = sequences[0] if isinstance(sequences[0], int) else tokens
         sizes: dict[Dim, int] = dict.fromkeys(sequences, past + new) | {sequences[0]: new}

@@ -116,17 +116,7 @@ class Drawer:
         least, most = dtype.bounds
         low, high = (max(bounds[0], least), min(bounds[1], most)) if bounds else (least, most)
         style, rng, ends = self.style, self.rng, [low, high] if bounds and high - low < 1e30 else []
-        mean, deviation = _NORMAL.get(style, (0, 1))
-        if ends and style == "offset":
-            mean, deviation = high - (high - low) / 1000, (high - low) / 3000
-        if (
-            ends
-            and style in ("plain", "wide", "edges", "extremes", "padded", "positions")
-            and (high - low < 8 or low > -1 or high < 1 or style == "wide")
-        ):
-            drawn = rng.uniform(low, high, shape)
-        else:
-            drawn = rng.normal(mean, deviation, shape)
+        drawn = self._ordinary(shape, low, high, bounded=bool(ends))
         if style == "spread":
             drawn *= 10 ** rng.uniform(-6, 4, shape)
         elif style in ("positive", "negative"):
@@ -143,6 +133,18 @@ class Drawer:
                 numbers += [np.inf, -np.inf, np.nan]
             return np.where(rng.random(shape) < 0.5, rng.choice(numbers, shape), np.clip(drawn, low, high))
         return np.clip(drawn, low, high)
+
+    def _ordinary(self, shape: list[int], low: float, high: float, bounded: bool) -> Any:
+        """Normal, unless little of that would lie within the bounds."""
+        style = self.style
+        if bounded and style == "offset":  # huddled at the upper end, where a variance loses its digits
+            return self.rng.normal(high - (high - low) / 1000, (high - low) / 3000, shape)
+        narrow = high - low < 8 or low > -1 or high < 1
+        if bounded and (
+            style == "wide" or (narrow and style in ("plain", "edges", "extremes", "padded", "positions"))
+        ):
+            return self.rng.uniform(low, high, shape)
+        return self.rng.normal(*_NORMAL.get(style, (0, 1)), shape)
 
     def _around_marks(self, dtype: DType) -> Array:
         """Each number itself, its neighbours, and values well to either side."""

@@ -161,7 +161,7 @@ def _masks(d: Draw, batch: int, length: int, total: int, slot: int) -> Fixed | N
     ends = d.within([batch], 1, total, slot).array
     both = d.fixed([*ends, *d.within([batch], 0, ends.min() - 1, slot).array], slot)
     raw = [d.within(shape, 0, 1, slot) for shape in ((batch, total), (batch, length, total))]
-    return d.one_of(None, d.fixed(ends, slot), *[both] * (slot != 4), *raw)
+    return d.one_of(None, d.fixed(ends, slot), *([both] if slot != 4 else []), *raw)
 
 
 def _attentions(d: Draw) -> Instance:

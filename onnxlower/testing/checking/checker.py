@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from random import Random
 
 from ...backend import (
@@ -35,7 +36,7 @@ from ...ir import (
     verify,
 )
 from ...passes import ALL_RULES, Rule, RuleSet, Run, precision_lost, rewrite, with_opset
-from ...validation import Outcome, checker_fault, inner_values, restyled, validate_within
+from ...validation import Options, Outcome, checker_fault, compare_models, inner_values, restyled
 from ..cases import Case, module_of
 from ..generator import generate
 from ..instances import with_true_ranges
@@ -64,7 +65,7 @@ class RuleCheck:
     declines: Counter[str] = field(default_factory=Counter)
 
     def __str__(self) -> str:
-        sweeps = f"; {self.swept:,} values swept, off by at most {self.steps:.2g} steps" * bool(self.swept)
+        sweeps = f"; {self.swept:,} values swept, off by at most {self.steps:.2g} steps" if self.swept else ""
         return f"{self.rule}: right on {self.compared} of {self.drawn} models, where it fired{sweeps}"
 
 
@@ -128,7 +129,8 @@ def instances(
                     for style in rng.sample(_STYLES, 3)
                 )
                 case = Case(
-                    case.module.granting(assume=ASSUMPTIONS * (rng.random() < 0.2)), (*case.feeds, *others)
+                    case.module.granting(assume=ASSUMPTIONS if rng.random() < 0.2 else ()),
+                    (*case.feeds, *others),
                 )
         yield case, rng.choice(handlers)
 
@@ -245,11 +247,14 @@ class _Checker:
 
     def _run_fault(self, case: Case, result: Module) -> str:
         """A rule by itself may make an op for which onnxruntime has no kernel, and either runtime may be wrong."""
-        found = validate_within(case.module, result, case.feeds, self.bound)
+        options = Options(case.feeds, ulps=self.bound, timeout=math.inf)
+        found = compare_models(case.module, result, options)
         if found.outcome is Outcome.MISMATCH:
             feeds = [found.feed] if found.feed else case.feeds
             others = [
-                validate_within(case.module, result, feeds, self.bound, each, "reference")
+                compare_models(
+                    case.module, result, replace(options, feeds=feeds, baseline=each, executor="reference")
+                )
                 for each in _BASELINES
             ]
             if any(others):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+from collections.abc import Sequence
 from dataclasses import replace
 from random import Random
 from typing import Any
@@ -82,12 +83,9 @@ class Match(CaseBuilder):
         if len(patterns) == 2 and Trait.COMMUTATIVE in DEFINITIONS[code].traits and rng.random() < 0.3:
             patterns.reverse()
         # Either the inner ops are drawn to fit this one, or this one to fit them.
-        given: dict[int, Value] = {}
-        if rng.random() < 0.6:
-            for slot, each in enumerate(patterns):
-                if isinstance(each, Tree):
-                    given[slot] = self._tree(each, like)[0]
-                    like = _like(given[slot])
+        given = self._inner_ops(patterns, like) if rng.random() < 0.6 else {}
+        if given:
+            like = _like(given[max(given)])
         known = {
             slot: self.bound[each.name]
             for slot, each in enumerate(patterns)
@@ -101,19 +99,29 @@ class Match(CaseBuilder):
             operands = (operands + operands[-1:] * len(patterns))[: len(patterns)]
         for slot, each in enumerate(patterns[: len(operands)]):
             fitted = given.get(slot) or self._fitted(each, operands[slot], slot)
-            drawn = operands[slot].array if isinstance(operands[slot], Fixed) else operands[slot]
-            if isinstance(fitted, Value) and isinstance(drawn, np.ndarray) and not elementwise:
-                require(fitted.rank == drawn.ndim, "an operand has another rank")
-                # A later operand may be an index or a size, which not every value will do for.
-                self.surely_valid &= fitted.shape == drawn.shape and not (slot and isinstance(each, Tree))
+            if not elementwise:
+                self._check_fit(fitted, operands[slot], may_be_an_index=slot > 0 and isinstance(each, Tree))
             operands[slot] = fitted
         if elementwise and len(operands) > max(1, len(patterns)) and rng.random() < 0.4:
             slot = rng.randrange(len(patterns), len(operands))
             operands[slot] = self._telling(operands[slot])
-        settings = instance.settings | {
-            name: item for name, item in tree.settings if not isinstance(item, ast.Name)
-        }
+        settings = instance.settings | _literal_settings(tree)
         return self.applied(code, Instance(tuple(operands), settings, instance.results))
+
+    def _inner_ops(self, patterns: Sequence[object], like: Like | None) -> dict[int, Value]:
+        given: dict[int, Value] = {}
+        for slot, each in enumerate(patterns):
+            if isinstance(each, Tree):
+                given[slot] = self._tree(each, like)[0]
+                like = _like(given[slot])
+        return given
+
+    def _check_fit(self, fitted: object, operand: object, may_be_an_index: bool) -> None:
+        """Not every value will do for an index or a size."""
+        drawn = operand.array if isinstance(operand, Fixed) else operand
+        if isinstance(fitted, Value) and isinstance(drawn, np.ndarray):
+            require(fitted.rank == drawn.ndim, "an operand has another rank")
+            self.surely_valid &= fitted.shape == drawn.shape and not may_be_an_index
 
     def _is_variadic(self, code: str) -> bool:
         kind = self._kind(code)
@@ -158,3 +166,7 @@ def _like(value: Value) -> Like | None:
         if plain and value.known_shape is not None and is_static(value.shape)
         else None
     )
+
+
+def _literal_settings(tree: Tree) -> dict[str, Any]:
+    return {name: item for name, item in tree.settings if not isinstance(item, ast.Name)}

@@ -9,7 +9,7 @@ from ...backend import ExecutionError, get_executor, to_proto
 from ...frontend import load
 from ...validation import STYLES, draw_feeds
 from ..cases import Case
-from . import arithmetic, layers, movement, structure  # noqa: F401  (they register their moves)
+from . import arithmetic, layers, movement, operators, structure  # noqa: F401  (they register their moves)
 from .draft import Draft
 
 if TYPE_CHECKING:

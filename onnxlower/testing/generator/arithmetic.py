@@ -6,7 +6,7 @@ import math
 
 import numpy as np
 
-from ...ir import BOOL, FLOAT, INT32, INT64, Declined, Value, static
+from ...ir import BOOL, FLOAT, INT32, INT64, Declined, Value
 from .draft import EVERYTHING, FLOATS, INTEGERS, NUMBERS, Draft, move
 
 _CURVES = """Relu Sigmoid Tanh Erf Exp Sin Cos Atan Softplus Softsign Elu Selu Celu HardSigmoid HardSwish LeakyRelu
@@ -39,7 +39,7 @@ def repeated_unary(g: Draft) -> Value:
 def binary(g: Draft) -> Value:
     x, code = g.pick(NUMBERS), g.one_of("Add", "Sub", "Mul", "Add", "Sub", "Mul", "Min", "Max", "Sum", "Mean")
     operands = [x, g.partner(x)][:: g.one_of(1, -1)]
-    return g.b.op(code, *operands, *[x] * (code in ("Min", "Max", "Sum", "Mean") and g.chance(0.3)))
+    return g.b.op(code, *operands, *([x] if code in ("Min", "Max", "Sum", "Mean") and g.chance(0.3) else []))
 
 
 @move(3)
@@ -107,7 +107,7 @@ def logic(g: Draft) -> Value:
     mask = _mask(g, x := g.pick())
     for _ in range(g.between(0, 2)):
         code = g.one_of("Not", "And", "Or", "Xor")
-        mask = g.b.op(code, mask, *[_mask(g, mask)] * (code != "Not"))
+        mask = g.b.op(code, mask, *([_mask(g, mask)] if code != "Not" else []))
     return g.cast(mask, x.dtype) if g.chance(0.5) else mask
 
 
@@ -135,22 +135,3 @@ def reduction(g: Draft) -> Value:
         raise Declined("runtimes disagree on reducing nothing")
     axes = [axis - x.rank * (g.b.opset >= 11 and g.chance(0.3)) for axis in g.some(range(x.rank))]
     return g.b.op(code, x, axes=axes if g.chance(0.9) else None, keepdims=g.between(0, 1))
-
-
-@move(3)
-def along_axis(g: Draft) -> Value | list[Value]:
-    code = g.one_of(
-        "Softmax", "LogSoftmax", "ArgMax", "ArgMin", "CumSum", "TopK", "LpNormalization", "Hardmax"
-    )
-    x = g.pick(NUMBERS if code in ("ArgMax", "CumSum") else FLOATS, range(1, 7))
-    axis = g.axis(x.rank)
-    if code == "TopK":
-        return g.b.multi(code, 2, x, k=[g.between(1, static([x.shape[axis]])[0])], axis=axis)
-    flags = {
-        "CumSum": ("exclusive", "reverse"),
-        "ArgMax": ("keepdims", "select_last_index"),
-        "ArgMin": ("keepdims",),
-    }
-    return g.b.op(
-        code, x, axis=axis, **{name: g.between(0, 1) for name in flags.get(code, ()) if g.chance(0.6)}
-    )

@@ -21,6 +21,7 @@ from ...ir import (
     INT32,
     INT64,
     UINT8,
+    Choices,
     Declined,
     Dim,
     DType,
@@ -54,10 +55,9 @@ def move(weight: int = 1) -> Callable[[Move], Move]:
     return register
 
 
-class Draft:
+class Draft(Choices):
     def __init__(self, rng: Random) -> None:
-        self.rng = rng
-        self.numbers = np.random.default_rng(rng.randrange(1 << 16))
+        super().__init__(rng)
         self.b = GraphBuilder(rng.choice((18, 21, 13, 17, 11, 20, 14, 9, 23, 18, 21, 12)))
         self.pool: list[Value] = []
         self.defaults: dict[Value, Tensor] = {}
@@ -65,16 +65,9 @@ class Draft:
         self.assumptions = [fact for fact in ASSUMPTIONS if self.chance(0.35)]
         self.symbolic, self.depth, self.inputs = self.chance(0.15), 0, 0
 
-    def chance(self, probability: float) -> bool:
-        return self.rng.randrange(100) >= 100 * (1 - probability)  # shrinks to False
-
-    def one_of(self, *options: T) -> T:
-        return self.rng.choice(options)
-
-    def between(self, low: int, high: int) -> int:
-        if high < low:
-            raise Declined("no such number")
-        return self.rng.randint(low, high)
+    def chance(self, probability: float = 0.5) -> bool:
+        """In a form that hypothesis shrinks to False, and so to a plainer model."""
+        return self.rng.randrange(100) >= 100 * (1 - probability)
 
     def some(self, options: Sequence[T], least: int = 1) -> list[T]:
         left = list(options)
@@ -109,13 +102,12 @@ class Draft:
         return value
 
     def data(self, dtype: DType, shape: Sequence[Dim]) -> Any:
+        """Often one number throughout, since rules look for those."""
         sizes = [dim if isinstance(dim, int) else 1 for dim in shape]
-        if self.chance(0.25):
-            return np.full(sizes, self.one_of(0, 1, 2, *(-0.0, 0.5, -1) * dtype.is_float)).astype(dtype.numpy)
-        if dtype.is_float:
-            return self.numbers.normal(0, 1, sizes).round(self.one_of(3, 1)).astype(dtype.numpy)
-        low, high = map(int, dtype.bounds)
-        return self.numbers.integers(max(low, -5), min(high, 5) + 1, sizes).astype(dtype.numpy)
+        if not self.chance(0.25):
+            return self.values(sizes, dtype)
+        numbers = (0, 1, 2, -0.0, 0.5, -1) if dtype.is_float else (0, 1, 2)
+        return np.full(sizes, self.one_of(*numbers)).astype(dtype.numpy)
 
     def constant(self, dtype: DType, shape: Sequence[Dim]) -> Value:
         return self.b.constant(self.data(dtype, shape), dtype)

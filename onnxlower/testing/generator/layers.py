@@ -5,8 +5,6 @@ from __future__ import annotations
 import math
 from typing import Any
 
-import numpy as np
-
 from ...ir import FLOAT, INT8, INT16, INT32, INT64, UINT8, Declined, Tensor, Value, is_static, static
 from .draft import FLOATS, Draft, move
 
@@ -19,7 +17,7 @@ def _image(g: Draft, ranks: tuple[int, ...] = (4, 4, 3, 5)) -> Value:
 
 
 def _positive(g: Draft, size: int) -> Value:
-    return g.b.constant(g.numbers.uniform(0.5, 2, size), FLOAT)
+    return g.b.constant(g.numpy.uniform(0.5, 2, size), FLOAT)
 
 
 def _batch_norm(g: Draft, x: Value) -> Value:
@@ -79,24 +77,6 @@ def pooling(g: Draft) -> Value:
     return g.b.op(code, x, **_window(g, x), **extra, ceil_mode=1 if g.chance(0.15) else None)
 
 
-@move()
-def resize(g: Draft) -> Value:
-    x, mode = _image(g, (4, 4, 3)), g.one_of("nearest", "linear")
-    scales = [1, 1] + [g.one_of(2, 1, 3, 1.5) for _ in x.shape[2:]]
-    if g.b.opset < 10:
-        return g.b.op("Upsample", x, g.b.constant(scales, FLOAT), mode=mode)
-    nothing = g.b.constant([], FLOAT) if g.b.opset < 13 else None
-    sizes = (
-        g.b.constant(np.ceil(np.multiply(static(x.shape), scales)).astype(np.int64))
-        if g.chance(0.4)
-        else None
-    )
-    rounding = g.one_of({}, {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"})
-    return g.b.op(
-        "Resize", x, nothing, nothing if sizes else g.b.constant(scales, FLOAT), sizes, mode=mode, **rounding
-    )
-
-
 @move(6)
 def product(g: Draft) -> Value:
     x, b = g.pick(FLOATS if g.chance(0.8) else [INT32], range(1, 7)), g.b
@@ -126,25 +106,6 @@ def product(g: Draft) -> Value:
     return b.add(y, g.partner(y)) if g.chance(0.6) else y
 
 
-@move()
-def einsum(g: Draft) -> Value:
-    equation = g.one_of(
-        "ij,jk->ik",
-        "bhid,bhjd->bhij",
-        "i,j->ij",
-        "ii->i",
-        "...ij,...jk",
-        "abc,cd,de->bea",
-        "abcde->eb",
-        "ab,ab->",
-    )
-    sizes = {label: g.between(1, 3) for label in "abcdehijk."}
-    terms = equation.replace("...", ".").partition("->")[0].split(",")
-    return g.b.op(
-        "Einsum", *(g.input(FLOAT, [sizes[label] for label in term]) for term in terms), equation=equation
-    )
-
-
 @move(3)
 def normalisation(g: Draft) -> Value:
     code = g.one_of(*("Layer Layer RMS Instance Batch Group MeanVariance".split()), "") + "Normalization"
@@ -163,12 +124,12 @@ def normalisation(g: Draft) -> Value:
             raise Declined("that version is deprecated")
         return b.op(code, x, g.constant(FLOAT, [channels]), g.constant(FLOAT, [channels]), **groups)
     if code[0] == "M":
-        return b.op(code, b.add(x, g.numbers.normal(0, 2, static(x.shape))), axes=[0, x.rank - 1])
+        return b.op(code, b.add(x, g.numpy.normal(0, 2, static(x.shape))), axes=[0, x.rank - 1])
     return _batch_norm(g, x) if code[0] == "B" else b.op("LRN", x, size=g.one_of(3, 1, 11), alpha=0.5)
 
 
 @move(2)
-def spelled_out(g: Draft) -> Value:
+def decomposed(g: Draft) -> Value:
     x, b = _image(g, (3, 2, 4, 5)), g.b
     if g.chance(0.5):
         axes = g.one_of([x.rank - 1], [x.rank - 2, x.rank - 1], [0])
@@ -192,8 +153,8 @@ def quantized(g: Draft) -> Value:
     axis = g.between(0, x.rank - 1) if b.opset >= 13 and g.chance(0.4) else None
     dims = () if axis is None else static([x.shape[axis]])
     scaling = (
-        b.constant(g.numbers.uniform(0.02, 0.1, dims), FLOAT),
-        b.constant(g.numbers.integers(0, 9, dims), dtype),
+        b.constant(g.numpy.uniform(0.02, 0.1, dims), FLOAT),
+        b.constant(g.numpy.integers(0, 9, dims), dtype),
     )
     y = b.op("DequantizeLinear", b.op("QuantizeLinear", x, *scaling, axis=axis), *scaling, axis=axis)
     if g.chance(0.5):
@@ -202,37 +163,6 @@ def quantized(g: Draft) -> Value:
     scale = _positive(g, 3) if per_column else b.constant(0.1, FLOAT)
     weights = b.op("DequantizeLinear", g.constant(INT8, [*static(y.shape[-1:]), 3]), scale, **per_column)
     return b.op("MatMul", y, weights)
-
-
-@move()
-def recurrent(g: Draft) -> list[Value]:
-    x, code, direction = (
-        _image(g, (3,)),
-        g.one_of("LSTM", "GRU", "RNN"),
-        g.one_of("forward", "reverse", "bidirectional"),
-    )
-    (steps, batch, width), hidden, ways = static(x.shape), g.between(1, 3), 1 + (direction == "bidirectional")
-    gates = hidden * {"LSTM": 4, "GRU": 3, "RNN": 1}[code]
-    optional = [
-        g.constant(FLOAT, [ways, 2 * gates]),
-        g.input(INT32, [batch], (1, steps)),
-        *(g.input(FLOAT, [ways, batch, hidden], (-1, 1)) for _ in range(1 + (code == "LSTM"))),
-        *[g.constant(FLOAT, [ways, 3 * hidden])] * (code == "LSTM"),
-    ]
-    settings = (
-        {"input_forget" if code == "LSTM" else "linear_before_reset": g.chance(0.4)} if code != "RNN" else {}
-    )
-    weights = (g.constant(FLOAT, [ways, gates, size]) for size in (width, hidden))
-    operands = [x, *weights, *(each if g.chance(0.5) else None for each in optional)]
-    return g.b.multi(
-        code,
-        2 + (code == "LSTM"),
-        *operands,
-        hidden_size=hidden,
-        direction=direction,
-        clip=g.one_of(None, None, 0.7),
-        **settings,
-    )
 
 
 @move(2)

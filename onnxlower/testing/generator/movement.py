@@ -126,21 +126,13 @@ def repeats(g: Draft) -> Value:
     return g.b.op("Max", expanded, g.partner(expanded)) if x.dtype.is_float and g.chance(0.3) else expanded
 
 
-@move(2)
-def pad(g: Draft) -> Value:
-    x, mode = g.pick(NUMBERS, _SOME), g.one_of("constant", "constant", "edge", "reflect")
-    room = [min(size - 1, 2) if isinstance(size, int) else 0 for size in x.shape] * 2
-    pads = [g.one_of(0, 0, g.between(-(mode == "constant" and most > 1), most)) for most in room]
-    return g.b.op("Pad", x, pads=pads, mode=mode, value=g.one_of(None, 0, 2) if mode == "constant" else None)
-
-
 def _indices(g: Draft, size: int, shape: list[int], dtype: DType) -> Value:
     low = -size * (g.b.opset >= 11 and g.chance(0.5))
     if not size:
         raise Declined("there is nothing to index")
     if g.chance(0.5):
         return g.input(dtype, shape, (low, size - 1))
-    return g.b.constant(g.numbers.integers(low, size, shape), dtype)
+    return g.b.constant(g.numpy.integers(low, size, shape), dtype)
 
 
 @move(5)
@@ -166,48 +158,3 @@ def gather(g: Draft) -> Value:
         g, min(dims[batch : batch + length]), [*dims[:batch], *[2] * g.between(0, 2), length], INT64
     )
     return g.b.op(code, x, indices, batch_dims=batch or None)
-
-
-@move()
-def scatter(g: Draft) -> Value:
-    x = g.pick(NUMBERS, _SOME)
-    size, *rest = static(x.shape)
-    rows = np.array(g.some(range(size)))
-    updates = g.input(x.dtype, [len(rows), *rest])
-    if g.chance(0.5):
-        return g.b.op("ScatterND", x, rows[:, None], updates)
-    return g.b.op(
-        "ScatterElements", x, np.broadcast_to(rows.reshape(-1, *[1] * len(rest)), (len(rows), *rest)), updates
-    )
-
-
-@move(2)
-def special_shapes(g: Draft) -> Value:
-    block = g.one_of(2, 2, 3)
-    match g.between(0, 4):
-        case 0:
-            return g.b.op(
-                "Trilu", g.pick(NUMBERS, range(2, 7)), k=g.one_of(None, 1, -1), upper=g.between(0, 1)
-            )
-        case 1:
-            values = g.b.constant(g.one_of([0, 1], [-2, 3]), FLOAT)
-            return g.b.op(
-                "OneHot",
-                _indices(g, 4, [2, 3][: g.between(1, 2)], INT64),
-                np.int64(4),
-                values,
-                axis=g.one_of(-1, 0),
-            )
-        case 2:
-            x = g.b.op("Tile", g.pick([FLOAT], [4]), repeats=[1, block * block, 1, 1])
-            return g.b.op(
-                "DepthToSpace",
-                g.b.add(x, g.constant(FLOAT, x.shape)),
-                blocksize=block,
-                mode=g.one_of(None, "CRD"),
-            )
-        case 3:
-            return g.b.op(
-                "SpaceToDepth", g.input(FLOAT, [g.between(1, 2), 2, 2 * block, block]), blocksize=block
-            )
-    return g.b.op("EyeLike", g.pick([FLOAT], [2]), k=g.between(-1, 1))

@@ -268,43 +268,34 @@ def branch_along_axis(op: Op, b: Builder) -> Value:
 )  # fmt: skip
 def on_another_axis(op: Op, b: Builder) -> list[Value | None] | None:
     """Transpose around the op, so that it works along an axis that the target allows."""
-    axes, rank = _coupled_axes(op), op.input.rank
+    axes = _coupled_axes(op)
     data = op.operands if op.code in ("Concat", "GatherElements", "ScatterElements") else [op.input]
-    if len(axes) != 1 or not any(e.attribute == "axis" or not (e.role or e.attribute) for e in b.refusals):
+    if len(axes) != 1 or not _may_be_the_axis(b.refusals):
         return None
-    rest = list(op.inputs[len(data) :])
-    rank = max(
-        [
-            rank,
-            *(
-                int(min(e.limit)) + 1
-                for e in b.refusals
-                if e.attribute == "axis" and e.limit and min(e.limit) > 0
-            ),
-        ]
+    least = (
+        int(min(e.limit)) + 1 for e in b.refusals if e.attribute == "axis" and e.limit and min(e.limit) > 0
     )
+    rank, rest = max([op.input.rank, *least]), list(op.inputs[len(data) :])
     data = [b.reshape(each, (*each.shape, *[1] * (rank - each.rank))) for each in data]
     if op.code == "Gather":
         rest = [b.reshape(op.operands[1], [product(op.operands[1].shape)])]
-    for place in (each for each in reversed(range(rank)) if each != axes[0]):
+    places = [rank - 1] if op.has(Trait.SOFTMAX) and op.kind.version < 13 else reversed(range(rank))
+    for place in filter(axes[0].__ne__, places):
         swap = [{place: axes[0], axes[0]: place}.get(axis, axis) for axis in range(rank)]
-        if op.has(Trait.SOFTMAX) and op.kind.version < 13 and place != rank - 1:
-            continue
-        swapped = [b.transpose(each, swap) for each in data]
-        if "axis" in op.kind.slots:
-            made = b.like(op, *swapped, b.constant(place, op.operands[1].dtype))
-        else:
-            made = b.like(op, *swapped, *rest, axis=place, **{"keepdims": 1} if op.code[:3] == "Arg" else {})
-        if not any(
-            each.attribute == "axis" or not (each.role or each.attribute) for each in _objections(b, made[0])
-        ):
+        made = _along(b, op, [b.transpose(each, swap) for each in data], rest, place)
+        if not _may_be_the_axis(b.refusals_of(made[0])):
             return _restored(b, op, [b.transpose(each, swap) for each in made])
     return None
 
 
-def _objections(b: Builder, value: Value) -> list[Refusal]:
-    op = b.producer(value)
-    return list(b.handler.refusals(op, b.transaction)) if op and b.handler else []
+def _may_be_the_axis(refusals: list[Refusal]) -> bool:
+    return any(each.attribute == "axis" or not (each.role or each.attribute) for each in refusals)
+
+
+def _along(b: Builder, op: Op, data: list[Value], rest: list[Value | None], axis: int) -> list[Value]:
+    if "axis" in op.kind.slots:
+        return b.like(op, *data, b.constant(axis, op.operands[1].dtype))
+    return b.like(op, *data, *rest, axis=axis, **{"keepdims": 1} if op.code.startswith("Arg") else {})
 
 
 @rule(

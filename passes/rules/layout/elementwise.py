@@ -145,8 +145,6 @@ def shape_from_symbols(op: Op, b: Builder) -> Value:
     if op.code == "Size":
         return b.like(op, b.unreshaped(op.input))[0]
     dims = ops.views.told_dims(op)
-    if any(
-        (b.transaction.size_source(dim) or [None])[0] is op.input for dim in dims if not isinstance(dim, int)
-    ):
+    if any(b.size_source(dim) is op.input for dim in dims if not isinstance(dim, int)):
         raise Declined("only this tensor tells its own size")
     return b.shape_operand(dims)

@@ -38,15 +38,12 @@ class Placement(NamedTuple):
 def layout_of(b: Builder) -> Layout:
     """The target's layout, with the ranks that it has just asked of the op's first operand."""
     layout = b.handler.layout if b.handler else Layout()
-    if b.objections is None or b.objections[0] is not b.root:
+    if (op := b.root) is None or not b.is_legalising:
         return layout
-    op, refusals = b.objections
-    first = {
-        op.kind.operand(0).role,
-        op.kind.result(0).role,
-        *[op.kind.operand(1).role] * op.has(Trait.CONTRACTS),
-    }
-    for each in refusals:
+    first = {op.kind.operand(0).role, op.kind.result(0).role}
+    if op.has(Trait.CONTRACTS):
+        first.add(op.kind.operand(1).role)
+    for each in b.refusals:
         if (
             each.cause is Cause.LAYOUT
             and each.role in first
@@ -114,7 +111,7 @@ def placements(
     if layout.leading == "batch":
         shapes.append(framed(merged, 0, False))
     for shape in dict.fromkeys(shapes):
-        if layout.fault(shape) is None and (found := _fitted(segments, whole, shape)):
+        if layout.refusal("", shape) is None and (found := _fitted(segments, whole, shape)):
             if not (layout.leading == "one" and any(found.axis(segment) == 0 for segment in whole)):
                 yield found
 

@@ -16,7 +16,7 @@ from onnxlower.ir import (
     Value,
     axis_of,
     data_operands,
-    is_static,
+    has_static_shape,
     reduced_axes,
     slices,
     softmax_axes,
@@ -60,12 +60,13 @@ def viewed(b: Builder, value: Value, view: View) -> Value:
     return b.transpose(b.reshape(source, whole.digits), whole.perm) if whole.moves else source
 
 
+def _is_static_and_filled(value: Value | None) -> bool:
+    return value is not None and has_static_shape(value) and 0 not in value.shape
+
+
 def reordered(op: Op, port: int, wish: View, may_spell: bool) -> Reordering | None:
     """The way to do the op that comes nearest to having `wish` at a port."""
-    values = [*op.inputs, *op.outputs]
-    if not op.kind.standard or not all(
-        v and v.known_shape is not None and is_static(v.shape) and 0 not in v.shape for v in values
-    ):
+    if not op.kind.standard or not all(map(_is_static_and_filled, (*op.inputs, *op.outputs))):
         return None
     if not wish.moves:
         return unchanged(op)

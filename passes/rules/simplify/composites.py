@@ -40,8 +40,9 @@ def _is_multiple(b: Builder, value: Value, x: Value, coefficient: float, power: 
 
 def _gate_kind(b: Builder, gate: Value, x: Value) -> str | None:
     """Which form of GELU has `gate` as its 1 + erf(...) or 1 + tanh(...)."""
-    add = b.producer(gate, "Add")
-    for one, other in (add.operands, add.operands[::-1]) if add else ():
+    if (add := b.producer(gate, "Add")) is None:
+        return None
+    for one, other in (add.operands, add.operands[::-1]):
         curve = b.producer(other, "Erf", "Tanh")
         if one.scalar != 1 or curve is None:
             continue

@@ -71,7 +71,7 @@ def _rescaled(b: Builder, conv: Op, factor: Array | None, shift: Array) -> Value
             scaled = by_group.scaled(factor.reshape(groups, 1, -1, 1))
         weights = Value.constant(scaled.reshaped(shape), weights.name)
     has_bias = bias is not None or total.any()
-    return b.like(conv, conv.input, weights, *[b.constant(total, weights.dtype)] * bool(has_bias))[0]
+    return b.like(conv, conv.input, weights, *([b.constant(total, weights.dtype)] if has_bias else []))[0]
 
 
 @rule("Conv|ConvTranspose -> BatchNormalization", rounds=True, within=4, ignores="momentum")

@@ -29,9 +29,11 @@ def reshape_chain(op: Op, b: Builder) -> Value | None:
 @rule("Cast -> Reshape -> Cast")
 def cast_through_reshape(first: Op, reshape: Op, cast: Op, b: Builder) -> Value | None:
     """A Reshape does not keep two Casts from cancelling."""
-    before = len(b.ops)
-    direct = b.recast(first.output, cast.output.dtype)
-    pays = len(b.ops) == before or not b.accepts(cast.output, Cause.DTYPE)
+    with b.apart() as made:
+        direct = b.recast(first.output, cast.output.dtype)
+    for each in made:
+        b.include(each)
+    pays = not made or not b.accepts(cast.output, Cause.DTYPE)
     return b.like(reshape, direct, reshape.inputs[1])[0] if direct and pays else None
 
 
@@ -72,6 +74,11 @@ def view_chain(op: Op, b: Builder) -> Value | None:
         return b.op("Transpose", source, perm=exact)
     if passed + own.moves < 2:
         return None
+    return _as_one_transpose(op, source, whole, b)
+
+
+def _as_one_transpose(op: Op, source: Value, whole: View, b: Builder) -> Value | None:
+    shape, perm = op.output.shape, whole.perm_on(source.shape)
     layout = layout_of(b)
     # Before layouts are lowered, a high rank is factored better than the chain that it replaces.
     if len(whole.digits) > max(4, source.rank, op.input.rank) and layout.max_rank is None:

@@ -1,12 +1,14 @@
 """Users' rules, operators and handlers in the legaliser."""
 
 import pickle
+from collections import Counter
 from dataclasses import dataclass
 
 import numpy as np
 import onnx
 import pytest
 from helpers import assert_same, lowered, model
+from small_targets import lacking, target_of
 
 import onnxlower
 from onnxlower import Cause, DType, InputError, Refusal, rule
@@ -88,17 +90,17 @@ def test_rules_in_a_circle_end():
     assert left.op == "Sin" and "its Cos is not legal" in left.declines[0]["reason"]
 
 
-def test_ops_of_one_form_are_searched_once():
-    tried = []
+def test_a_rule_that_fits_only_a_later_op_of_the_same_form_is_used_there():
+    @rule("Sinh", rounds=True)
+    def near_zero(op, b):
+        return op.input if op.output.name == "z" else None
 
-    @rule("Relu")
-    def loses(op, b):
-        tried.append(op)
-        return b.op("Max", b.op("Max", op.input, -1), 0)
-
-    steps = " ".join(f"s{i}=Sin(r{i}) r{i + 1}=Relu(s{i})" for i in range(8))
-    result = lowered(model("float[2,3] r0", steps, outputs="r8"), Takes("Max Sin"), rules=[loses])
-    assert result.module.op_counts() == {"Sin": 8, "Max": 8} and len(tried) == 1
+    module = model(f"{X}, float[2,3] w", "y=Sinh(x) z=Sinh(w)", outputs="y, z")
+    result = lowered(
+        module, lacking("Sinh", "Abs Neg Identity"), rules=[near_zero], ranges={"w": (-1e-5, 1e-5)}
+    )
+    fired = sum((Counter(each["fired"]) for each in result.report.passes), Counter())
+    assert fired["near_zero"] == 1 and "Exp" in result.module.op_counts()
 
 
 def test_an_answer_that_rests_on_a_range_is_not_taken_for_another():
@@ -121,10 +123,39 @@ def test_a_refusal_is_data_that_a_rule_can_aim_at():
     assert (seen[0].cause, seen[0].attribute, seen[0].limit) == (Cause.FORM, "strides", (1, 8))
 
 
-def test_a_refusal_is_still_a_pair_and_makes_its_own_text():
+def test_a_refusal_makes_its_own_text_and_every_field_counts():
     refusal = pickle.loads(pickle.dumps(Refusal(Cause.FORM, role="X", axis=1, limit=(1, 8))))
-    cause, message = refusal
-    assert (cause, message, refusal.axis) == (Cause.FORM, "axis 1 of X has to be 1 to 8", 1)
+    assert (refusal.message, refusal.axis) == ("axis 1 of X has to be 1 to 8", 1)
+    assert Refusal(Cause.FORM, "no", attribute="pads") != Refusal(Cause.FORM, "no", attribute="strides")
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_either_clause_of_a_denial_can_be_avoided(order):
+    when = " and ".join(["kernel_shape > 1", "strides is omitted"][::order])
+    target = target_of("MaxPool", "MaxPool", f'unless = "{when}"')
+    result = lowered(model("float[1,1,4,4] x", "y=MaxPool<kernel_shape=[2,2]>(x)"), target)
+    assert result.module.graph.ops[0].attrs["strides"] == (1, 1)
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_each_op_gets_the_lowering_that_costs_least_for_its_shape(order):
+    class BySize(Takes):
+        def cost(self, op):
+            return 1 if (op.code == "Div") == (op.output.shape == (2,)) else 50
+
+    body = " ".join(["y=Reciprocal(small)", "z=Reciprocal(large)"][::order])
+    module = model("float[2] small, float[4096] large", body, outputs="y, z")
+    graph = lowered(module, BySize("Div Pow")).module.graph
+    assert [graph.producer(each).code for each in graph.outputs] == ["Div", "Pow"]
+
+
+def test_a_rule_is_guarded_against_an_attribute_that_it_does_not_read():
+    @rule("LeakyRelu", rounds=True)
+    def forgets_alpha(op, b):
+        return b.op("Max", op.input, b.mul(op.input, 0.01))
+
+    result = onnxlower.run(model(X, "y=LeakyRelu<alpha=0.2>(x)"), forgets_alpha)
+    assert "does not account for the alpha" in str(result.report) and "Max" not in result.module.op_counts()
 
 
 def test_an_own_operator_is_made_by_a_target_s_rules_and_validated(tmp_path, cli):
@@ -154,7 +185,7 @@ def test_a_wrong_rule_for_an_own_operator_is_a_mismatch():
 
 
 def scaled_by(factor):
-    return lambda op, b: b.mul(op.input, factor)
+    return lambda op, b: b.mul(op.input, op.attr("gain") * factor / 2)
 
 
 def test_an_own_operator_folds_and_runs_inside_a_branch():

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import inner_dtypes, model
+from helpers import inner_dtypes, lowered, model
 from small_targets import lacking, target_of
 
 import onnxlower
@@ -225,3 +225,18 @@ def test_results_are_read_by_name():
     assert results["z"] == -2 and dict(results.items())["y"] == results[0] == 2
     with pytest.raises(KeyError, match="'w'"):
         results["w"]
+
+
+def test_a_product_is_not_taken_apart_where_a_part_may_overflow():
+    module = model("float[8] x", "y=ReduceProd(x)")
+    left = onnxlower.lower(module, "rknn", ranges={"x": (-100, 100)}).report.illegal
+    assert any("partial product" in each["reason"] for each in left[0].declines)
+    lowered(module, "rknn", ranges={"x": (-2, 2)})
+
+
+def test_a_dynamic_quantizer_makes_no_value_decisive():
+    body = """q,s,z=DynamicQuantizeLinear(x) p=MatMulInteger(q,w,z) c=Cast<to=1>(p) k=Mul(s,#0.01) m=Mul(c,k)
+        r,t,u=DynamicQuantizeLinear(m) y=DequantizeLinear(r,t,u)"""
+    weights = "int8[1024,1] w={" + ",".join(["127", "-127"] * 512) + "}"
+    result = onnxlower.lower(model("float[1,1024] x", body, constants=weights), "dla", assume=["finite"])
+    assert "scaled_integer_product" in result.report.rounding

@@ -21,11 +21,18 @@ PIPELINES = [
 
 
 @pytest.mark.parametrize("passes", PIPELINES)
-@given(case=models())
-def test_a_pass_keeps_results_and_leaves_its_input_unchanged(passes, case):
-    before = onnxlower.to_proto(case.module).SerializeToString()
-    assert Subject(passes).judge(case)[0] is None
-    assert onnxlower.to_proto(case.module).SerializeToString() == before
+def test_a_pass_keeps_results_and_leaves_its_input_unchanged(passes):
+    compared = []
+
+    @given(case=models())
+    def check(case):
+        before = onnxlower.to_proto(case.module).SerializeToString()
+        fault, fired = Subject(passes).judge(case)
+        assert fault is None and onnxlower.to_proto(case.module).SerializeToString() == before
+        compared.append(fired["(compared)"])
+
+    check()
+    assert sum(compared) > len(compared) / 2
 
 
 @pytest.mark.parametrize(

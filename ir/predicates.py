@@ -1,0 +1,45 @@
+"""Small questions about values and ops that every layer asks."""
+
+from __future__ import annotations
+
+from .definition import Trait
+from .errors import Declined
+from .graph import Op, Value
+from .shapes.dims import Dim, is_static
+from .types import TensorType, element_dtype
+
+
+def is_tensor(value: Value) -> bool:
+    return isinstance(value.type, TensorType)
+
+
+def is_float(value: Value) -> bool:
+    dtype = element_dtype(value.type)
+    return dtype is not None and dtype.is_float
+
+
+def has_static_shape(value: Value | None) -> bool:
+    return value is not None and value.known_shape is not None and is_static(value.shape)
+
+
+def is_parameter(op: Op, role: str) -> bool:
+    """Whether an operand configures the op, as shapes and axes do, rather than being its data."""
+    return role in op.kind.parameter_roles
+
+
+def is_adapter(op: Op) -> bool:
+    """Whether its result is its operand in another type or shape."""
+    return op.has(Trait.CONVERTS) or op.has(Trait.RESHAPES)
+
+
+def is_bridge(op: Op) -> bool:
+    """Whether its result is its operand in another type, shape or order."""
+    return is_adapter(op) or op.has(Trait.PERMUTES)
+
+
+def term_count(op: Op) -> Dim | None:
+    """How many terms each of its sums has. None if it has no sums, or their length is not known."""
+    try:
+        return op.definition.terms(op) if op.definition.terms else None
+    except (Declined, IndexError):
+        return None

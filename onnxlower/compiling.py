@@ -1,0 +1,259 @@
+"""The whole job: load, lower, check, validate and write."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Literal
+
+from .api import Observer, Result, passes_for, run
+from .backend import BackendHandler, Executor, Feed, Target, claim, drafted, get_executor, get_target
+from .frontend import ModelSource, load
+from .ir import InputError, Module, one_command, verify
+from .passes import OpsetUnreachable, PassLike, Pipeline, RuleSource, configured, pipeline, rules_from
+from .validation import (
+    Options,
+    Outcome,
+    Validation,
+    checker_fault,
+    compare_models,
+    conformed,
+    outside_ranges,
+    prefetch,
+    read_inputs,
+)
+
+FilePath = str | os.PathLike[str]
+Inputs = Feed | FilePath | Sequence[Feed | FilePath]
+
+
+class CompileError(Exception):
+    """The result is not fit to use, so it was not written. `result` and `validation` are there if it got that far."""
+
+    def __init__(
+        self, message: str, result: Result | None = None, validation: Validation | None = None
+    ) -> None:
+        super().__init__(message)
+        self.result, self.validation = result, validation
+
+
+@one_command()
+def compile(
+    model: Module | ModelSource,
+    output: FilePath,
+    *,
+    target: Target | None = None,
+    passes: str | PassLike | None = None,
+    shapes: Mapping[str, Sequence[int]] | None = None,
+    dims: Mapping[str, int] | None = None,
+    fix: Mapping[str, Any] | None = None,
+    layouts: Mapping[str, Any] | None = None,
+    freeze_weights: bool = False,
+    ranges: Mapping[str, tuple[float, float]] | None = None,
+    assume: Iterable[str] = (),
+    exact: bool = False,
+    fp16: bool = False,
+    adapt_io: bool = False,
+    opset: int | None = None,
+    rules: RuleSource | Iterable[RuleSource] = (),
+    disable: Iterable[str] = (),
+    allow_illegal: bool = False,
+    validate: bool = True,
+    inputs: Inputs = (),
+    seed: int = 0,
+    executor: str | Executor | None = None,
+    timeout: float | None = None,
+    repair: bool = False,
+    check_each: Literal["verify", "validate"] | None = None,
+    external_data: bool = False,
+    report: FilePath | None = None,
+    command: str = "",
+    before_each: Callable[[str], object] | None = None,
+    after_each: Observer | None = None,
+) -> Result:
+    """Lower a model for `target`, validate the result, and write it to `output`, as `onnxlower compile` does.
+
+    Each argument is the flag of that name. `passes` take the place of the lowering pipeline, as in `onnxlower opt`.
+    `inputs` are feeds or files of them, and `command` is recorded in the report.
+    It raises CompileError, and writes only the report, where the command exits with status 1.
+    """
+    handler = None if target is None else get_target(target)
+    if repair and not (handler and executor and validate):
+        raise InputError("--repair runs the result, so it needs --executor and cannot go with --no-validate")
+    # Before the model is read, so that the operators which these files define are typed.
+    rules_from(handler.rules if handler else ())
+    steps = configured(_steps(handler, passes, fp16, adapt_io, bool(layouts)), rules, disable, opset)
+    with ExitStack() as stack:
+        module = _opened(model, shapes, dims, fix, layouts, freeze_weights)
+        module = module.granting(_without(ranges, fix), assume, exact)
+        feeds = _feeds(module, inputs, fix or {})
+        require_true_grants(module, feeds)
+        backend = get_executor(executor) if executor else None
+        claim(Path(output), replaces_model=True)
+        claim(None if report is None else Path(report))
+        options = Options(
+            feeds, seed, executor=backend, timeout=timeout, original_file=_file_of(model, module)
+        )
+        job = _Job(module, steps, options, check_each, before_each, after_each)
+        if repair:
+            result = job.repaired(handler, f"{output}.denied")
+        else:
+            if validate and backend is None:
+                job.prefetch(stack)
+            result = job.lowered(handler)
+        result = result.with_report(replace(result.report, command=command))
+        try:
+            job.require_fit(result, allow_illegal, repair)
+            draft = stack.enter_context(drafted(result.module, Path(output), external_data))
+            if validate and not repair:
+                result = job.validated(result, draft.file)
+        except CompileError as error:
+            _save_report(error.result, report)
+            raise
+        _save_report(result, report)
+        draft.put()
+    return result
+
+
+def _save_report(result: Result | None, path: FilePath | None) -> None:
+    if result is not None and path is not None:
+        result.report.save(Path(path))
+
+
+def require_true_grants(module: Module, feeds: Iterable[Feed]) -> None:
+    """Raise CompileError if the user's own inputs break what they promised."""
+    for feed in feeds:
+        if reason := outside_ranges(module, feed):
+            raise CompileError(f"the given inputs show that a grant is false: {reason}")
+
+
+def _steps(
+    handler: BackendHandler | None,
+    passes: str | PassLike | None,
+    fp16: bool,
+    adapt_io: bool,
+    has_layouts: bool,
+) -> Pipeline:
+    if passes is None:
+        if handler is None:
+            raise InputError("give a target to lower for, or passes to run")
+        return passes_for(handler, fp16, adapt_io)
+    if fp16 or adapt_io:
+        raise InputError("with passes of your own, name to-fp16 and adapt-io among them")
+    steps = pipeline(passes)
+    if has_layouts and "simplify" in map(str, steps):  # so that their Transposes meet those that they cancel
+        steps >>= pipeline("choose-layouts,simplify")
+    return steps
+
+
+def _opened(
+    model: Module | ModelSource,
+    shapes: Mapping[str, Sequence[int]] | None,
+    dims: Mapping[str, int] | None,
+    fix: Mapping[str, Any] | None,
+    layouts: Mapping[str, Any] | None,
+    freeze_weights: bool,
+) -> Module:
+    if not isinstance(model, Module):
+        return load(model, shapes, dims, fix=fix, layouts=layouts, freeze_weights=freeze_weights)
+    if shapes or dims or fix or layouts or freeze_weights:
+        raise InputError(
+            "shapes, dims, fix, layouts and freeze_weights apply as a model is read: give them to load"
+        )
+    return model
+
+
+def _without(by_input: Mapping[str, Any] | None, fixed: Mapping[str, Any] | None) -> dict[str, Any]:
+    """An input that is fixed is no input any more."""
+    return {name: item for name, item in (by_input or {}).items() if name not in (fixed or {})}
+
+
+def _feeds(module: Module, inputs: Inputs, fixed: Mapping[str, Any]) -> list[Feed]:
+    given = [inputs] if isinstance(inputs, Mapping | str | os.PathLike) else list(inputs)
+    files = [each for each in given if not isinstance(each, Mapping)]
+    arrays = [_without(each, fixed) for each in given if isinstance(each, Mapping)]
+    return [*read_inputs(module, *files, fixed=fixed), *(conformed(module, each) for each in arrays)]
+
+
+def _file_of(model: Module | ModelSource, module: Module) -> Path | None:
+    """Where it can be, the file itself is the original, so that the importer is held to account too."""
+    if isinstance(model, str | os.PathLike) and module.source and Path(model).suffix.lower() == ".onnx":
+        return Path(model)
+    return None
+
+
+class _Job:
+    def __init__(
+        self,
+        module: Module,
+        steps: Pipeline,
+        options: Options,
+        check_each: str | None,
+        before_each: Callable[[str], object] | None,
+        after_each: Observer | None,
+    ) -> None:
+        self.module, self.steps, self.options = module, steps, options
+        self.check_each, self.before_each, self.after_each = check_each, before_each, after_each
+
+    def prefetch(self, stack: ExitStack) -> None:
+        options = self.options
+        started = stack.enter_context(
+            prefetch(self.module, options.original_file, options.feeds, options.seed)
+        )
+        self.options = replace(options, prefetched=started)
+
+    def lowered(self, handler: BackendHandler | None) -> Result:
+        try:
+            return run(
+                self.module, self.steps, target=handler, after_each=self._check, before_each=self.before_each
+            )
+        except OpsetUnreachable as error:
+            raise CompileError(str(error)) from None
+
+    def repaired(self, handler: BackendHandler | None, folder: str) -> Result:
+        from .learning.repairing import repaired
+
+        options = self.options
+        assert handler is not None and options.executor is not None
+        feeds = options.feeds or None
+        return repaired(
+            self.module, handler, options.executor, self.lowered, feeds, options.seed, folder, options.timeout
+        )
+
+    def _check(self, name: str, before: Module, after: Module) -> None:
+        if self.after_each:
+            self.after_each(name, before, after)
+        if self.check_each == "validate":
+            found = compare_models(self.module, after, replace(self.options, prefetched=None))
+            if found.outcome is Outcome.MISMATCH:
+                raise CompileError(f"after {name}: {found}")
+        if self.check_each or ":" in name:  # an outside pass is always verified
+            try:
+                verify(after)
+            except InputError as error:
+                raise CompileError(f"after {name}: {error}") from None
+
+    def require_fit(self, result: Result, allow_illegal: bool, repaired: bool) -> None:
+        """All that rules a result out before it is validated."""
+        report = result.report
+        if not report.legal and (repaired or not allow_illegal):
+            raise CompileError(f"{report.target} refuses {len(report.illegal)} of the result's ops", result)
+        if fault := checker_fault(self.options.original_file or self.module, result.module):
+            raise CompileError(f"the result fails the ONNX checker: {fault}")
+        if repaired and (report.validation or {}).get("outcome") != Outcome.MATCH:
+            raise CompileError("no form was found that the executor gets right", result)
+
+    def validated(self, result: Result, file: Path | None) -> Result:
+        if self.before_each:
+            self.before_each("validate")
+        on_a_backend = self.options.executor is not None
+        found = compare_models(
+            self.module, result.module, replace(self.options, result_file=None if on_a_backend else file)
+        )
+        result = result.with_report(result.report.with_validation(found))
+        if not found.allows_writing(on_a_backend):
+            raise CompileError(found.objection or str(found), result, found)
+        return result
