@@ -27,7 +27,7 @@ class BackendHandler(Limits, Costs, Routing):
     rules: Sequence[Any] = ()
 
     def ask_backend(self, module: Module) -> list[str] | None:
-        """The objections of the real compiler, or None if there is none to ask."""
+        """The refusals of the real compiler, or None if there is none to ask."""
         return None
 
     def pitfalls(self, op: Op, around: Surroundings) -> Iterable[str]:

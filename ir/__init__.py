@@ -11,6 +11,21 @@ from .analysis.shape_constants import (
 from .builder import GraphBuilder, Operand
 from .collector import collector_paused
 from .definition import DEFINITIONS, KNOWN_OPSET, OpDef, Trait, define_op, having
+from .dims import (
+    Dim,
+    Shape,
+    Symbolic,
+    broadcast,
+    dim_named,
+    is_static,
+    padded,
+    product,
+    quotient,
+    resized,
+    static,
+    symbol,
+    unknown,
+)
 from .drawing import Body, Choices, Draw, Fixed, Instance, Made
 from .dtypes import (
     BFLOAT16,
@@ -96,21 +111,6 @@ from .schemas import (
     type_string,
 )
 from .segment import Segment, region, run_in_order
-from .shapes.dims import (
-    Dim,
-    Shape,
-    Symbolic,
-    broadcast,
-    dim_named,
-    is_static,
-    padded,
-    product,
-    quotient,
-    resized,
-    static,
-    symbol,
-    unknown,
-)
 from .tensor import Tensor
 from .types import ContainerType, TensorType, Type, contradict, element_dtype, map_dims, without_shape
 from .verifier import verify

@@ -11,6 +11,7 @@ import onnx
 from onnx import AttributeProto
 
 from .definition import DEFINITIONS, Trait
+from .dims import Dim, Symbolic, dim_named, is_static, unknown
 from .dtypes import FLOAT, DType
 from .errors import Declined, IllTyped, InputError, Misspelt, NeedsOpset, unknown_name
 from .frozen import FrozenMap
@@ -19,7 +20,6 @@ from .infer import infer
 from .module import Module
 from .parameters import attribute_names
 from .schemas import NEWEST_OPSET, Dialect, OpKind, standard_kind, standard_op_types, type_string
-from .shapes.dims import Dim, Symbolic, dim_named, is_static, unknown
 from .tensor import Tensor
 from .types import TensorType
 

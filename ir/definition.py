@@ -11,10 +11,10 @@ from .dtypes import DType
 from .errors import InputError
 
 if TYPE_CHECKING:
+    from .dims import Dim
     from .drawing import Draw, Instance
     from .graph import Op, Value
     from .intervals import Range
-    from .shapes.dims import Dim
     from .tensor import Tensor
 
 # The definitions were read against the schemas up to this opset. A later version is left alone.
@@ -60,8 +60,8 @@ class Trait(StrEnum):
     # Rounding
     EXACT = auto()  # it never rounds
     CORRECTLY_ROUNDED = auto()  # every implementation gives the same bits
-    CANCELS = auto()  # runtimes are right to a few steps of 1, not of a result that is much smaller
-    SPREADS = auto()  # runtimes are right to a few steps of the first operand's largest element
+    CANCELS = auto()  # runtimes are right to a few ULPs of 1, not of a result that is much smaller
+    SPREADS = auto()  # runtimes are right to a few ULPs of the first operand's largest element
     PARTLY_SINGLE = auto()  # runtimes compute some of it in float32, even on float64
     DECIDES = auto()  # the result jumps when an operand crosses a threshold
     PERIODIC = auto()  # so a large operand needs all its digits

@@ -12,11 +12,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from .definition import Trait
+from .dims import static
 from .dtypes import PLAIN
 from .errors import Declined, InputError, require
 from .graph import Op
 from .payloads import Array, Sparse
-from .shapes.dims import static
 from .tensor import Tensor
 
 MAX_FOLDED_ELEMENTS = 1 << 26

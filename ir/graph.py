@@ -9,11 +9,11 @@ from functools import cached_property
 from typing import Any, NamedTuple, TypeAlias
 
 from .definition import DEFINITIONS, OPAQUE, OpDef, Trait
+from .dims import Dim, Shape
 from .dtypes import BOOL, INT32, INT64, DType
 from .errors import Declined
 from .frozen import FrozenMap
 from .schemas import OpKind
-from .shapes.dims import Dim, Shape
 from .tensor import Tensor
 from .types import TensorType, Type
 

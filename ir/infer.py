@@ -9,13 +9,13 @@ import onnx
 
 from .attribute_values import check_attributes
 from .definition import Trait
+from .dims import Dim, Symbolic, Unknowns, unknown
 from .dtypes import DType
 from .errors import Declined, IllTyped, InputError
 from .graph import Attributes, Content, Op, Value
 from .protos import as_node, read_type, write_tensor, write_type
 from .schemas import NEWEST_OPSET, Dialect, OpKind, type_string
 from .shapes.contents import content_of
-from .shapes.dims import Dim, Symbolic, Unknowns, unknown
 from .types import ContainerType, OpaqueType, TensorType, Type, contradict, require_possible, without_shape
 
 

@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from .dims import Dim
 from .dtypes import BOOL, DOUBLE, PLAIN, DType
 from .graph import Value
-from .shapes.dims import Dim
 from .tensor import Tensor
 
 INF = math.inf

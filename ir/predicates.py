@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from .definition import Trait
+from .dims import Dim, is_static
 from .errors import Declined
 from .graph import Op, Value
-from .shapes.dims import Dim, is_static
 from .types import TensorType, element_dtype
 
 

@@ -10,11 +10,11 @@ import numpy as np
 import onnx
 from onnx import AttributeProto, TensorProto, TypeProto
 
+from .dims import Dim, Symbolic, unknown
 from .dtypes import DOUBLE, FLOAT, INT64, STRING, DType
 from .errors import InputError
 from .graph import Graph, Op, Verbatim
 from .payloads import InMemory, Raw, Sparse
-from .shapes.dims import Dim, Symbolic, unknown
 from .tensor import Tensor
 from .types import ContainerType, OpaqueType, TensorType, Type, require_possible
 

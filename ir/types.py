@@ -9,9 +9,9 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
+from .dims import Dim, Shape, unknown
 from .dtypes import DType
 from .errors import InputError
-from .shapes.dims import Dim, Shape, unknown
 
 # numpy's own limit, less the axes that a lowering adds.
 MAX_RANK = (32 if np.__version__.startswith("1.") else 64) - 8

@@ -3,10 +3,10 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from ._version import __version__ as __version__
+
 if TYPE_CHECKING:
     from ._public import *  # noqa: F403
-
-__version__ = "0.1.0"
 
 
 # Importing onnx takes longer than the command line may spend on --help.

@@ -255,5 +255,5 @@ class _Job:
         )
         result = result.with_report(result.report.with_validation(found))
         if not found.allows_writing(on_a_backend):
-            raise CompileError(found.objection or str(found), result, found)
+            raise CompileError(found.veto or str(found), result, found)
         return result

@@ -15,8 +15,16 @@ from onnxlower.ir import DOUBLE, FLOAT, FLOAT16, Array, DType
 _MASK = 1e30
 _HALF_MAX = FLOAT16.bounds[1]
 # Hardware may flush what is smaller to zero. Float16 keeps its subnormals.
-_FLOORS = {FLOAT16: 2.0**-23, DOUBLE: 4 / DOUBLE.bounds[1]}
+SUBNORMAL_ERROR = 2.0**-23  # two ULPs of the smallest float16
+_FLOORS = {FLOAT16: SUBNORMAL_ERROR, DOUBLE: 4 / DOUBLE.bounds[1]}
 _USUAL_FLOOR = 16 / FLOAT.bounds[1]
+_LAST_DIGIT_ULPS = 2  # two correct kernels may each round the other way
+_FIXED_BOUND_ULPS = 4  # the least that a fixed bound allows, so that it can be met in any type
+_FLIPPED_SHARE = 0.05  # of the integers after a quantizer, which may fall on the other side of a tie
+_NEAR_ZERO = 1e-2  # a peak below which a result may be the difference of two numbers near 1
+# Another runtime sides with the result if it is so many times nearer to it than the expected one is.
+# Elements below this share of the peak count as being that large.
+_SIDING_FACTOR, _NEGLIGIBLE_SHARE = 16, 1 / 1024
 
 
 @dataclass(frozen=True, slots=True)
@@ -89,7 +97,7 @@ class Comparison:
         self.parts, self.unlike = [], ""
 
     def allow(self, one: Any, other: Any, *, margin: float) -> None:
-        """Excuse what is off by no more than `margin` times the distance between two right results."""
+        """Tolerate what is off by no more than `margin` times the distance between two right results."""
         if _unlike(self.expected, one) or _unlike(self.expected, other):
             self.unlike = ""  # a size depends on a near-tie
             return
@@ -98,13 +106,15 @@ class Comparison:
                 part.allow(left, right, margin)
 
     def allow_last_digit(self) -> None:
-        """Excuse floats that are two steps off at the most."""
+        """Tolerate floats that are two ULPs off at the most."""
         for part in self.parts:
             if (dtype := DType.of(part.want.dtype)).is_float and dtype.bits >= 16:
-                part.wrong = part.wrong[part.error[part.wrong] > 2 * dtype.epsilon * part.size[part.wrong]]
+                part.wrong = part.wrong[
+                    part.error[part.wrong] > _LAST_DIGIT_ULPS * dtype.epsilon * part.size[part.wrong]
+                ]
 
     def confirm(self, other: Any) -> None:
-        """Excuse what sides with another runtime's result against the expected one."""
+        """Tolerate what sides with another runtime's result against the expected one."""
         if not _unlike(self.expected, other):
             with np.errstate(all="ignore"):
                 for part, (_, array) in zip(self.parts, _tensors(other), strict=False):
@@ -134,7 +144,7 @@ def _distance(want: Array, got: Array) -> Array:
 
 
 class _Part:
-    """One tensor of a result. `wrong` has the flat positions that nothing has excused yet."""
+    """One tensor of a result. `wrong` has the flat positions that nothing has tolerated yet."""
 
     def __init__(
         self, path: tuple[int, ...], want: Array, got: Array, tolerance: Tolerance | None, saturates: bool
@@ -165,29 +175,33 @@ class _Part:
             if not tolerance.coarse or not wrong.any() or self.want.dtype.kind in "OSUc":
                 return wrong
             one_step = self.want.itemsize <= 2 and self.want.dtype.kind != "b" and self.error.max() <= 1
-            return wrong & (not one_step and wrong.mean() > 0.05)
-        relative = max(tolerance.relative, 4 * dtype.epsilon) if tolerance.relative else 0.0
+            return wrong & (not one_step and wrong.mean() > _FLIPPED_SHARE)
+        relative = max(tolerance.relative, _FIXED_BOUND_ULPS * dtype.epsilon) if tolerance.relative else 0.0
         ordinary = self.size[self.size < _MASK]
-        if tolerance.coarse or dtype.epsilon > 1e-4:
+        if tolerance.coarse or dtype.bits <= 16:
             allowed = relative * np.maximum(self.size, self.peak)
         else:
             allowed = relative * (self.size + (ordinary.mean() if ordinary.size else 0))
-        # Near zero, approximations of the same function differ by a few steps of 1.0.
-        wrong = self.error > allowed + (min(relative, 4 * dtype.epsilon) if self.peak < 1e-2 else 0)
+        # Near zero, approximations of the same function differ by a few ULPs of 1.0.
+        wrong = self.error > allowed + (
+            min(relative, _FIXED_BOUND_ULPS * dtype.epsilon) if self.peak < _NEAR_ZERO else 0
+        )
         if tolerance.signed_zeros:
             wrong |= (self.want == 0) & (self.got == 0) & (np.signbit(self.want) != np.signbit(self.got))
         return np.asarray(wrong)
 
     def allow(self, one: Array, other: Array, margin: float) -> None:
         moved = _distance(one.ravel()[self.wrong], other.ravel()[self.wrong])
-        excused = (moved > 0) & (self.error[self.wrong] <= margin * moved)
-        self.open[self.wrong[excused & np.isinf(margin * moved)]] = True
-        self.wrong = self.wrong[~excused]
+        tolerated = (moved > 0) & (self.error[self.wrong] <= margin * moved)
+        self.open[self.wrong[tolerated & np.isinf(margin * moved)]] = True
+        self.wrong = self.wrong[~tolerated]
 
     def confirm(self, other: Array) -> None:
         apart, error = _distance(self.got[self.wrong], other.ravel()[self.wrong]), self.error[self.wrong]
         size = np.abs(self.got[self.wrong].astype(np.float64)) if self.got.dtype.kind == "f" else 0
-        agrees = (apart == 0) | (apart < np.minimum(error, size + self.peak / 1024) / 16)
+        agrees = (apart == 0) | (
+            apart < np.minimum(error, size + self.peak * _NEGLIGIBLE_SHARE) / _SIDING_FACTOR
+        )
         self.open[self.wrong[agrees]] = True
         self.wrong = self.wrong[~agrees]
 

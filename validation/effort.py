@@ -9,6 +9,7 @@ from onnxlower.ir import Graph, Module
 
 # In bytes moved: some milliseconds.
 _HEAVY = 2e7
+_ENDLESS_TRIPS = 1 << 16  # exporters give a huge trip count to a loop that its condition ends
 _COSTS: WeakKeyDictionary[Graph, list[float]] = WeakKeyDictionary()
 
 
@@ -16,7 +17,7 @@ def has_open_loop(module: Module) -> bool:
     """Whether values decide how often a body runs."""
     loops = (op for op in module.graph.walk() if op.code == "Loop")
     return any(
-        not (count := op.optional(0)) or count.tensor is None or count.scalar > 1 << 16 for op in loops
+        not (count := op.optional(0)) or count.tensor is None or count.scalar > _ENDLESS_TRIPS for op in loops
     )
 
 

@@ -30,7 +30,7 @@ from onnxlower.ir import (
 )
 
 Seen = Mapping[Value, Any]
-_ITERATIONS_PROBED = 8
+_ITERATIONS_PROBED = 8  # of a body; each is a run of its own, and what breaks a grant mostly does so early
 _SQUARING = ("ReduceL2", "ReduceSumSquare")
 
 

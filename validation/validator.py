@@ -55,11 +55,11 @@ class Validation:
     feeds: int = 0
     executor: str = ""
     feed: Feed | None = None  # the one that shows a mismatch
-    objection: str = ""  # why the result is not to be used, though no mismatch is shown
+    veto: str = ""  # why the result is not to be used, though no mismatch is shown
 
     def allows_writing(self, on_a_backend: bool = False) -> bool:
         """A backend that the user named has to have run the result, and got it right."""
-        return not self.objection and (bool(self) if on_a_backend else self.outcome is not Outcome.MISMATCH)
+        return not self.veto and (bool(self) if on_a_backend else self.outcome is not Outcome.MISMATCH)
 
     def __bool__(self) -> bool:
         return self.outcome is Outcome.MATCH
@@ -137,7 +137,7 @@ def _cut_short(ending: BaseException, clock: Timeout) -> Validation:
         cause = f"it gave up after {clock.seconds:g} s (see --timeout)"
     if clock.last is Doing.BOUNDING:
         cause = f"the results are not equal, and before it had measured their rounding, {cause}"
-        return Validation(Outcome.COULD_NOT_RUN, cause=cause, objection=cause)
+        return Validation(Outcome.COULD_NOT_RUN, cause=cause, veto=cause)
     if crashed and clock.last is Doing.RESULT:
         return Validation(Outcome.MISMATCH, cause=cause)
     return Validation(Outcome.COULD_NOT_RUN, cause=cause)
@@ -194,7 +194,7 @@ class _Trial:
     def judge(self, samples: Iterable[Sample | ExecutionError], every: bool = False) -> Validation:
         matched: list[list[Difference]] = []
         aside: list[str] = []
-        objection = ""
+        veto = ""
         for number, sample in enumerate(samples, 1):
             try:
                 if isinstance(sample, ExecutionError):
@@ -205,7 +205,7 @@ class _Trial:
             except ExecutionError as error:
                 aside.append(f"feed {number}: {error}")
                 if every and isinstance(error, BrokenGrant):
-                    objection = f"the given inputs show that a grant is false: {error}"
+                    veto = f"the given inputs show that a grant is false: {error}"
                 continue
             if fault := next((each for each in found if each.fault), None):
                 cause = f"{fault.name!r}: {fault.fault}"
@@ -224,20 +224,16 @@ class _Trial:
                     f"any further feed: it gave up after {number}, to keep to {self.session.clock.seconds:g} s"
                 )
                 break
-        return self._without_mismatch(matched, aside, objection)
+        return self._without_mismatch(matched, aside, veto)
 
-    def _without_mismatch(
-        self, matched: list[list[Difference]], aside: list[str], objection: str
-    ) -> Validation:
+    def _without_mismatch(self, matched: list[list[Difference]], aside: list[str], veto: str) -> Validation:
         if matched and self.random and all(self.random):
             return Validation(
                 Outcome.COULD_NOT_RUN, cause="the original is random, so no output can be compared"
             )
         if not matched or any(self.session.unreliable in each for each in aside if self.session.unreliable):
             aside.sort(key=lambda each: self.session.unreliable not in each)
-            return Validation(
-                Outcome.COULD_NOT_RUN, cause=aside[0], set_aside=tuple(aside), objection=objection
-            )
+            return Validation(Outcome.COULD_NOT_RUN, cause=aside[0], set_aside=tuple(aside), veto=veto)
         outputs = tuple(worst(list(column)) for column in zip(*matched, strict=True))
         aside += [f"output {name!r}: it is random" for name in compress(self.session.names, self.random)]
         return Validation(
@@ -247,7 +243,7 @@ class _Trial:
             tuple(aside),
             len(matched),
             self.session.executors,
-            objection=objection,
+            veto=veto,
         )
 
     def _judged(self, feed: Feed, expected: list[Any]) -> list[Difference]:

@@ -238,7 +238,7 @@ class TableHandler(BackendHandler):
             yield f"{wide} is computed as {narrow}, so its values have to be proved to fit"
 
 
-# Of several forms, report the one that is nearest: a layout is easier to mend than a dtype.
+# Of several forms, report the one that is nearest: a layout is easier to legalise than a dtype.
 _WEIGHTS = dict.fromkeys(Cause, 3) | {Cause.LAYOUT: 1, Cause.DTYPE: 2}
 
 

@@ -41,17 +41,17 @@ class Counting:
             self._follow(op)
         self._mark(module.graph, set())
 
-    def _mark(self, graph: Graph, delicate: set[Value]) -> None:
+    def _mark(self, graph: Graph, sensitive: set[Value]) -> None:
         """Backwards from each op that magnifies an error."""
         for op in reversed(graph.ops):
             for body in op.attrs.graphs:
-                delicate.update(inner for inner, outer in _yielded(op, body) if outer in delicate)
-                self._mark(body, delicate)
-                delicate.update(outer for outer, inner in _passed(op, body) if inner in delicate)
-            if _magnifies(op) or not delicate.isdisjoint(op.results):
+                sensitive.update(inner for inner, outer in _yielded(op, body) if outer in sensitive)
+                self._mark(body, sensitive)
+                sensitive.update(outer for outer, inner in _passed(op, body) if inner in sensitive)
+            if _magnifies(op) or not sensitive.isdisjoint(op.results):
                 if sources := [v for v in op.operands if v in self._mixed or v in self._counts]:
                     self.ops.add(op)
-                    delicate.update(sources)
+                    sensitive.update(sources)
 
     def is_mask(self, value: Value) -> bool:
         return value in self._masks or value in self.flags or element_dtype(value.type) is BOOL

@@ -11,6 +11,7 @@ import numpy as np
 
 from .. import intervals
 from ..definition import Param, Statement, Trait, VersionStep
+from ..dims import Shape, agreed, derived, plus, quotient
 from ..drawing import Draw, Instance
 from ..errors import NeedsOpset, expect
 from ..graph import Op
@@ -18,7 +19,6 @@ from ..intervals import ANYTHING, Lookup, Range, absolute, add, exactly, loosene
 from ..parameters import parameter, parameter_operand
 from ..payloads import Array
 from ..shapes import contents
-from ..shapes.dims import Shape, agreed, derived, plus, quotient
 from .elementwise import binary, broadcast_pair, broadcast_shape, unary
 
 _RING = (Trait.MODULAR, Trait.WHOLE, Trait.CORRECTLY_ROUNDED)

@@ -5,11 +5,11 @@ from __future__ import annotations
 from typing import Any
 
 from ..definition import Trait, define
+from ..dims import Shape, divided, plus
 from ..drawing import Draw, Instance
 from ..dtypes import BOOL
 from ..errors import expect
 from ..graph import Op, Value
-from ..shapes.dims import Shape, divided, plus
 from ..types import TensorType
 from .elementwise import same_shape
 

@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..definition import Statement, Trait, VersionStep, define
+from ..dims import Dim, Symbolic, unknown
 from ..drawing import Body, Draw, Instance
 from ..dtypes import BOOL, FLOAT, INT64, DType
 from ..errors import InputError, NeedsOpset
 from ..graph import Graph, Op, Value
 from ..intervals import Lookup, Range, union
-from ..shapes.dims import Dim, Symbolic, unknown
 from ..types import ContainerType, TensorType, Type, either, map_dims, without_shape
 from .sequences import drawn_sequence
 

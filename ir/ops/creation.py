@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from ..definition import Param, Trait, define
+from ..dims import Shape, Symbolic, static, unknown
 from ..drawing import Draw, Instance
 from ..dtypes import FLOAT, DType
 from ..errors import require
@@ -14,7 +15,6 @@ from ..graph import Op
 from ..intervals import ANYTHING, Lookup, Range, of_tensor, union, whole
 from ..payloads import Array
 from ..shapes import contents
-from ..shapes.dims import Shape, Symbolic, static, unknown
 from ..tensor import Tensor
 from .casts import named_dtype
 from .elementwise import same_shape

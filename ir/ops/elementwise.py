@@ -7,10 +7,10 @@ from functools import reduce
 from typing import Any
 
 from ..definition import Trait, define
+from ..dims import Shape, broadcast
 from ..drawing import Draw, Instance
 from ..graph import Op, Value
 from ..intervals import Lookup, Range, union
-from ..shapes.dims import Shape, broadcast
 
 Kernel = Callable[..., Any]
 

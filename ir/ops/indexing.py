@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from ..definition import Param, Statement, Trait, VersionStep, define
+from ..dims import Shape, is_static, product, resized, static, unknown
 from ..drawing import Draw, Instance
 from ..dtypes import INT64
 from ..errors import NeedsOpset, expect, require
@@ -16,7 +17,6 @@ from ..intervals import ANYTHING, Lookup, Range, add, positions, summed, union
 from ..parameters import axis_of, integers, normal_axis, own_axis
 from ..payloads import Array
 from ..shapes import contents
-from ..shapes.dims import Shape, is_static, product, resized, static, unknown
 from .elementwise import same_range, same_shape
 
 _COMBINE = {"add": np.add, "mul": np.multiply, "min": np.minimum, "max": np.maximum}

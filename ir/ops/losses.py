@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from ..definition import Trait, define
+from ..dims import Shape, product
 from ..drawing import Draw, Instance
 from ..graph import Op
-from ..shapes.dims import Shape, product
 
 
 def _shapes(op: Op) -> list[Shape]:

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from ..definition import Trait, define
+from ..dims import Dim, Shape, product, unknown
 from ..drawing import Draw, Instance, Made
 from ..dtypes import FLOAT, INT64, STRING, UINT8, DType
 from ..graph import Op
-from ..shapes.dims import Dim, Shape, product, unknown
 from ..tensor import Tensor
 from .elementwise import same_shape
 

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from ..definition import Param, Statement, Trait, VersionStep, define
+from ..dims import Dim, Shape, agreed, broadcast, derived, plus, quotient, resized, static, unknown, unknowns
 from ..drawing import Draw, Instance
 from ..errors import Declined, IllTyped, NeedsOpset, expect, require
 from ..graph import Op
@@ -17,19 +18,6 @@ from ..intervals import Lookup, Range, exactly, union
 from ..parameters import axis_of, integers, normal_axis, own_axis, parameter, parameter_operand
 from ..payloads import Array
 from ..shapes import contents
-from ..shapes.dims import (
-    Dim,
-    Shape,
-    agreed,
-    broadcast,
-    derived,
-    plus,
-    quotient,
-    resized,
-    static,
-    unknown,
-    unknowns,
-)
 from .elementwise import any_operand, on_values, same_range, same_shape
 
 _TO_THE_END = 2**31 - 1

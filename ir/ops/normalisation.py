@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 
 from ..definition import Statement, Trait, VersionStep, define
+from ..dims import Dim, Shape, product, static
 from ..drawing import Draw, Instance
 from ..errors import Declined, NeedsOpset, expect
 from ..graph import Op
 from ..intervals import Lookup, Range, approximate, whole
 from ..parameters import axis_of, normal_axis, own_axis
 from ..payloads import Array
-from ..shapes.dims import Dim, Shape, product, static
 from ..types import TensorType
 from .casts import named_dtype
 from .elementwise import same_shape

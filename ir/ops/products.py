@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..definition import Statement, Trait, VersionStep, define
+from ..dims import Dim, Shape, agreed, broadcast, padded, product
 from ..drawing import Draw, Instance
 from ..errors import NeedsOpset, expect
 from ..graph import Op, Value
 from ..intervals import ANYTHING, Lookup, Range, add, loosened, multiply, summed
 from ..payloads import Array
-from ..shapes.dims import Dim, Shape, agreed, broadcast, padded, product
 from ..tensor import Tensor
 from .elementwise import on_values
 from .movement import last_two_axes

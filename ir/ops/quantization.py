@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from ..definition import Param, Statement, Trait, VersionStep, define
+from ..dims import Shape, product, resized, static
 from ..drawing import Draw, Fixed, Instance
 from ..dtypes import FLOAT, INT8, INT32, UINT8, DType
 from ..errors import Declined, NeedsOpset, require
@@ -15,7 +16,6 @@ from ..intervals import ANYTHING, Lookup, Range, add, loosened, multiply, negate
 from ..parameters import axis_of
 from ..payloads import Array
 from ..shapes import contents
-from ..shapes.dims import Shape, product, resized, static
 from .casts import named_dtype
 from .elementwise import same_shape
 from .products import matmul_shape, matmul_shapes

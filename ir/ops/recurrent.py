@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from ..definition import Trait, define
+from ..dims import Shape
 from ..drawing import Draw, Instance
 from ..errors import expect
 from ..graph import Op
-from ..shapes.dims import Shape
 
 GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}
 DEFAULT_ACTIVATIONS = {"RNN": ("Tanh",), "GRU": ("Sigmoid", "Tanh"), "LSTM": ("Sigmoid", "Tanh", "Tanh")}

@@ -10,6 +10,7 @@ import numpy as np
 
 from .. import intervals
 from ..definition import Param, Statement, Trait, VersionStep, define
+from ..dims import Dim, Shape, product, unknowns
 from ..drawing import Draw, Instance
 from ..errors import Declined, IllTyped, NeedsOpset, require
 from ..graph import Op
@@ -17,7 +18,6 @@ from ..intervals import ANYTHING, INF, Lookup, Range, absolute, exactly, loosene
 from ..parameters import axis_of, integers, normal_axis, own_axis
 from ..payloads import Array
 from ..shapes import contents
-from ..shapes.dims import Dim, Shape, product, unknowns
 from .elementwise import Kernel, same_shape
 
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..definition import Param, Statement, Trait, VersionStep, define
+from ..dims import Dim, Shape, derived, static, unknown
 from ..drawing import Draw, Instance
 from ..dtypes import FLOAT
 from ..errors import Declined, NeedsOpset, expect, require
@@ -14,7 +15,6 @@ from ..graph import Op, Value
 from ..intervals import ANYTHING, Lookup, Range
 from ..parameters import normal_axis, parameter, parameter_operand
 from ..shapes import contents
-from ..shapes.dims import Dim, Shape, derived, static, unknown
 from ..tensor import Tensor
 
 _MODE = "coordinate_transformation_mode"

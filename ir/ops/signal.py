@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from ..definition import Param, Statement, Trait, VersionStep, define
+from ..dims import Dim, Shape, derived, resized
 from ..drawing import Draw, Instance
 from ..dtypes import FLOAT
 from ..errors import NeedsOpset, require
@@ -14,7 +15,6 @@ from ..graph import Op, Value
 from ..parameters import normal_axis, parameter, parameter_operand
 from ..payloads import Array
 from ..shapes import contents
-from ..shapes.dims import Dim, Shape, derived, resized
 from .casts import named_dtype
 
 

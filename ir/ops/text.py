@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from ..definition import Trait, define
+from ..dims import Shape, unknown
 from ..drawing import Draw, Instance
 from ..dtypes import INT64, STRING
 from ..graph import Op
-from ..shapes.dims import Shape, unknown
 from .elementwise import broadcast_shape, same_shape
 
 

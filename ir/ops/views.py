@@ -6,6 +6,7 @@ import math
 from typing import Any
 
 from ..definition import Param, Trait, define
+from ..dims import Dim, Shape, Symbolic, divided, product, quotient, static, unknown
 from ..drawing import Draw, Instance
 from ..errors import Declined, expect, require
 from ..graph import Op
@@ -13,7 +14,6 @@ from ..intervals import MAX_SIZE, whole
 from ..parameters import integers, normal_axis
 from ..payloads import Array
 from ..shapes import contents
-from ..shapes.dims import Dim, Shape, Symbolic, divided, product, quotient, static, unknown
 from ..tensor import Tensor
 from .elementwise import no_axes, one_operand, same_range
 

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..definition import Param, Statement, Trait, VersionStep, define
+from ..dims import Dim, Shape, agreed, derived, divided, product, static
 from ..drawing import Draw, Instance
 from ..errors import Declined, expect, require
 from ..graph import Op, Value
 from ..intervals import Lookup, Range, exactly, positions, union
 from ..shapes import contents
-from ..shapes.dims import Dim, Shape, agreed, derived, divided, product, static
 from .elementwise import same_range
 from .normalisation import coupled_count, spatial_axes
 from .products import products_range

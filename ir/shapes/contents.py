@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from ..dims import Dim, Symbolic, is_static, product, static, unknown
 from ..errors import Declined, IllTyped
 from ..graph import CONTENT_DTYPES, CONTENT_LIMIT, Content, Op, Value
 from ..payloads import Array
 from ..types import TensorType
-from .dims import Dim, Symbolic, is_static, product, static, unknown
 
 Entry = Dim | None  # None is an unknown element. A Symbolic one is never negative.
 Follower = Callable[[Op, tuple[int, ...]], Any]

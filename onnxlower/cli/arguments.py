@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from .. import __version__
+from .._version import __version__
 
 
 def _named(text: str, form: str) -> tuple[str, str]:

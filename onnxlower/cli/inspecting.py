@@ -21,14 +21,14 @@ def check(arguments: Namespace) -> int:
     report = api.check(module, handler)
     accepted = report.legal
     if arguments.ask_backend:
-        objections = handler.ask_backend(module)
-        if objections is None:
+        refusals = handler.ask_backend(module)
+        if refusals is None:
             raise InputError(f"the target {handler.name} has no real backend to ask")
-        answers = objections or ["it takes the whole model"]
+        answers = refusals or ["it takes the whole model"]
         report = replace(
             report, notes=[*report.notes, *({"topic": "The backend itself says", "text": t} for t in answers)]
         )
-        accepted = not objections
+        accepted = not refusals
     report = replace(report, command=arguments.line)
     if arguments.report:
         report.save(arguments.report)

@@ -73,8 +73,8 @@ def refutes_a_grant(module: Module, feeds: Iterable[Feed] | None) -> bool:
 def tell_why_not_validated(validation: Validation | None, what: str, executor: object) -> None:
     if validation is None:
         return
-    if validation.objection:
-        message = validation.objection
+    if validation.veto:
+        message = validation.veto
     elif executor and not validation:
         message = f"the {what} is not right on the executor; `compile --repair` looks for a form that is"
     elif validation.outcome is Outcome.COULD_NOT_RUN:

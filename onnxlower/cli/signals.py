@@ -24,7 +24,7 @@ def end_on_signals(output_folders: Sequence[Path]) -> Iterator[None]:
             signal.signal(number, _interrupt)
     scratch, command = None, os.getpid()
 
-    def tidy() -> None:
+    def clean_up() -> None:
         if scratch:
             shutil.rmtree(scratch, ignore_errors=True)
         for folder in output_folders:
@@ -36,11 +36,11 @@ def end_on_signals(output_folders: Sequence[Path]) -> Iterator[None]:
         with suppress(OSError):  # a command that needs none works without one
             scratch = os.environ["TMPDIR"] = tempfile.tempdir = tempfile.mkdtemp(prefix="onnxlower-")
         if hasattr(os, "fork"):
-            _watch_from_outside(tidy)
+            _watch_from_outside(clean_up)
         yield
     finally:
         _end_children()
-        tidy()
+        clean_up()
 
 
 def _end_children() -> None:
@@ -54,7 +54,7 @@ def _interrupt(*_: object) -> None:
     raise KeyboardInterrupt
 
 
-def _watch_from_outside(tidy: Callable[[], None]) -> None:
+def _watch_from_outside(clean_up: Callable[[], None]) -> None:
     """Python handles no signal while native code runs, but it does report each one to a pipe at once."""
     reader, writer = os.pipe()
     command = os.getpid()
@@ -72,7 +72,7 @@ def _watch_from_outside(tidy: Callable[[], None]) -> None:
             hang_up = select.poll()
             hang_up.register(reader, 0)
             if not hang_up.poll(_GRACE_SECONDS * 1000) and os.getppid() == command:
-                tidy()
+                clean_up()
                 os.kill(command, signal.SIGKILL)
     finally:
         os._exit(0)

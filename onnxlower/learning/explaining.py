@@ -5,7 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-_MAX_CLAUSES, _BEAM = 3, 8
+_MAX_CLAUSES = 3  # a longer denial fits any few failures, and so explains nothing
+_BEAM = 8  # partial denials that the search keeps
+_BREADTH_DISCOUNT = 0.04  # less than two prices differ by, so it only breaks ties, for the broader clause
 # A failure that is covered gains 1. A wrong result can be right by chance, so there a success weighs less.
 _PER_PRICE, _PER_SUCCESS, _PER_CHANCE_SUCCESS = 0.8, 2.0, 0.7
 
@@ -43,7 +45,7 @@ class _Search:
         def worth(denial: tuple[int, int]) -> float:
             clauses, covered = denial
             # Of two that fit the evidence alike, the one that denies more is the safer.
-            price = sum(self.prices[each] - 0.04 * self.breadth[each] for each in bits(clauses))
+            price = sum(self.prices[each] - _BREADTH_DISCOUNT * self.breadth[each] for each in bits(clauses))
             return (
                 (covered & left).bit_count()
                 - loss * (covered & self.successes).bit_count()

@@ -1,4 +1,4 @@
-"""Learns a target: a survey, a search of each operator, and a rehearsal of what lowering makes of the rest."""
+"""Learns a target: a survey, a search of each operator, and a check of what lowering makes of the rest."""
 
 from __future__ import annotations
 
@@ -21,6 +21,7 @@ from ..ir import (
     FLOAT,
     INT32,
     INT64,
+    NEWEST_OPSET,
     DType,
     Module,
     Notice,
@@ -39,7 +40,10 @@ from .survey import Survey
 from .writing import target_text
 
 Progress = Callable[[str, int, int], object]
-_LOWERING_CHECKS, _RETRIES, _SHRINKING_SECONDS = 3, 4, 60
+_LOWERING_CHECKS = 3  # instances of each unsupported op that are lowered and run
+_DRAWS_PER_CHECK = 8  # many instances do not become legal
+_RETRIES = 4  # each denies one more form that the lowering ran into
+_SHRINKING_SECONDS = 60  # for one failure, since each step runs the backend
 
 
 def learn(
@@ -161,7 +165,7 @@ class _Learner:
         """Lowerings make forms, and meetings of ops, that no draw does."""
         handler, free = (
             self.handler(),
-            replace(self.survey.bounds, layout=Layout(), opsets=(self.survey.bounds.opsets[0], 99)),
+            replace(self.survey.bounds, layout=Layout(), opsets=(self.survey.bounds.opsets[0], NEWEST_OPSET)),
         )
         for done, code in enumerate(codes, 1):
             self.progress(f"lowerings of {code}", done, len(codes))
@@ -169,7 +173,9 @@ class _Learner:
             usual = {main: FLOAT} if "tensor(float)" in self.searches[code].main.allowed else {}
             cases = (
                 with_true_ranges(probe.case)
-                for probe in islice(drawn(code, free, usual, "rehearsal"), 8 * _LOWERING_CHECKS)
+                for probe in islice(
+                    drawn(code, free, usual, "lowering check"), _DRAWS_PER_CHECK * _LOWERING_CHECKS
+                )
             )
             for case in islice(
                 (each for each in cases if not api.check(each.module, handler).legal), _LOWERING_CHECKS

@@ -28,8 +28,13 @@ from ..ir import (
 from ..testing.cases import Case
 from ..testing.instances import CaseBuilder, Style, dialect_with, opsets_of
 
+# Draws in all, and in a row without a new probe: by then an operator's forms are used up.
 _MAX_DRAWS, _MAX_MISSES = 1500, 80
+# Elements of a tensor in a probe, and in one that tests sizes. A simulator runs them in a moment, and in seconds.
 _MAX_ELEMENTS, _MAX_STRETCHED = 20_000, 3_000_000
+# As in real models, about half of the later operands are constants, and the first seldom is.
+_CONSTANT_SHARE, _FIRST_CONSTANT_SHARE = 0.55, 0.15
+_ROOMY_SHARE = 0.6  # of probes with sizes beyond one SIMD vector
 
 
 @dataclass(frozen=True)
@@ -156,7 +161,11 @@ def drawn(code: str, bounds: ProbeSpace, dtypes: Mapping[str, DType], seed: str 
         kind = dialect.kind(code.rpartition(".")[2], domain)
         tests_floats = Trait.UNARY in kind.definition.traits and kind.result(0).only_dtype is BOOL
         style = Style(
-            constants=0.55, first_constant=0.15, roomy=rng.random() < 0.6, special=tests_floats, dtypes=dtypes
+            constants=_CONSTANT_SHARE,
+            first_constant=_FIRST_CONSTANT_SHARE,
+            roomy=rng.random() < _ROOMY_SHARE,
+            special=tests_floats,
+            dtypes=dtypes,
         )
         b = _Builder(dialect, rng, style)
         try:

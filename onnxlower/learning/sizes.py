@@ -41,8 +41,10 @@ _LADDER = (
     65536,
 )
 _SATURATING = ("Softplus", "Sigmoid", "Tanh", "Mish", "Gelu", "Elu", "Selu", "Celu", "Erf", "Swish")
-_MODEST = 8
-LONG, SMALL = 4100, 20
+_MODEST = 8  # a magnitude at which no kernel overflows
+_MAGNIFICATION = 40  # takes ordinary values to where Exp overflows float32
+LONG = 4100  # just past 4,096, the commonest limit on an axis
+SMALL = 20  # no ordinary probe has a longer axis
 
 
 def longest(works: Callable[[int], bool], good: int, bad: int) -> int:
@@ -108,7 +110,7 @@ def magnitude_denials(successes: Sequence[Probe], prober: Prober) -> Iterator[De
         if dtype is not FLOAT and op.has(Trait.BROADCASTS) and not prober.half:
             limit, large = exact, x * 2 + (4 * exact + 1)
         elif dtype is FLOAT and (op.has(Trait.SOFTMAX) or "Log" in op.code or op.code in _SATURATING):
-            limit, large = _MODEST, x * 40
+            limit, large = _MODEST, x * _MAGNIFICATION
         else:
             continue
         feed = {**probe.case.feeds[0], op.input.name: np.asarray(large, dtype.numpy)}

@@ -56,7 +56,7 @@ _BASICS: dict[str, Build] = {
 _NEWEST = min(KNOWN_OPSET, NEWEST_OPSET)
 # The oldest that has all that lowerings use. Older ones are claimed only for a backend that has nothing newer.
 _RICH_OPSET = 13
-_MAX_RANK, _MAX_DIM = 7, 70_000
+_MAX_RANK, _MAX_DIM = 7, 70_000  # beyond any model's rank, and past a limit of 65,535
 
 
 @dataclass

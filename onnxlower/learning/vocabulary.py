@@ -9,9 +9,10 @@ from ..backend import Clause, Measure, roles
 from ..ir import Declined, DType, Op, Trait, attribute_names
 from .probes import Probe
 
-# Each clause has a price, which is lower the more often real backends have such a limit.
+# Each clause has a price, which is lower the more often real backends have such a limit. The prices
+# only rank explanations that fit alike: 1 is for the commonest kind, and two common clauses cost more than a rare one.
 Priced = Iterator[tuple[Clause, float]]
-_MAX_CHOICES = 8
+_MAX_CHOICES = 8  # an attribute with more values is free text or a measure, and no mode
 
 
 def values(probe: Probe, subject: Measure) -> tuple[Any, ...]:

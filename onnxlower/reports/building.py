@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import onnx
 
-from .. import __version__
+from .._version import __version__
 from ..backend import Cause, by_source, exported_names, io_recipe, peak_bytes, stages, workload
 from ..ir import MODEL, Graph, Module, Op, Value, element_dtype, flag, shape_operands
 from ..passes import Illegal, Run, dynamic_sources, illegal_ops, pitfalls
@@ -91,7 +91,7 @@ def make_report(original: Module, module: Module, run: Run, passes: str) -> Repo
             for side, ops in runs
         ],
         dynamic=dynamic,
-        assumptions={ground: sorted(rules) for ground, rules in sorted(journal.assumptions.items())},
+        assumptions={assumption: sorted(rules) for assumption, rules in sorted(journal.assumptions.items())},
         rounding=sorted(journal.rounding),
         notes=_notes(module, run),
         passes=[record._asdict() for record in journal.passes],
@@ -158,16 +158,16 @@ def _adapts(op: Op) -> bool:
 
 def _next_step(illegal: Illegal, unpinned: Value | None, lowered: bool, beside_illegal: set[Value]) -> str:
     op = illegal.op
-    if unpinned is not None:  # until then, most other objections are only its consequences
+    if unpinned is not None:  # until then, most other refusals are only its consequences
         return f"pin the input with {flag('--shape', unpinned.name + '=D0,D1,...')}, or its dimensions with --dim"
     if illegal.refusals[0].cause is Cause.DYNAMIC:
         return "see where shapes stop being static: check the pinned sizes, or run this part on the host"
     if not lowered:
-        return "run `onnxlower compile`, which may mend it"
+        return "run `onnxlower compile`, which may legalise it"
     if hint := next((each.hint for each in illegal.declines if each.hint), ""):
         return hint
     if _adapts(op) and not beside_illegal.isdisjoint((*op.operands, *op.results)):
-        return "it only adapts a neighbour that is not legal: mend that one"
+        return "it only adapts a neighbour that is not legal: start with that one"
     return "run it on the host (--allow-illegal), or write a rule for it (docs/writing-a-pass.md)"
 
 

@@ -150,7 +150,7 @@ def as_page(report: ReportData) -> str:
     _list(
         body,
         "Relies on",
-        [f"{ground}, in {', '.join(rules)}" for ground, rules in report.assumptions.items()],
+        [f"{assumption}, in {', '.join(rules)}" for assumption, rules in report.assumptions.items()],
     )
     _list(body, "Rules that may change rounding", report.rounding)
     for topic in dict.fromkeys(note["topic"] for note in report.notes):

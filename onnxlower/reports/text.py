@@ -141,7 +141,7 @@ def _some(title: str, lines: Sequence[str]) -> Iterator[str]:
 
 
 def _declines(left: Leftover, verbose: bool) -> Iterator[str]:
-    """Those with a hint are the ones that a flag can mend. Without any, the first says what is missing."""
+    """Those with a hint are the ones that a flag can remove. Without any, the first says what is missing."""
     by_hint = {each["hint"]: each for each in reversed(left.declines) if each["hint"]}
     shown = (
         left.declines

@@ -11,9 +11,8 @@ from onnxlower.ir import Declined, Op
 from .derivations import Derivation, Failure
 from .transaction import Transaction
 
-_FAILURES_BELIEVED = (
-    16  # enough that one odd constant does not decide for a whole model, and few enough to be quick
-)
+# Enough that one odd constant does not decide for a whole model, and few enough to be quick.
+_FAILURES_BELIEVED = 16
 # Rules care about a bound only by which of the types can hold it.
 _TELLING_BOUNDS = (0, 1, 2**7, 2**8, 2**11, 2**15, 2**16, 2**23, 2**24, 2**31, 2**53, 2**63, 1e38)
 
@@ -58,9 +57,8 @@ class LoweringCache:
         if self._failed_forms[form] < _FAILURES_BELIEVED:
             return None
         variables = [value for value in op.operands if value.tensor is None]
-        return form, *(
-            (transaction.range(v)[:5], getattr(transaction.producer(v), "code", None)) for v in variables
-        )
+        ranges = [transaction.range(each)._replace(assumptions_used=frozenset()) for each in variables]
+        return form, *ranges, *(getattr(transaction.producer(each), "code", None) for each in variables)
 
 
 def _rough_ranges(op: Op, transaction: Transaction) -> Hashable:
@@ -70,7 +68,9 @@ def _rough_ranges(op: Op, transaction: Transaction) -> Hashable:
             bisect(_TELLING_BOUNDS, -each.low),
             bisect(_TELLING_BOUNDS, each.high),
             each.may_be_infinite,
-            *each[2:5],
+            each.integral,
+            each.may_be_nan,
+            each.may_be_negative_zero,
         )
         for each in ranges
     )

@@ -22,6 +22,7 @@ from .target_info import TargetInfo
 # Folding may grow a model by a tenth of its weights, or by what no one would notice.
 MIN_FOLDING_BUDGET = 64_000
 FOLDING_SHARE = 0.1
+# Ops that all rules together may make. The limit is far above any real lowering, and ends rules that never stop.
 MIN_OPS_BUDGET, OPS_PER_OP = 1_000_000, 2_000
 
 
@@ -49,7 +50,7 @@ class Run(Remembering):
         self.needs_opset = False  # whether a rule has declined for want of a later opset
         self.bounds_asked = False  # whether the target has asked for any
         self.original = module
-        # Whatever the rules are, this ends them. Ops that were made for a way which then failed count too.
+        # Whatever the rules are, this ends them. Ops that were made for a derivation which then failed count too.
         self.ops_left = MIN_OPS_BUDGET + OPS_PER_OP * len(module.graph.ops)
         self.adopt(module)
 

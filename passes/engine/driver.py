@@ -297,8 +297,8 @@ class _Driver:
             journal.rounding[name] += 1
         journal.notes.update(dict.fromkeys(found.notes))
         for name, assumptions_used in found.assumptions_used.items():
-            for ground in assumptions_used:
-                journal.assumptions.setdefault(ground, Counter())[name] += 1
+            for assumption in assumptions_used:
+                journal.assumptions.setdefault(assumption, Counter())[name] += 1
         for function in found.functions:
             if function.key not in run.dialect.functions:
                 run.dialect = run.dialect.with_function(function)

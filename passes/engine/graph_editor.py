@@ -17,7 +17,7 @@ from onnxlower.ir import Graph, Op, Symbolic, Value, is_static
 # Positions sort in running order. What replaces the op at (3, LAST) stands at (3, 0, LAST), (3, 1, LAST)
 # and so on, and what it holds at (3, NESTED, graph, index, LAST). So nothing is ever renumbered.
 Position = tuple[int, ...]
-_LAST, _NESTED = 1 << 29, -1
+_LAST, _NESTED = 1 << 29, -1  # parts of a position that sort after and before every index
 # With more readers than this, one more or less changes no rule's mind.
 MAX_READERS = 32
 

@@ -24,7 +24,7 @@ def is_stale(op: Op, dialect: Dialect) -> bool:
 
 @dataclass(frozen=True, eq=False)
 class Legality:
-    """A target's objections of some kinds. Staging them keeps layout out of the way until last.
+    """A target's refusals of some kinds. Staging them keeps layout out of the way until last.
 
     Without a handler only the opset is judged, and other `calls` are refused too, since their bodies would stay behind.
     """
@@ -44,7 +44,7 @@ class Legality:
         return [each for each in self.all_refusals(op, around) if each.cause in self.causes]
 
     def of_node(self, node: Site, run: Run) -> list[Refusal]:
-        """All the objections to an op of the graph. The target is asked again only once the op is invalidated."""
+        """All the refusals of an op of the graph. The target is asked again only once the op is invalidated."""
         if self.handler is not run.handler or self.handler is None:
             return self.all_refusals(node.op, run)
         if node.refusals is None:

@@ -54,8 +54,8 @@ from .transaction import Transaction
 _NODE_BYTES = 48
 # A lowering may make constants of this size outside the folding budget.
 _FREE_BYTES = 1 << 20
-_MAX_VALUES_SEARCHED = 512
-MAX_OPS_PER_OP = 200_000
+_MAX_VALUES_SEARCHED = 512  # for a hint, which is not worth a walk of the whole graph
+MAX_OPS_PER_OP = 200_000  # a lowering of one op that is larger would be of no use to a backend
 
 
 class Rewriter(GraphBuilder):
@@ -312,7 +312,7 @@ class Rewriter(GraphBuilder):
 
     @property
     def refusals(self) -> list[Refusal]:
-        """The target's objections to the op that the rule is to replace."""
+        """The target's refusals of the op that the rule is to replace."""
         if self.asked is not None and self.asked[0] is self.root:
             return self.asked[1]
         return list(self.handler.refusals(self.root, self.transaction)) if self.handler and self.root else []

@@ -126,9 +126,9 @@ def rule(
 
     For op types, or a chain such as `"Conv|Gemm -> Relu"`, the function gets each op. For a tree such as
     `"Mul(x, Sigmoid(x))"` it gets, by name, whatever it asks for; the root is `op`.
-    `rounds` declares that floats may be reassociated or narrowed, by at most `within` rounding steps of the
+    `rounds` declares that floats may be reassociated or narrowed, by at most `within` ULPs of the
     result, or of `floor` where the result is smaller.
-    For the legaliser, `mends` names the objections that the rule can remove, and a `last_resort` is tried
+    For the legaliser, `mends` names the refusals that the rule can remove, and a `last_resort` is tried
     only if all else fails (of those, a greater number later).
     `ignores` names the attributes and optional operands that need not be read.
     """

@@ -22,7 +22,7 @@ from ..engine import Decline, Legality, Run
 
 @dataclass(frozen=True, slots=True)
 class Illegal:
-    """An op that is left, with the target's objections and the rules that declined."""
+    """An op that is left, with the target's refusals and the rules that declined."""
 
     op: Op
     refusals: tuple[Refusal, ...]

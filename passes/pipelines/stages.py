@@ -86,18 +86,18 @@ def fix_opset(run: Run, opset: int) -> None:
 
 
 def _best_opset(module: Module, run: Run, handler: BackendHandler) -> int:
-    """The nearest opset that the model can move to, of those to which the target has the fewest objections."""
+    """The nearest opset that the model can move to, of those in which the target has the fewest refusals."""
     (low, high), opset = handler.opsets, module.opset
     legality = Legality(handler, frozenset({Cause.OPSET}))
 
-    def objections(candidate: Module, around: Run) -> int:
+    def refusals(candidate: Module, around: Run) -> int:
         refused = len(list(legality.refused(candidate, around)))
         return refused + (not low <= candidate.opset <= high)
 
     if not opset:  # all its ops are of other domains, and whatever replaces them needs an opset
         refused = any(Legality(handler, frozenset({Cause.OP, Cause.FORM, Cause.DTYPE})).refused(module, run))
         return min(max(_ROOMY_OPSET, low), high) if refused else opset
-    if not (fewest := objections(module, run)):
+    if not (fewest := refusals(module, run)):
         return opset
     nearest = min(max(opset, low), high)
     # Further down, ops are taken apart for want of features, which helps no target that has later opsets.
@@ -106,7 +106,7 @@ def _best_opset(module: Module, run: Run, handler: BackendHandler) -> int:
     for candidate in sorted(set(candidates) - {opset}, key=lambda each: (abs(each - nearest), each)):
         trial = run.trial(module)
         try:
-            if (count := objections(with_opset(module, trial, candidate), trial)) < fewest:
+            if (count := refusals(with_opset(module, trial, candidate), trial)) < fewest:
                 best, fewest = candidate, count
         except Declined as declined:
             failure = failure or declined.reason
@@ -202,11 +202,11 @@ def _has_only_parts_to_narrow(op: Op) -> bool:
 
 @built_in("legalise-ops")
 def legalise_ops(module: Module, run: Run, before_fp16: bool = False) -> Module:
-    """Mend ops, dtypes and attributes that the target refuses, whatever their ranks."""
+    """Legalise ops, dtypes and attributes that the target refuses, whatever their ranks."""
     handler = _target(run)
     legality = Legality(handler, BEFORE_LAYOUT)
 
-    def mended(start: Module, borrow: bool = False) -> Module:
+    def legalised(start: Module, borrow: bool = False) -> Module:
         wanted = _has_only_parts_to_narrow if before_fp16 else bool
         return _legalised(
             start,
@@ -229,34 +229,34 @@ def legalise_ops(module: Module, run: Run, before_fp16: bool = False) -> Module:
         with suppress(Declined):
             module = with_opset(module, run, _PACKING_OPSET)
     if before_fp16:
-        return mended(module, borrow=True)
+        return legalised(module, borrow=True)
     run.needs_opset = False
-    module = mended(module)
+    module = legalised(module)
     if run.needs_opset and _may_move_up(module, run, _ROOMY_OPSET) and (before := left(module)):
         with suppress(Declined):
-            if left(moved := mended(with_opset(module, run, _ROOMY_OPSET))) < before:
+            if left(moved := legalised(with_opset(module, run, _ROOMY_OPSET))) < before:
                 return moved
             run.adopt(module)
     # Where a later opset is not to be had, its ops are taken apart in turn.
-    return mended(module, borrow=True) if run.needs_opset else module
+    return legalised(module, borrow=True) if run.needs_opset else module
 
 
 @built_in("legalise-layout")
 def legalise_layout(module: Module, run: Run) -> Module:
-    """Mend ranks, batches and dimensions, and then the Casts and Reshapes that are left between regions."""
-    mended = partial(_legalised, run=run, legality=Legality(_target(run)), cleanup=BRIDGES, borrow=True)
-    module = mended(
+    """Legalise ranks, batches and dimensions, and then the Casts and Reshapes that are left between regions."""
+    legalised = partial(_legalised, run=run, legality=Legality(_target(run)), cleanup=BRIDGES, borrow=True)
+    module = legalised(
         module,
         rules=catalogue.LEGALISING,
         bridges={"Cast", "Reshape"},
         wanted=lambda op: op.code != "Reshape",
     )
     rules = catalogue.LEFTOVER_CASTS + catalogue.LEGALISING
-    module = mended(module, rules=rules, bridges={"Reshape"}, wanted=lambda op: op.code == "Cast")
+    module = legalised(module, rules=rules, bridges={"Reshape"}, wanted=lambda op: op.code == "Cast")
     forms = Legality(run.handler, frozenset({Cause.FORM}))
     if not any(op.code == "Reshape" for op in forms.refused(module, run)):
         return module
-    return mended(
+    return legalised(
         module, rules=catalogue.LEGALISING, cleanup=RuleSet(), wanted=lambda op: op.code == "Reshape"
     )
 

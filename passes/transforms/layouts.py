@@ -31,7 +31,7 @@ _OUTVOTES = 8
 
 
 def choose_layouts(module: Module, run: Run, spell_norms: bool = True) -> Module:
-    """Give ops the order of elements that needs the fewest Transposes. Where those are costly, norms may be spelled out."""
+    """Give ops the order of elements that needs the fewest Transposes. Where those are costly, norms may be decomposed."""
     run.focus(module)
     graph, b = module.graph, Builder(run.dialect, run)
     if (transpose := next((op for op in graph.ops if op.code == "Transpose"), None)) is None:

@@ -11,7 +11,7 @@ import onnxlower
 from onnxlower.backend.runtime.mapping import mapped
 from onnxlower.backend.runtime.onnxruntime import OnnxRuntime
 from onnxlower.validation import Options, compare_models, prefetch
-from onnxlower.validation.bounds import estimate as yardstick
+from onnxlower.validation.bounds import estimate as estimate
 from onnxlower.validation.bounds.tails import tail_of
 
 FEED = {"x": np.random.default_rng(1).normal(size=(128, 256)).astype(np.float32)}
@@ -58,14 +58,14 @@ def test_a_weight_in_a_nested_graph_is_left_to_the_runtime(tmp_path):
 
 
 def test_the_last_ops_explain_their_own_rounding(monkeypatch):
-    twins, make = [], yardstick.with_rounding_error
+    perturbed, make = [], estimate.with_rounding_error
     monkeypatch.setattr(
-        yardstick, "with_rounding_error", lambda *given: twins.append(len(given)) or make(*given)
+        estimate, "with_rounding_error", lambda *given: perturbed.append(len(given)) or make(*given)
     )
     assert tail_of(layers()).taps
     other = layers(last="Mul(a8,#0.3333335)")
     assert compare_models(layers(), other, Options([FEED], ulps=8, timeout=float("inf")))
-    assert twins == [5]  # no twin of the whole
+    assert perturbed == [5]  # no perturbed model of the whole
 
 
 @pytest.mark.parametrize("change", [{"first": "Mul(x,#-0.01)"}, {"last": "Div(a8,#3.1)"}])
@@ -75,7 +75,7 @@ def test_a_fault_is_found_in_head_and_tail(change):
 
 @pytest.mark.parametrize("seed", [0, 1], ids=["foreseen feeds", "other feeds"])
 @pytest.mark.parametrize("last", ["Div(a8,#3)", "Div(a8,#3.1)"])
-def test_a_head_start_leaves_the_verdict_as_it_is(seed, last):
+def test_a_prefetch_leaves_the_verdict_as_it_is(seed, last):
     original, result = layers(), layers(last=last)
     with prefetch(original, None, [], 0) as early:
         found = compare_models(original, result, Options(seed=seed, prefetched=early))

@@ -61,13 +61,13 @@ def never_fires(op, b):
 @pytest.mark.parametrize(
     ("faulty", "words"),
     [
-        (cancels_near_zero, "steps off"),
+        (cancels_near_zero, "ULPs off"),
         (overflows, "inf"),
         (rounds_without_saying_so, "does not declare"),
         (breaks_its_bound, "beyond 0.1"),
         (loses_a_negative_zero, "-0.0"),
         (wrong_for_one_integer, "-128"),
-        (misreads_an_attribute, "steps off"),
+        (misreads_an_attribute, "ULPs off"),
         (ignores_old_opsets, "differ"),
         (takes_every_pair_to_cancel, "differ"),
         (never_fires, "never fired"),

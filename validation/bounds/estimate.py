@@ -20,9 +20,9 @@ from .rounding import ULPS, with_rounding_error
 from .tails import Tail
 from .unspecified import with_unspecified_results
 
-# An element may be off by this many times the most that it moved in a twin.
+# An element may be off by this many times the most that it moved in a perturbed model.
 MARGIN = 4
-# A near-tie flips in about every other run. So runs go on until so many have excused nothing more.
+# A near-tie flips in about every other run. So runs go on until so many have tolerated nothing more.
 _STALL_LIMIT, _STALL_LIMIT_IF_HEAVY, _STALL_LIMIT_OF_TAILS = 32, 6, 4
 _FEW = 16  # so few elements may all be near-ties, however long a run takes
 _MAX_RUNS = 256  # ends a search that keeps finding a little
@@ -33,7 +33,7 @@ _UNMEASURED_HALF = Tolerance(3e-2, coarse=True)
 
 
 class _Sampler:
-    """Runs a twin, with other noise each time."""
+    """Runs a perturbed model, with other noise each time."""
 
     def __init__(
         self, make: Callable[[int], Module | None], executor: Executor, stack: ExitStack, reusable: bool
@@ -44,7 +44,7 @@ class _Sampler:
         self.needless = self.takes_noise = False
 
     def __call__(self, feed: Feed) -> list[Any] | None:
-        """None if the model needs no such twin."""
+        """None if the model needs no such perturbed model."""
         with ExitStack() as stack:
             runner = self.runner or self._opened(self.stack if self.reusable else stack)
             self.runner = runner if self.reusable else None
@@ -53,12 +53,14 @@ class _Sampler:
 
     def _opened(self, stack: ExitStack) -> Runner | None:
         try:
-            twin = None if self.needless else self.make(int(self.rng.integers(1 << 30)))
+            perturbed = None if self.needless else self.make(int(self.rng.integers(1 << 30)))
         except Declined as declined:
             raise ExecutionError(declined.reason) from None
-        self.needless = twin is None
-        self.takes_noise = twin is not None and any(value.name == NOISE for value in twin.graph.inputs)
-        return opened(twin, self.executor, stack) if twin else None
+        self.needless = perturbed is None
+        self.takes_noise = perturbed is not None and any(
+            value.name == NOISE for value in perturbed.graph.inputs
+        )
+        return opened(perturbed, self.executor, stack) if perturbed else None
 
 
 class ErrorBound:
@@ -92,19 +94,19 @@ class ErrorBound:
         self.unspecified = _Sampler(
             lambda seed: with_unspecified_results(module, precision, seed), executor, stack, reusable
         )
-        # A twin's distance from the file would excuse the importer's own faults.
+        # A perturbed model's distance from the file would tolerate the importer's own faults.
         self.plain = _Sampler(lambda _: module, executor, stack, reusable) if file else None
         if tail is not None:
 
             def noisy_tail(seed: int) -> Module | None:
-                twin = with_rounding_error(module, precision, ulps, seed, tail.head)
-                return twin and tail.cut_from(twin)
+                perturbed = with_rounding_error(module, precision, ulps, seed, tail.head)
+                return perturbed and tail.cut_from(perturbed)
 
             self.rounded_tail = _Sampler(noisy_tail, executor, stack, reusable)
             self.plain_tail = _Sampler(lambda _: tail.cut_from(module), executor, stack, reusable)
         self.second = None if self.heavy or tolerance else second
         self.module, self.file = module, file
-        # For a model whose twin cannot be run.
+        # For a model whose perturbed model cannot be run.
         self.unmeasured = _UNMEASURED_HALF if half_results(module) or self.saturates else Tolerance()
 
     def differences(
@@ -153,14 +155,14 @@ class ErrorBound:
 
 def _widen(
     each_output: list[Comparison],
-    twin: _Sampler,
+    perturbed: _Sampler,
     feed: Feed,
     centre: Callable[[Feed], Sequence[Any] | None] | None,
     stall_limit: Callable[[int], int],
 ) -> bool:
-    """Run a twin for as long as that excuses elements. False if it failed each time.
+    """Run a perturbed model for as long as that tolerates elements. False if it failed each time.
 
-    `centre` gives the results without noise. Without it, whatever varies between runs is excused by any amount.
+    `centre` gives the results without noise. Without it, whatever varies between runs is tolerated by any amount.
     """
     margin, unmoved = MARGIN if centre else float("inf"), None
     left, idle, failed, ran = sum(each.faults for each in each_output), 0, False, False
@@ -168,7 +170,7 @@ def _widen(
         if not left or idle >= stall_limit(left):
             break
         try:
-            if (results := twin(feed)) is None:
+            if (results := perturbed(feed)) is None:
                 break
             unmoved = unmoved or (centre and centre(feed)) or results
             ran = True

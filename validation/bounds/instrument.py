@@ -1,4 +1,4 @@
-"""Twins of a model: the same ops, with something put before or after each."""
+"""Perturbed copies of a model: the same ops, with something put before or after each."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ from onnxlower.ir import (
 )
 
 _FLOATS = (FLOAT, FLOAT16, BFLOAT16, DOUBLE)
-# A twin has one more input, of numbers from 0 to 1. Its length is a prime, so that no axis lines up with it.
+# A perturbed model has one more input, of numbers from 0 to 1. Its length is a prime, so that no axis lines up with it.
 NOISE, NOISE_LENGTH = "onnxlower noise", 8191
 
 
@@ -89,7 +89,7 @@ class Instrumenter(GraphBuilder):
         return value
 
     def result(self, op: Op, own: Value, value: Value) -> Value:
-        """`own` is the result as the original has it, and `value` as the twin's op makes it."""
+        """`own` is the result as the original has it, and `value` as the perturbed model's op makes it."""
         return value
 
     def made(self) -> Module:

@@ -1,4 +1,4 @@
-"""A twin in which each op has the error that another correct implementation could have, drawn at random.
+"""Monte Carlo arithmetic: a perturbed model in which each op has a random error, as another correct kernel could.
 
 Noise on the operands stands for the error inside an op, so a sum that cancels gets the error of its terms.
 Ops that never round get none, which is why a tie or a threshold before any rounding is judged exactly.
@@ -35,26 +35,27 @@ from onnxlower.ir import (
     term_count,
 )
 
+from ..compare import SUBNORMAL_ERROR
 from .instrument import Instrumenter, can_take_noise, without_calls
 
-# In rounding ulps. Kernels approximate, and a rewrite may make several ops of one.
+# The error of one op. Kernels approximate, and a rewrite may make several ops of one.
 ULPS = 8
-_ULPS_PER_ROOT_OF_TERMS = 3
+_ULPS_PER_ROOT_OF_TERMS = 3  # the errors of a sum's terms add up as a random walk does
 # Half precision is only stored: ops compute in float32.
 _HALF_ULPS = 0.75
-_USUAL_SIZE = 64
+_USUAL_SIZE = 64  # of an axis whose size is open
 # Noise on weights would be slow, and that on the data which they meet has the same effect.
-_LARGE_CONSTANT = 1 << 14
+LARGE_CONSTANT = 1 << 14
 
 
 def with_rounding_error(
     module: Module, precision: Collection[str], ulps: float, seed: int, spared: Set[Value] = frozenset()
 ) -> Module | None:
     """None if nothing in the module rounds. The ops that make the `spared` values stay as they are."""
-    twin = _Noisy(without_calls(module), precision, ulps, seed)
-    twin.spared = spared
-    made = twin.made()
-    return made if twin.changes else None
+    perturbed = _Noisy(without_calls(module), precision, ulps, seed)
+    perturbed.spared = spared
+    made = perturbed.made()
+    return made if perturbed.changes else None
 
 
 class _Noisy(Instrumenter):
@@ -80,7 +81,7 @@ class _Noisy(Instrumenter):
     def _is_whole(self, value: Value) -> bool:
         if not can_take_noise(value) or value.tensor is None:
             return value in self.whole or not can_take_noise(value)
-        small = value.tensor.size <= _LARGE_CONSTANT
+        small = value.tensor.size <= LARGE_CONSTANT
         return small and bool((np.floor(value.tensor.array()) == value.tensor.array()).all())
 
     def _gives_whole_numbers(self, op: Op) -> bool:
@@ -159,7 +160,7 @@ class _Noisy(Instrumenter):
         if not relative or own in self.sizes or op.attrs.graphs:
             return value
         self.noisy[own] = relative
-        weights = any(v.tensor and v.tensor.size > _LARGE_CONSTANT for v in op.operands)
+        weights = any(v.tensor and v.tensor.size > LARGE_CONSTANT for v in op.operands)
         if weights and all(v.tensor for v in op.operands) and _only_prepares_weights(op):
             return value
         if (
@@ -203,7 +204,7 @@ class _Noisy(Instrumenter):
         noisy = self.mul(x, self.uniform(x, 1 - relative, 1 + relative))
         # The spacing of subnormals, away from 0: a root or a quotient would magnify a change of sign.
         if stored is FLOAT16 and self.opset >= 9:
-            noisy = self.add(noisy, self.mul(self.op("Sign", x), self.uniform(x, 0, 2.0**-23)))
+            noisy = self.add(noisy, self.mul(self.op("Sign", x), self.uniform(x, 0, SUBNORMAL_ERROR)))
         if whole:
             noisy = self.op("Where", self.op("Less", self.op("Abs", x), stored.exact_bounds[1]), x, noisy)
         return self.as_type(noisy, value.dtype)
@@ -244,7 +245,7 @@ def _stays_constant(op: Op, value: Value) -> bool:
     """Where it unpacks, onnxruntime packs the scales with the weights, and misreads them otherwise."""
     if value.tensor is None:
         return False
-    return value.tensor.size > _LARGE_CONSTANT or op.has(Trait.CORRECTLY_ROUNDED) or op.has(Trait.UNPACKS)
+    return value.tensor.size > LARGE_CONSTANT or op.has(Trait.CORRECTLY_ROUNDED) or op.has(Trait.UNPACKS)
 
 
 def _only_prepares_weights(op: Op) -> bool:

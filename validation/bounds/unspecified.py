@@ -1,4 +1,4 @@
-"""A twin in which whatever the standard leaves open, such as Max of a NaN, comes out at random.
+"""A perturbed model in which whatever the standard leaves open, such as Max of a NaN, comes out at random.
 
 The elements of an output that then vary are the ones on which correct models need not agree.
 """
@@ -12,22 +12,28 @@ from dataclasses import replace
 from onnxlower.ir import DOUBLE, FLOAT, SINGLE, DType, GraphBuilder, Module, Op, Trait, Value, element_dtype
 
 from .instrument import Instrumenter, can_take_noise, with_each_op, without_calls
+from .rounding import LARGE_CONSTANT
 
 # Whether a sum of values this near to the end of their type overflows depends on its order.
 _HEADROOM = 16
+# How an open result is drawn. The shares only have to make each kind turn up within the stall limit.
+_SPECIAL_SHARE = 0.6  # of infinities and NaNs
+_NAN_SHARES = (-0.25, _SPECIAL_SHARE)  # drawn for each run; below 0 there is none
+_LOG_SIZES = (-8, 8)  # of the numbers, which float16 still holds
+_LEAST_OF_ITS_TYPE_SHARE, _LEAST_SHARE = 0.2, 0.5  # of integers
 
 
 def with_unspecified_results(module: Module, precision: frozenset[str], seed: int) -> Module | None:
     """None if the module has no op that leaves anything open."""
     module = without_calls(module)
-    twin = _Unspecified(_in_opset_9(module) if module.opset < 9 else module, seed)
-    twin.narrows_double = SINGLE in precision
-    made = twin.made()
-    return made if twin.changes else None
+    perturbed = _Unspecified(_in_opset_9(module) if module.opset < 9 else module, seed)
+    perturbed.narrows_double = SINGLE in precision
+    made = perturbed.made()
+    return made if perturbed.changes else None
 
 
 def _in_opset_9(module: Module) -> Module:
-    """For Where. Few other ops changed then, and with those the twin fails to load."""
+    """For Where. Few other ops changed then, and with those the perturbed model fails to load."""
     b = GraphBuilder(module.dialect.with_opsets({"": 9}))
 
     def moved(op: Op) -> Iterator[Op]:
@@ -45,12 +51,12 @@ class _Unspecified(Instrumenter):
     def operand(self, op: Op, slot: int, value: Value) -> Value:
         if op.kind.operand(slot).role in op.kind.parameter_roles or slot in op.kind.shaping_slots:
             return value
-        if value.tensor is not None and value.tensor.size > 1 << 14:
+        if value.tensor is not None and value.tensor.size > LARGE_CONSTANT:
             return value
         made = element_dtype(op.outputs[0].type) if op.outputs and op.outputs[0] else None
         if op.has(Trait.CONVERTS) and made is not None and made.is_integer and not slot:
             x, (low, high) = self.widened(value), made.bounds
-            inside = self._between(x, low - max(1, -low / 2**23), high + 1)
+            inside = self._between(x, low - max(1, -low * FLOAT.epsilon), high + 1)
             return self.as_type(
                 self.op("Where", inside, x, self._any_integer(x, made, value.dtype)), value.dtype
             )
@@ -114,9 +120,12 @@ class _Unspecified(Instrumenter):
         )
         pick = self.uniform(like, 0, 1)
         least = self.op(
-            "Where", self.op("Less", pick, 0.2), self.constant(low, like.dtype), float(max(low, -(2**31)))
+            "Where",
+            self.op("Less", pick, _LEAST_OF_ITS_TYPE_SHARE),
+            self.constant(low, like.dtype),
+            float(max(low, -(2**31))),
         )
-        return self.op("Where", self.op("Less", pick, 0.5), least, number)
+        return self.op("Where", self.op("Less", pick, _LEAST_SHARE), least, number)
 
     def _between(self, x: Value, low: float, high: float) -> Value:
         return self.op("And", self.op("Greater", x, float(low)), self.op("Less", x, float(high)))
@@ -124,9 +133,9 @@ class _Unspecified(Instrumenter):
     def _unless(self, ordinary: Value, x: Value, like: Value) -> Value:
         """`x` where it is ordinary. Elsewhere a number of any size and sign, an infinity or a NaN."""
         pick = self.uniform(x, 0, 1)
-        number = self.mul(self.uniform(x, -1, 1), self.op("Exp", self.uniform(x, -8, 8)))
+        number = self.mul(self.uniform(x, -1, 1), self.op("Exp", self.uniform(x, *_LOG_SIZES)))
         # The share of NaNs is drawn too, or among many elements there would always be one, and it hides the rest.
-        nans = self.uniform(self.constant(0, x.dtype), -0.25, 0.6)
+        nans = self.uniform(self.constant(0, x.dtype), *_NAN_SHARES)
         special = self.op("Where", self.op("Less", pick, nans), math.nan, self.mul(number, math.inf))
-        anything = self.op("Where", self.op("Less", pick, 0.6), special, number)
+        anything = self.op("Where", self.op("Less", pick, _SPECIAL_SHARE), special, number)
         return self.as_type(self.op("Where", ordinary, x, anything), like.dtype)

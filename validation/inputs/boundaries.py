@@ -13,8 +13,8 @@ from onnxlower.ir import BOOL, PLAIN, Array, Module, Trait, Value, element_dtype
 
 from ..trace import with_outputs
 
-_MAX_GATES = 6
-_HALVINGS = 32
+_MAX_GATES = 6  # each costs a bisection, and a model's layers repeat their thresholds
+_HALVINGS = 32  # enough to reach neighbouring float32 values
 # After so many halvings both ends are kept. The last may be a near-tie, so earlier ones are needed too.
 _KEPT = (6, 11, 16, 21, _HALVINGS)
 

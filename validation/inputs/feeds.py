@@ -33,7 +33,9 @@ from .shapes import Sizes, size_plans
 from .values import EVERY_STYLE, Bounds, Drawer
 
 STYLES = EVERY_STYLE[:4]
-_MAX_MARKS = 48
+_MAX_CONSTANTS = 48  # with more, a small input would seldom hold each
+_SMALL_CONSTANT = 16  # elements; a larger one is weights, and no threshold
+_NEAR_ONE = (0.75, 1.25)
 _MAX_MARK = 1e20  # what is larger is a mask, or means "to the end"
 
 
@@ -50,7 +52,7 @@ class FeedSource:
         self.plans = size_plans(module, graph.inputs)
         self.sizing = shape_deciding_inputs(graph) if _has_open_shapes(module) else []
         # A speed or scale near zero could make a result too large for memory.
-        self.ranges: dict[str, Bounds] = {v.name: (0.75, 1.25) for v in self.sizing if _is_few_floats(v)}
+        self.ranges: dict[str, Bounds] = {v.name: _NEAR_ONE for v in self.sizing if _is_few_floats(v)}
         self.ranges |= module.grants.ranges
         self.tables = _table_sizes(module)
         self.masks = {v.name for v in _counted_masks(module) if self.ranges.get(v.name, (0, 1)) == (0, 1)}
@@ -168,7 +170,7 @@ def model_constants(*modules: Module) -> list[float]:
         key=lambda op: not (op.has(Trait.DECIDES) or (op.has(Trait.SELECTS) and op.has(Trait.ELEMENTWISE)))
     )
     numbers = dict.fromkeys(number for op in ops for number in _numbers(op) if 0 < abs(number) < _MAX_MARK)
-    return list(numbers)[:_MAX_MARKS]
+    return list(numbers)[:_MAX_CONSTANTS]
 
 
 def _numbers(op: Op) -> Iterator[float]:
@@ -176,11 +178,11 @@ def _numbers(op: Op) -> Iterator[float]:
         if isinstance(item, float) or (isinstance(item, tuple) and "." in op.code):
             yield from (
                 each
-                for each in (item if isinstance(item, tuple) else [item])[:_MAX_MARKS]
+                for each in (item if isinstance(item, tuple) else [item])[:_MAX_CONSTANTS]
                 if isinstance(each, int | float)
             )
     for slot, value in enumerate(op.inputs):
-        if value and value.tensor and value.dtype in PLAIN and value.tensor.size <= 16:
+        if value and value.tensor and value.dtype in PLAIN and value.tensor.size <= _SMALL_CONSTANT:
             if op.kind.operand(slot).role not in op.kind.parameter_roles:
                 yield from value.tensor.array().ravel().tolist()
 

@@ -29,7 +29,7 @@ _REPEATS = {
     "plain": 2,
     "large": 2,
 }
-_PLANS_IF_HEAVY = 2
+_PLANS_IF_HEAVY = 2  # two sets of sizes show a size that was baked in
 
 
 class Sample(NamedTuple):

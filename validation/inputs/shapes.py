@@ -7,12 +7,15 @@ from collections.abc import Collection, Iterable, Iterator
 from onnxlower.ir import NONEMPTY, ContainerType, Dim, Module, Symbolic, TensorType, Type, Value
 
 Sizes = dict[Symbolic, int]
-_SMALL = (2, 3, 5, 7, 4, 6)
+_SMALL = (2, 3, 5, 7, 4, 6)  # primes first, so that no two axes or their products can be mistaken
 _VARIED = 6  # dimensions that also get a size of their own
 
 
 def size_plans(module: Module, inputs: Iterable[Value]) -> list[Sizes]:
-    """The most telling first: sizes that all differ, then ones, then larger ones."""
+    """The most telling first: sizes that all differ, then ones, then larger ones.
+
+    A model may take only some. 32, 64 and 224 are for images, whose strides have to divide them.
+    """
     first: dict[Symbolic, bool] = {}  # whether it leads its tensor, as a batch does
     for value in inputs:
         for axis, dim in _open_dims(value.type):

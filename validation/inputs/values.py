@@ -30,6 +30,10 @@ EVERY_STYLE = (
 )
 # Of all the inputs of one feed. Drawing and comparing take some 60 bytes for each.
 _MAX_ELEMENTS = 1 << 25
+_FIRST_INEXACT = (2049, 2**24 + 1, -(2**24) - 1)  # the integers that float16 and float32 first lose
+_SPREAD_DECADES = (-6, 4)  # from float16's subnormals to near its largest value
+_UNBOUNDED_WIDTH, _NORMAL_WIDTH = 1e30, 8  # of a range: as good as none, and what a unit normal fills
+_OFFSET_SHARE = 1e-3  # of a range, within which the style "offset" huddles
 _LAST_POSITION = 5000  # beyond what float16 counts
 
 
@@ -93,7 +97,7 @@ class Drawer:
             )
 
         if style == "extremes" or (bounds and style == "edges"):
-            return among(low, high, low + 1, high - 1, 0, 1, -1, 2049, 2**24 + 1, -(2**24) - 1)
+            return among(low, high, low + 1, high - 1, 0, 1, -1, *_FIRST_INEXACT)
         if style in ("constants", "filled"):
             return among(0, 1, *(int(number) + step for number in self.numbers for step in (0, -1, 1)))
         if style == "padded" and shape and (bounds is None or (low, high) == (0, 1)):
@@ -115,16 +119,20 @@ class Drawer:
     def _floats(self, dtype: DType, shape: list[int], bounds: Bounds | None) -> Any:
         least, most = dtype.bounds
         low, high = (max(bounds[0], least), min(bounds[1], most)) if bounds else (least, most)
-        style, rng, ends = self.style, self.rng, [low, high] if bounds and high - low < 1e30 else []
+        style, rng, ends = (
+            self.style,
+            self.rng,
+            [low, high] if bounds and high - low < _UNBOUNDED_WIDTH else [],
+        )
         drawn = self._ordinary(shape, low, high, bounded=bool(ends))
         if style == "spread":
-            drawn *= 10 ** rng.uniform(-6, 4, shape)
+            drawn *= 10 ** rng.uniform(*_SPREAD_DECADES, shape)
         elif style in ("positive", "negative"):
             drawn = np.copysign(drawn, 1 if style == "positive" else -1)
         elif style == "ties":
             drawn = np.round(drawn) * rng.choice([1, 0.5, 0.3])
         elif style in ("constants", "filled"):
-            drawn = self._among(self._around_marks(dtype), shape)
+            drawn = self._among(self._around_constants(dtype), shape)
         elif style in ("edges", "extremes"):
             numbers = [
                 number for number in (0.0, -0.0, 1.0, -1.0, 0.5, -2.5, 2.0, *ends) if low <= number <= high
@@ -138,15 +146,16 @@ class Drawer:
         """Normal, unless little of that would lie within the bounds."""
         style = self.style
         if bounded and style == "offset":  # huddled at the upper end, where a variance loses its digits
-            return self.rng.normal(high - (high - low) / 1000, (high - low) / 3000, shape)
-        narrow = high - low < 8 or low > -1 or high < 1
+            width = (high - low) * _OFFSET_SHARE
+            return self.rng.normal(high - width, width / 3, shape)
+        narrow = high - low < _NORMAL_WIDTH or low > -1 or high < 1
         if bounded and (
             style == "wide" or (narrow and style in ("plain", "edges", "extremes", "padded", "positions"))
         ):
             return self.rng.uniform(low, high, shape)
         return self.rng.normal(*_NORMAL.get(style, (0, 1)), shape)
 
-    def _around_marks(self, dtype: DType) -> Array:
+    def _around_constants(self, dtype: DType) -> Array:
         """Each number itself, its neighbours, and values well to either side."""
         numbers = np.array([0, *self.numbers], np.float64).astype(dtype.numpy).astype(np.float64)
         factors = [1, 1, 1 + dtype.epsilon, 1 - dtype.epsilon, 1.01, 0.99, 2, -1]

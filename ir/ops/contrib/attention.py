@@ -5,10 +5,10 @@ from __future__ import annotations
 from typing import Any
 
 from ...definition import Trait
+from ...dims import Dim, Shape, derived, divided, plus
 from ...drawing import Draw, Fixed, Instance
 from ...graph import Op
 from ...shapes import contents
-from ...shapes.dims import Dim, Shape, derived, divided, plus
 from ...types import TensorType
 from ..attention import by_heads
 from ..elementwise import same_shape

@@ -5,11 +5,11 @@ from __future__ import annotations
 from typing import Any
 
 from ...definition import Trait
+from ...dims import Dim, Shape, plus
 from ...drawing import Draw, Instance
 from ...dtypes import FLOAT
 from ...graph import Op
 from ...intervals import ANYTHING, positions
-from ...shapes.dims import Dim, Shape, plus
 from ...types import TensorType
 from ..elementwise import no_axes, one_operand, same_shape
 from ..normalisation import coupled_count, trailing_axes

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from ...definition import Trait
+from ...dims import Shape
 from ...drawing import Draw, Fixed, Instance
 from ...dtypes import UINT8
 from ...graph import Op
 from ...parameters import normal_axis
-from ...shapes.dims import Shape
 from .declaring import contrib, in_float32, operand
 
 # At this accuracy level, onnxruntime rounds each block of activations to 8 bits.

@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 
 from ...definition import Trait
+from ...dims import Shape, broadcast, plus, resized
 from ...drawing import Draw, Fixed, Instance
 from ...dtypes import FLOAT, UINT8
 from ...graph import Op, Value
 from ...parameters import normal_axis
-from ...shapes.dims import Shape, broadcast, plus, resized
 from ...types import TensorType
 from ..elementwise import broadcast_pair, no_axes, same_shape
 from ..products import matmul_shape

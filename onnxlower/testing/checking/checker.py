@@ -43,7 +43,7 @@ from ..instances import with_true_ranges
 from .matches import Match
 from .sweeps import can_sweep, swept
 
-# The bound of a user's rule that rounds and states none, in rounding steps.
+# The bound of a user's rule that rounds and states none, in ULPs.
 USUAL_BOUND = 16
 # For rules that ask a target what to do.
 _TARGETS = ("dla", "dla-orin", "qnn", "ascend-910b", "ascend-950")
@@ -61,11 +61,11 @@ class RuleCheck:
     drawn: int = 0  # models on which the rule was tried
     compared: int = 0  # those on which it fired, and that could be run
     swept: int = 0  # values that were checked against float64
-    steps: float = 0.0  # the largest error among those, in rounding steps
+    steps: float = 0.0  # the largest error among those, in ULPs
     declines: Counter[str] = field(default_factory=Counter)
 
     def __str__(self) -> str:
-        sweeps = f"; {self.swept:,} values swept, off by at most {self.steps:.2g} steps" if self.swept else ""
+        sweeps = f"; {self.swept:,} values swept, off by at most {self.steps:.2g} ULPs" if self.swept else ""
         return f"{self.rule}: right on {self.compared} of {self.drawn} models, where it fired{sweeps}"
 
 
@@ -240,7 +240,7 @@ class _Checker:
         if sweep.steps <= (self.bound if rounds else 0):
             return ""
         return f"{sweep.where}: " + (
-            f"{sweep.steps:.3g} steps off, beyond {self.bound:g}"
+            f"{sweep.steps:.3g} ULPs off, beyond {self.bound:g}"
             if rounds
             else "it does not declare that it rounds"
         )

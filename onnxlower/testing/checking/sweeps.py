@@ -36,7 +36,7 @@ _EDGES = (0.0, -0.0, 1, -1, 2, -2, 0.5, -0.5, 3, math.inf, -math.inf, math.nan)
 
 class Sweep(NamedTuple):
     values: int
-    steps: float  # the largest error, in rounding steps; infinite if a result is simply wrong
+    steps: float  # the largest error, in ULPs; infinite if a result is simply wrong
     where: str
 
 

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import TypeAlias, cast
 
-from ..errors import Declined, IllTyped, require_text
+from .errors import Declined, IllTyped, require_text
 
 _ANONYMOUS = "\0"
 _INTEGERS = frozenset({int, bool})
