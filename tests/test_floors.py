@@ -37,9 +37,10 @@ def test_every_built_in_target_opens(cli):
     assert status == 0 and "rknn" in printed
 
 
-@pytest.mark.parametrize("seed", range(12))
-def test_generated_models(seed):
-    assert Subject(target="dla").judge(generate(seed))[0] is None
+def test_generated_models():
+    verdicts = [Subject(target="dla").judge(generate(seed)) for seed in range(12)]
+    assert [fault for fault, _ in verdicts if fault] == []
+    assert sum(fired["(compared)"] for _, fired in verdicts) >= 10
 
 
 def test_half_precision_and_external_data(tmp_path):

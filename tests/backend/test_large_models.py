@@ -83,7 +83,7 @@ def test_a_prefetch_leaves_the_verdict_as_it_is(seed, last):
     assert dataclasses.replace(found, feed=None, outputs=(), cause="") == dataclasses.replace(
         plain, feed=None, outputs=(), cause=""
     )
-    assert bool(found) == (last == "Div(a8,#3)")
+    assert found.outcome == ("match" if last == "Div(a8,#3)" else "mismatch")
 
 
 @pytest.mark.parametrize(

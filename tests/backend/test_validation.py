@@ -81,9 +81,10 @@ def test_float16_is_allowed_only_by_the_user():
     assert not diff(first, model(X, HALF.format(1.53)), fp16=True)
 
 
-def test_float16_does_not_excuse_rounded_positions():
+def test_float16_does_not_tolerate_rounded_positions():
     first = model("int64[4] x", "p=Cast<to=1>(x) y=Sin(p)")
-    assert not diff(first, model("int64[4] x", "h=Cast<to=10>(x) p=Cast<to=1>(h) y=Sin(p)"), fp16=True)
+    second = model("int64[4] x", "h=Cast<to=10>(x) p=Cast<to=1>(h) y=Sin(p)")
+    assert diff(first, second, fp16=True).validation.outcome == "mismatch"
 
 
 def test_feeds_keep_within_the_grants():
@@ -114,7 +115,7 @@ def test_a_product_may_overflow_in_another_order():
 
 def test_exact_allows_no_last_digit():
     first, second = pair(*SAME["a last digit"], 21)
-    assert not onnxlower.validate(first, second.granting(exact=True))
+    assert onnxlower.validate(first, second.granting(exact=True)).outcome == "mismatch"
 
 
 def test_the_order_of_outputs_counts():

@@ -48,7 +48,7 @@ def test_case(path, tmp_path, cli):
     source, output = tmp_path / "in.onnx", tmp_path / "out.onnx"
     onnx.save(onnx.parser.parse_model(case["model"]), source)
     status, printed = cli(verb, source, "-o", output, *flags)
-    assert status == 0, printed
+    assert status == 0 and ("not validated" not in printed or "the original is random" in printed), printed
     onnx.checker.check_model(output, full_check=True)
 
     before, after = onnxlower.load(source), onnxlower.load(output)

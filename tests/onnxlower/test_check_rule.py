@@ -67,7 +67,7 @@ def never_fires(op, b):
         (breaks_its_bound, "beyond 0.1"),
         (loses_a_negative_zero, "-0.0"),
         (wrong_for_one_integer, "-128"),
-        (misreads_an_attribute, "ULPs off"),
+        (misreads_an_attribute, "differ|ULPs off"),
         (ignores_old_opsets, "differ"),
         (takes_every_pair_to_cancel, "differ"),
         (never_fires, "never fired"),

@@ -13,8 +13,17 @@ from onnxlower.testing.instances import Style, draw_case, drawable, with_true_ra
 RANDOM = onnxlower.ir.having(onnxlower.ir.Trait.RANDOM)
 
 
+def runs(module, feed):
+    try:
+        onnxlower.execute(module, feed)
+    except onnxlower.ExecutionError:
+        return False
+    return True
+
+
 @pytest.mark.parametrize("code", [code for code in drawable() if "." not in code and code not in RANDOM])
 def test_every_operator_moves_rightly_or_is_named(code):
+    compared = comparable = 0
     for seed in range(8):
         rng = Random(f"{code} {seed}")
         case, opset = (
@@ -29,12 +38,17 @@ def test_every_operator_moves_rightly_or_is_named(code):
         onnxlower.verify(moved)
         assert moved.opset == opset
         found = onnxlower.validate(case.module, moved, inputs=case.feeds)
+        comparable += all(runs(each, case.feeds[0]) for each in (case.module, moved))
+        compared += bool(found)
         if "reference" in found.executor:  # it ignores attributes of several ops
             continue
         # Older opsets have fewer kernels.
         assert found.outcome != "mismatch" or "does not load" in found.cause, (
             f"{found} {found.executor} {opset}\n{case}"
         )
+    if not comparable:
+        pytest.skip("onnxruntime runs no instance both before and after")
+    assert compared
 
 
 @pytest.mark.parametrize(
@@ -90,6 +104,7 @@ def test_the_flag(tmp_path, cli):
     onnxlower.save(model("float[2,3] x", "y=NonZero(x)"), source)
     assert cli("opt", source, "-o", output, "--passes", "simplify", "--opset", 11)[0] == 0
     assert onnx.load(output).opset_import[0].version == 11
+    assert onnxlower.validate(onnxlower.load(source), onnxlower.load(output))
     status, printed = cli("opt", source, "-o", output, "--passes", "", "--opset", 8)
     assert status == 1 and "NonZero 'y' cannot move to opset 8" in printed
     assert cli("opt", source, "-o", output, "--passes", "", "--opset", 99)[0] == 2
