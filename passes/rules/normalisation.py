@@ -50,7 +50,12 @@ def _standardised(b: Builder, x: Value, axes: Sequence[int], epsilon: float) -> 
     """The variance is that of the centred values. The mean square less the squared mean would cancel."""
     wide = widened(b, x)
     mean = b.reduce("ReduceMean", wide, axes)
-    centred, root, unit = _spread(b, b.sub(wide, mean), axes, epsilon)
+    centred = b.sub(wide, mean)
+    if is_half(
+        b, wide
+    ):  # the mean's own rounding may be as large as the spread, and a second pass removes it
+        centred = b.sub(centred, b.reduce("ReduceMean", centred, axes))
+    centred, root, unit = _spread(b, centred, axes, epsilon)
     inverse = b.op("Reciprocal", root)
     result = b.cast(b.mul(centred, inverse), x.dtype)
     return _Standardised(result, mean, b.div(inverse, unit) if unit else inverse)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Collection, Mapping
 
 from onnxlower.ir import (
@@ -145,6 +146,8 @@ def retyped(
     for slot, value in enumerate(op.inputs):
         dtype = dtypes.get(op.kind.operand(slot).variable)
         inputs.append((enter or _entering(b))(value, dtype) if value and dtype else value)
+    if op.code == "Clip" and op.kind.version >= 11:
+        inputs = _with_own_bounds(op, inputs, b)
     results: list[Value | None] = []
     for old, new in zip(op.outputs, b.like(op, *inputs), strict=True):
         if old is None or old.type is None or new.type == old.type:
@@ -156,6 +159,19 @@ def retyped(
         else:
             results.append(b.carries(new, old))
     return results
+
+
+def _with_own_bounds(clip: Op, inputs: list[Value | None], b: Builder) -> list[Value | None]:
+    """An omitted bound is the end of the type, so in a wider float an infinity would be clipped to another number."""
+    x, *bounds = [*inputs, None, None][:3]
+    source = clip.input.dtype
+    if x is None or not source.is_float or x.dtype.bits <= source.bits:
+        return inputs
+    found = b.range(clip.input)
+    for side, (reached, end) in enumerate(zip((found.low, found.high), source.bounds, strict=True)):
+        if bounds[side] is None and math.isinf(reached):
+            bounds[side] = b.constant(end, x.dtype)
+    return [x, *bounds] if bounds[1] else [x, bounds[0]]
 
 
 def _entering(b: Builder) -> Callable[[Value, DType], Value]:

@@ -304,6 +304,7 @@ RULES = {
 
 # Further rows, for forms that are seldom drawn.
 ALSO = {
+    "widen_half": [("float16[2] x", "y=Clip(x,,top)", {"constants": "float16 top={16384}", **DLA})],
     "shuffle_as_gather": [
         ("float[24,2] x", "r=Reshape(x,[2,3,4,2]) y=Transpose<perm=[2,0,1,3]>(r)", {}),
         ("float[2,1,24] x", "r=Reshape(x,[4,2,1,3,2]) y=Transpose<perm=[0,3,2,1,4]>(r)", {}),

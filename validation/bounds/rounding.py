@@ -13,6 +13,7 @@ import numpy as np
 import onnx
 
 from onnxlower.ir import (
+    BOOL,
     DOUBLE,
     FLOAT,
     FLOAT16,
@@ -64,6 +65,9 @@ class _Noisy(Instrumenter):
         self.precision, self.ulps = precision, ulps
         self.noisy: dict[Value, float] = {}  # the relative noise that a value has been given
         self.whole: set[Value] = set()
+        self.sums = {
+            op.output: op for op in module.graph.walk() if op.has(Trait.CONTRACTS) and len(op.results) == 1
+        }
         from_data = set(module.graph.inputs)
         for op in module.graph.walk():
             if not op.has(Trait.READS_ONLY_SHAPE) and (
@@ -113,6 +117,8 @@ class _Noisy(Instrumenter):
 
     def operand(self, op: Op, slot: int, value: Value) -> Value:
         noisy = self._with_noise(op, slot, value)
+        if op.has(Trait.CONVERTS) and element_dtype(op.output.type) is BOOL and op.inputs[slot] in self.sums:
+            return self._cancelled(noisy, self._relative(self.sums[op.input], value))
         if op.has(Trait.COMPARES) and self._stored_as(op, value) is FLOAT16 and self.opset >= 11:
             return self.as_type(
                 self.stored(self.as_type(noisy, FLOAT16)), value.dtype
@@ -150,6 +156,16 @@ class _Noisy(Instrumenter):
         ):
             return False
         return not op.attrs.graphs and self.sizes.isdisjoint(op.results) and not (op.code == "Pow" and slot)
+
+    def _cancelled(self, total: Value, relative: float) -> Value:
+        """Noise alone never gives exactly 0, which a sum that is tiny beside its neighbours may be."""
+        wide = self.widened(total)
+        size = self.op("Abs", wide)
+        least = self.mul(self.uniform(wide, 0, relative), self.op("ReduceMax", size, keepdims=0))
+        return self.as_type(
+            self.mul(wide, self.as_type(self.op("Not", self.op("Less", size, least)), wide.dtype)),
+            total.dtype,
+        )
 
     def _is_stripped(self, op: Op) -> bool:
         dtype = element_dtype(op.output.type) if op.code == "QuantizeLinear" else None
@@ -242,10 +258,13 @@ def _terms(op: Op) -> int:
 
 
 def _stays_constant(op: Op, value: Value) -> bool:
-    """Where it unpacks, onnxruntime packs the scales with the weights, and misreads them otherwise."""
-    if value.tensor is None:
-        return False
-    return value.tensor.size > LARGE_CONSTANT or op.has(Trait.CORRECTLY_ROUNDED) or op.has(Trait.UNPACKS)
+    # Where it unpacks, onnxruntime packs the scales with the weights, and misreads them otherwise.
+    if value.tensor is None or op.has(Trait.CORRECTLY_ROUNDED) or op.has(Trait.UNPACKS):
+        return value.tensor is not None
+    meets_data = any(each.tensor is None for each in op.operands)
+    return value.tensor.size > LARGE_CONSTANT and (
+        meets_data or _never_rounds(op) or _only_prepares_weights(op)
+    )
 
 
 def _only_prepares_weights(op: Op) -> bool:

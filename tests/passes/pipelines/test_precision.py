@@ -10,6 +10,7 @@ from small_targets import lacking, target_of
 import onnxlower
 from onnxlower.backend import target_names
 from onnxlower.testing import Subject, generate
+from onnxlower.validation import HalfBackend
 
 EXAMPLES = sorted((Path(__file__).parents[3] / "examples/targets").glob("*.toml"))
 PRIMITIVES = next(each for each in EXAMPLES if each.stem == "primitives")
@@ -240,3 +241,19 @@ def test_a_dynamic_quantizer_makes_no_value_decisive():
     weights = "int8[1024,1] w={" + ",".join(["127", "-127"] * 512) + "}"
     result = onnxlower.lower(model("float[1,1024] x", body, constants=weights), "dla", assume=["finite"])
     assert "scaled_integer_product" in result.report.rounding
+
+
+def test_a_norm_in_half_precision_is_centred_beyond_the_rounding_of_its_mean():
+    constants = "float[1,2] x={-2.443545,-2.5271819}, float[2] s={1,1}"
+    norm = model("float[1,2] z", "n=LayerNormalization(x,s) y=Add(n,z)", constants=constants)
+    result = onnxlower.run(norm, "to-fp16,legalise-ops,legalise-layout", target="dla").module
+    (got,) = onnxlower.execute(result, {"z": np.zeros((1, 2), np.float32)})
+    assert "LayerNormalization" not in result.op_counts()
+    np.testing.assert_allclose(got, [[0.997, -0.997]], atol=4e-3)
+
+
+def test_a_sum_that_cancels_to_zero_in_half_precision_is_no_mismatch():
+    module = model("float[2,2] x", "p=MatMul(x,w) y=Cast<to=9>(p)", constants="float[2,1] w={1,-1}")
+    feed = {"x": np.array([[1.0001, 1], [3, 1]], np.float32)}
+    assert onnxlower.execute(module, feed, HalfBackend())[0].tolist() == [[False], [True]]
+    assert onnxlower.validate(module, module, inputs=feed, executor=HalfBackend())
