@@ -87,7 +87,9 @@ class GraphBuilder:
     def _kind(self, code: str) -> OpKind:
         domain, _, op_type = code.rpartition(".")
         kind = self.dialect.kind(op_type, domain)
-        if kind.standard or kind.function or kind.code in DEFINITIONS:
+        # In old opsets, onnxruntime has ops of its own under names that the standard took later.
+        is_namesake = not domain and kind.code != code and onnx.defs.has(code)
+        if kind.function or ((kind.standard or kind.code in DEFINITIONS) and not is_namesake):
             return kind
         if domain:
             raise Misspelt(f"the op {code} is not known; see onnxlower.define_op")

@@ -64,6 +64,10 @@ def misevaluated(module: Module) -> str | None:
         )
         open_clip = op.code == "Clip" and len(op.operands) < 3
         overhang = op.code == "AveragePool" and op.attr("ceil_mode")
-        if op.code in _MISEVALUATED or old or open_clip or overhang or op.has(Trait.RECURRENT):
+        # It moves the position onto the border, where onnxruntime and PyTorch move each tap.
+        clamps = (
+            op.code == "GridSample" and "cubic" in op.attr("mode") and op.attr("padding_mode") == "border"
+        )
+        if op.code in _MISEVALUATED or old or open_clip or overhang or clamps or op.has(Trait.RECURRENT):
             return op.code
     return None

@@ -96,6 +96,8 @@ def expand_call(op: Op, b: Builder) -> Results:
 @rule(Trait.SOUND_BODY, mends=Cause, last_resort=True, rounds=True, within=8)
 def expand_function(op: Op, b: Builder) -> Results:
     """Replace an op by the standard's body for it, where that is known to be as accurate as the op."""
+    if all(0 in (value.known_shape or ()) for value in op.results):
+        raise Declined("its results are empty, for which a body may have a branch that is not valid")
     halves = [value for value in op.operands if op.has(Trait.CONTRACTS) and is_half(b, value)]
     wide = {value: widened(b, value) for value in halves}  # the body would store sums that the op never does
     if all(new is old for old, new in wide.items()):

@@ -11,6 +11,7 @@ from onnxlower.backend import Cause
 from onnxlower.ir import FLOAT, INT32, DType, NeedsOpset, Op, Value, product, quantized_axis, require, static
 
 from ..engine import Builder, rule
+from . import bounded
 from .convolutions import patches_of, weighed
 from .facts import counted
 from .quantization import as_steps
@@ -139,8 +140,15 @@ def quantized_product_as_integers(op: Op, b: Builder) -> Value:
     """Sum in integers, and round once to the result's steps."""
     x, x_scale, x_zero, weights, scale, zero, y_scale, y_zero = op.operands[:8]
     zero = zero if (number := uniform(zero)) is None else b.constant(number, zero.dtype)
-    total = b.op(f"{op.code.removeprefix('QLinear')}Integer", x, weights, x_zero, zero, **op.attrs)
     first, _, last = _axes(op)
+    if (
+        op.code == "QLinearConv" and zero.rank
+    ):  # runtimes take only one zero point for a ConvInteger's weights
+        ones = b.constant(bounded.ones(static(weights.shape)), weights.dtype)
+        total, sums = (b.op("ConvInteger", x, each, x_zero, **op.attrs) for each in (weights, ones))
+        total = b.sub(total, b.mul(sums, lined_up(b, b.cast(zero, INT32), sums, last)))
+    else:
+        total = b.op(f"{op.code.removeprefix('QLinear')}Integer", x, weights, x_zero, zero, **op.attrs)
     total = b.add(total, lined_up(b, bias, total, last)) if (bias := op.optional(8)) else total
     x_scale, scale, y_scale, y_zero = (
         lined_up(b, b.cast(each, FLOAT), total, axis)

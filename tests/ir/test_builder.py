@@ -1,3 +1,4 @@
+import numpy as np
 import onnx
 import pytest
 
@@ -31,3 +32,9 @@ def test_a_file_may_hold_an_ill_typed_op_in_a_branch_that_is_never_taken():
         { y = If(no) <then_branch = t () => (p) { p = Squeeze(x, first) }, else_branch = e () => (q) { q = Neg(x) }> }"""
     module = onnxlower.load(onnx.parser.parse_model(text))
     assert onnxlower.pipeline("simplify")(module).op_counts() == {"Neg": 1}
+
+
+def test_a_standard_name_never_gives_the_op_that_onnxruntime_had_under_it():
+    b = onnxlower.Builder(13)
+    with pytest.raises(onnxlower.Declined, match="opset 13 has no LayerNormalization"):
+        b.op("LayerNormalization", b.input("x", onnxlower.DType.FLOAT, (2, 3)), np.ones(3, np.float32))

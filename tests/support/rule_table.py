@@ -31,6 +31,7 @@ RULES = {
     "transpose_in_steps": ("float[2,3,4] x", "y = Transpose<perm=[1,0,2]>(x)", {"target": limiting("Transpose", 'unless = "perm[2] == 2"')}),
     "shuffle_as_gather": ("float[2,6,2,2] x", "r = Reshape(x, [2,2,3,4]) t = Transpose<perm=[0,2,1,3]>(r) y = Reshape(t, [2,6,2,2])", {}),
     "constant_in_full": (X, "y = Add(x, W(3))", {}),
+    "reduce_in_parts": ("float[2,7] x", "y = ReduceSum(x, [1])", {"target": limiting("ReduceSum", "sizes.data = { 1 = [1, 4] }")}),
     "channels_in_halves": ("float[1,4,3,3] x", "y = Conv(x, W(2,4,1,1))", {"target": limiting("Conv", "sizes.X = { 1 = [1, 2] }")}),
     "numerator_as_variable": (X, "y = Div(W(3), x)", {"target": limiting("Div", 'unless = ["A is constant", "B.rank < 2"]')}),
     "nothing_but_minus_infinity": (X, "m = ReduceMax(x, [1]) y = Equal(m, #-inf)", {"target": limiting("Equal", 'unless = "A.source == ReduceMax"')}),
@@ -308,9 +309,6 @@ ALSO = {
     "shuffle_as_gather": [
         ("float[24,2] x", "r=Reshape(x,[2,3,4,2]) y=Transpose<perm=[2,0,1,3]>(r)", {}),
         ("float[2,1,24] x", "r=Reshape(x,[4,2,1,3,2]) y=Transpose<perm=[0,3,2,1,4]>(r)", {}),
-    ],
-    "expand_function": [
-        ("uint8[2,1,0] x", "y=Pack<axis=-2,output_type=12,radix=3,group_size=2>(x)", {"opset": 29})
     ],
     "gemm_as_matmul": [(X, "y=Gemm<beta=0.0>(x,W(3,2),#inf)", {})],
 }

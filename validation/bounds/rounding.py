@@ -47,6 +47,7 @@ _HALF_ULPS = 0.75
 _USUAL_SIZE = 64  # of an axis whose size is open
 # Noise on weights would be slow, and that on the data which they meet has the same effect.
 LARGE_CONSTANT = 1 << 14
+_SCALED_NORMS = ("LayerNormalization", "RMSNormalization")
 
 
 def with_rounding_error(
@@ -136,7 +137,7 @@ class _Noisy(Instrumenter):
             step = self.op("ReduceMax", self.op("Abs", op.operands[1]), keepdims=0)
             value = self.add(value, self.mul(self.uniform(value, -1, 1), self.as_type(step, value.dtype)))
         if not slot and op.definition.coarseness and (share := op.definition.coarseness(op)):
-            wide = self.widened(value)
+            wide = self.widened(self._noised(op, value, relative, whole=False))
             peak = self.op("ReduceMax", self.op("Abs", wide), axes=[-1])
             return self.as_type(
                 self.add(wide, self.mul(self.uniform(wide, -share, share), peak)), value.dtype
@@ -167,6 +168,14 @@ class _Noisy(Instrumenter):
             total.dtype,
         )
 
+    def _with_subnormal_error(self, value: Value, scale: Value) -> Value:
+        """The standard stores the normalised value in the operand's type before it is scaled."""
+        wide = self.widened(value)
+        error = self.mul(
+            self.uniform(wide, -SUBNORMAL_ERROR, SUBNORMAL_ERROR), self.as_type(scale, wide.dtype)
+        )
+        return self.as_type(self.add(wide, error), value.dtype)
+
     def _is_stripped(self, op: Op) -> bool:
         dtype = element_dtype(op.output.type) if op.code == "QuantizeLinear" else None
         return UNQUANTIZED in self.precision and dtype is not None and dtype.bits == 16
@@ -193,6 +202,8 @@ class _Noisy(Instrumenter):
         ):  # what underflows to 0 here need not elsewhere, and a Log would tell
             wide = self.widened(noisy)
             noisy = self.as_type(self.add(wide, self.uniform(wide, 0, 4 / wide.dtype.bounds[1])), value.dtype)
+        if op.code in _SCALED_NORMS and own is op.outputs[0] and self._stored_as(op, value) is FLOAT16:
+            noisy = self._with_subnormal_error(noisy, op.operands[1])
         if op.has(Trait.SPREADS):
             wide, peak = (
                 self.widened(noisy),
