@@ -179,7 +179,7 @@ def undefined_integers(op: Op, seen: Seen) -> str | None:
         return None
     if (
         op.input.dtype.is_float
-        and (op.code in ("Hardmax", "ArgMax", "ArgMin") or op.has(Trait.QUANTIZES))
+        and (op.code in ("Hardmax", "ArgMax", "ArgMin", "DynamicQuantizeLinear") or op.has(Trait.QUANTIZES))
         and np.isnan(arrays[0]).any()
     ):
         return f"{op.code} {op.label!r} gets a NaN, for which the standard names no result"

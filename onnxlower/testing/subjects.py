@@ -20,8 +20,8 @@ from onnxlower.backend import Child, Crashed, ExecutionError, execute, get_execu
 from ..api import check, passes_for, run
 from ..backend import BackendHandler, Feed, get_target, save
 from ..frontend import load
-from ..ir import FLOAT, FLOAT16, Counting, InputError, Module, element_dtype, verify
-from ..passes import BUILT_IN_STEPS, PassLike, pipeline
+from ..ir import FLOAT, FLOAT16, Counting, InputError, Module, Op, element_dtype, verify
+from ..passes import BUILT_IN_STEPS, Builder, PassLike, pipeline, rule
 from ..validation import HalfBackend, Outcome, Validation, checker_fault, inner_values, validate
 from .bisection import bisect
 from .cases import Case
@@ -227,9 +227,16 @@ class Subject:
             return result
 
 
+@rule("Identity")
+def _no_rule(op: Op, b: Builder) -> None:
+    """Under it, the driver does only what it does under any rule."""
+
+
 def _is_changed(original: Module, result: Module, fired: Counter[str]) -> bool:
-    """The driver folds constants under any rule, which shows nothing of the rule."""
-    return not result.same_as(original) and not (fired and set(+fired) <= set(BUILT_IN_STEPS))
+    """The driver folds, merges and drops dead code under any rule, which shows nothing of the rule."""
+    if set(+fired).difference(BUILT_IN_STEPS):
+        return True
+    return not result.same_as(original) and not result.same_as(run(original, _no_rule).module)
 
 
 def _leaves_half(original: Module, feed: Feed) -> bool:
