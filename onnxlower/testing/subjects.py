@@ -258,6 +258,8 @@ def _leaves_half(original: Module, feed: Feed) -> bool:
 def _fault_in_half(case: Case, result: Module) -> Fault | None:
     """As the target computes. A feed counts only if the original is right there too, or could not run there."""
     half = HalfBackend()
+    if validate(case.module, result, inputs=case.feeds, executor=half):
+        return None
     for feed in case.feeds:
         found = validate(case.module, result, inputs=feed, executor=half)
         if found.outcome is not Outcome.MISMATCH or found.feed is None:

@@ -46,16 +46,17 @@ class _Standardised(NamedTuple):
     inverse_deviation: Value
 
 
+def _centred(b: Builder, x: Value, mean: Value, axes: Sequence[int]) -> Value:
+    """In half precision the mean's own rounding may be as large as the spread, and a second pass removes it."""
+    centred = b.sub(x, mean)
+    return b.sub(centred, b.reduce("ReduceMean", centred, axes)) if is_half(b, x) else centred
+
+
 def _standardised(b: Builder, x: Value, axes: Sequence[int], epsilon: float) -> _Standardised:
     """The variance is that of the centred values. The mean square less the squared mean would cancel."""
     wide = widened(b, x)
     mean = b.reduce("ReduceMean", wide, axes)
-    centred = b.sub(wide, mean)
-    if is_half(
-        b, wide
-    ):  # the mean's own rounding may be as large as the spread, and a second pass removes it
-        centred = b.sub(centred, b.reduce("ReduceMean", centred, axes))
-    centred, root, unit = _spread(b, centred, axes, epsilon)
+    centred, root, unit = _spread(b, _centred(b, wide, mean, axes), axes, epsilon)
     inverse = b.op("Reciprocal", root)
     result = b.cast(b.mul(centred, inverse), x.dtype)
     return _Standardised(result, mean, b.div(inverse, unit) if unit else inverse)
@@ -182,7 +183,7 @@ def batch_norm_as_affine(op: Op, x: Value, b: Builder) -> Value | None:
 def mean_variance_spelled_out(op: Op, x: Value, b: Builder) -> Value:
     """(x - mean) / (deviation + epsilon)."""
     wide, axes = widened(b, x), ops.normalisation.variance_axes(op)
-    centred = b.sub(wide, b.reduce("ReduceMean", wide, axes))
+    centred = _centred(b, wide, b.reduce("ReduceMean", wide, axes), axes)
     centred, root, unit = _spread(b, centred, axes, 0)
     epsilon, real = op.attr("epsilon", 1e-9), b.precision(wide)
     if unit is None:

@@ -257,3 +257,11 @@ def test_a_sum_that_cancels_to_zero_in_half_precision_is_no_mismatch():
     feed = {"x": np.array([[1.0001, 1], [3, 1]], np.float32)}
     assert onnxlower.execute(module, feed, HalfBackend())[0].tolist() == [[False], [True]]
     assert onnxlower.validate(module, module, inputs=feed, executor=HalfBackend())
+
+
+def test_a_view_of_a_constant_is_no_table_of_positions():
+    module = model(
+        "float[1,2] x", "f=Flatten(w) a=Add(f,x) y=Cast<to=3>(a)", constants="float[1,1,2] w={0.5,0.25}"
+    )
+    narrowed = onnxlower.lower(module, "dla", fp16=True).module
+    assert onnxlower.validate(module, narrowed, inputs={"x": np.array([[1.4995735, 0.1]], np.float32)})
