@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -167,7 +168,7 @@ def _resizes(d: Draw) -> Instance:
         policy = d.option("keep_aspect_ratio_policy", "not_larger", "not_smaller") if axes else None
         settings = {"sizes": sizes[first:], "keep_aspect_ratio_policy": policy}
     if transformation == "tf_crop_and_resize":
-        settings |= {"roi": _region(d, len(shape), first), "extrapolation_value": d.maybe(5.0)}
+        settings |= {"roi": _region(d, scales[first:]), "extrapolation_value": d.maybe(5.0)}
     if d.kind.version == 11:
         settings = {"roi": [], "scales": []} | settings
     smooths = mode in ("linear", "cubic") and d.dtype().is_float and d.chance(0.2)
@@ -184,10 +185,10 @@ def _resizes(d: Draw) -> Instance:
     )
 
 
-def _region(d: Draw, rank: int, first: int) -> list[float]:
-    starts = [0, 0, *(d.one_of(0, 0.25, -0.25) for _ in range(2, rank))]
-    ends = [1, 1, *(d.one_of(1, 0.75) for _ in range(2, rank))]
-    return starts[first:] + ends[first:]
+def _region(d: Draw, scales: Sequence[float]) -> list[float]:
+    """Runtimes disagree on cropping an axis that keeps its size."""
+    starts = [0 if scale == 1 else d.one_of(0, 0.25, -0.25) for scale in scales]
+    return starts + [1 if scale == 1 else d.one_of(1, 0.75) for scale in scales]
 
 
 _RESIZES = (Trait.OPEN_ON_INFINITY, Trait.MISINFERRED)

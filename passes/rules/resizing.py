@@ -147,6 +147,12 @@ def _resized(op: Op, b: Builder, along_axis: Callable[[Value, int, _Axis], Value
             all(each.scale == 1 and list(map(float, each.region)) == [0, 1] for each in axes),
             "runtimes disagree on it",
         )
+    # onnxruntime copies an axis whose scale is 1, where the standard crops it.
+    cropped = (each for each in axes if list(map(float, each.region)) != [0, 1])
+    require(
+        all(each.scale != 1 for each in cropped),
+        "runtimes disagree on a region along an axis that keeps its size",
+    )
     # Shrinking first leaves less to enlarge.
     for number, axis in sorted(enumerate(axes), key=lambda each: each[1].length / each[1].size):
         if not np.array_equal(_coordinates(op, axis), bounded.arange(axis.size)):
