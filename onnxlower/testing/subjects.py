@@ -10,6 +10,7 @@ import subprocess
 import tempfile
 import traceback
 from collections import Counter
+from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -133,7 +134,7 @@ class Subject:
         if found.feed is None:
             return _Failed(INVALID, found.cause).fault, fired
         if _runtime_is_at_fault(case.module, result, found.feed) or (
-            self.fp16 and _leaves_half(case.module, found.feed)
+            self.fp16 and _leaves_half(case.module, found.feed, Counting(case.module).ops)
         ):
             return None, fired
         fault = Fault(WRONG, "", found.cause, found.feed)
@@ -239,9 +240,8 @@ def _is_changed(original: Module, result: Module, fired: Counter[str]) -> bool:
     return not result.same_as(original) and not result.same_as(run(original, _no_rule).module)
 
 
-def _leaves_half(original: Module, feed: Feed) -> bool:
-    """Whether the original has a value that float16 cannot hold, and that is no count. Then it cannot be narrowed."""
-    counting = Counting(original).ops
+def _leaves_half(original: Module, feed: Feed, counting: Collection[Op] = ()) -> bool:
+    """Whether the original has a float that float16 cannot hold, other than between the `counting` ops."""
     counts = {value for op in counting for value in op.results}
     counts -= {value for op in original.graph.ops if op not in counting for value in op.reads}
     made = [
@@ -264,6 +264,8 @@ def _fault_in_half(case: Case, result: Module) -> Fault | None:
         found = validate(case.module, result, inputs=feed, executor=half)
         if found.outcome is not Outcome.MISMATCH or found.feed is None:
             continue
+        if _leaves_half(case.module, feed):
+            continue  # the original overflows there itself, and is right only by luck
         if validate(case.module, result, inputs=feed, baseline="reference", executor=half):
             continue  # the runtimes disagree on the original
         if validate(case.module, case.module, inputs=feed, executor=half).outcome is not Outcome.MISMATCH:

@@ -120,10 +120,13 @@ class _Noisy(Instrumenter):
         noisy = self._with_noise(op, slot, value)
         if op.has(Trait.CONVERTS) and element_dtype(op.output.type) is BOOL and op.inputs[slot] in self.sums:
             return self._cancelled(noisy, self._relative(self.sums[op.input], value))
-        if op.has(Trait.COMPARES) and self._stored_as(op, value) is FLOAT16 and self.opset >= 11:
-            return self.as_type(
-                self.stored(self.as_type(noisy, FLOAT16)), value.dtype
-            )  # noise alone makes no tie
+        if (
+            (op.has(Trait.COMPARES) or _is_stepwise(op))
+            and self._stored_as(op, value) is FLOAT16
+            and self.opset >= 11
+        ):
+            # Noise alone makes no tie, and seldom reaches a step that rounding would.
+            return self.as_type(self.stored(self.as_type(noisy, FLOAT16)), value.dtype)
         return noisy
 
     def _with_noise(self, op: Op, slot: int, value: Value) -> Value:

@@ -265,3 +265,9 @@ def test_a_view_of_a_constant_is_no_table_of_positions():
     )
     narrowed = onnxlower.lower(module, "dla", fp16=True).module
     assert onnxlower.validate(module, narrowed, inputs={"x": np.array([[1.4995735, 0.1]], np.float32)})
+
+
+def test_a_step_that_rounding_to_half_precision_reaches_is_no_mismatch():
+    module = model("float[2000] x", "y=Ceil(x)")
+    feed = {"x": np.full(2000, 8.0038, np.float32)}
+    assert onnxlower.validate(module, module, inputs=feed, executor=HalfBackend())
