@@ -114,6 +114,8 @@ class _Noisy(Instrumenter):
         if stored.bits > 16:
             return ulps * stored.epsilon
         stores = 1 if op.has(Trait.CORRECTLY_ROUNDED) else 2
+        if op.code == "QuantizeLinear":
+            stores = 3  # the operand, the scale and their quotient
         return ulps * FLOAT.epsilon + stores * _HALF_ULPS * stored.epsilon
 
     def operand(self, op: Op, slot: int, value: Value) -> Value:
@@ -185,6 +187,8 @@ class _Noisy(Instrumenter):
 
     def result(self, op: Op, own: Value, value: Value) -> Value:
         relative = self._relative(op, value)
+        if op.has(Trait.PERIODIC) and op.outputs in self.counting and value.dtype is FLOAT:
+            relative += 2 * _HALF_ULPS * FLOAT16.epsilon  # it reads a count exactly, but its result is none
         if not relative or own in self.sizes or op.attrs.graphs:
             return value
         self.noisy[own] = relative

@@ -9,7 +9,7 @@ from small_targets import lacking, target_of
 
 import onnxlower
 from onnxlower.backend import target_names
-from onnxlower.testing import Subject, generate
+from onnxlower.testing import Subject, diff, generate
 from onnxlower.validation import HalfBackend
 
 EXAMPLES = sorted((Path(__file__).parents[3] / "examples/targets").glob("*.toml"))
@@ -271,3 +271,16 @@ def test_a_step_that_rounding_to_half_precision_reaches_is_no_mismatch():
     module = model("float[2000] x", "y=Ceil(x)")
     feed = {"x": np.full(2000, 8.0038, np.float32)}
     assert onnxlower.validate(module, module, inputs=feed, executor=HalfBackend())
+
+
+def test_the_cosine_of_a_count_may_be_stored_in_half_precision():
+    module = model("bool[4] x", "i=Cast<to=7>(x) f=Cast<to=1>(i) u=Cast<to=2>(f) p=Cast<to=1>(u) y=Cos(p)")
+    rounded = model("bool[4] x", "p=Cast<to=1>(x) c=Cos(p) h=Cast<to=10>(c) y=Cast<to=1>(h)")
+    assert diff(module, rounded, fp16=True).validation.outcome == "match"
+
+
+def test_a_quantizer_that_is_decomposed_in_half_precision_may_flip_at_a_near_tie():
+    module = model("float[4000] x", "y=QuantizeLinear(x,#0.06503026,z)", constants="int8 z={3}")
+    result = onnxlower.lower(module, "rknn", ranges={"x": (1, 8)}).module
+    feed = {"x": np.linspace(1, 8, 4000, dtype=np.float32)}
+    assert onnxlower.validate(module, result, inputs=feed, executor=HalfBackend())
