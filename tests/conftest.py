@@ -1,6 +1,7 @@
 import gc
 import importlib
 import os
+import signal
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -45,3 +46,10 @@ def cli(capsys):
         return status, printed.out + printed.err
 
     return call
+
+
+def pytest_configure():
+    """A background job ignores Ctrl-C and nohup ignores SIGHUP, and the commands under test would inherit that."""
+    for name in ("SIGINT", "SIGHUP"):
+        if hasattr(signal, name) and signal.getsignal(getattr(signal, name)) == signal.SIG_IGN:
+            signal.signal(getattr(signal, name), lambda *_: None)
