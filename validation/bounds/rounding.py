@@ -202,14 +202,19 @@ class _Noisy(Instrumenter):
             and 0 not in op.kind.shaping_slots
         ):
             return value  # its operands had the noise
-        noisy = self._noised(op, value, relative, own in self.whole)
+        return self._with_absolute_error(
+            op, own, self._noised(op, value, relative, own in self.whole), relative
+        )
+
+    def _with_absolute_error(self, op: Op, value: Value, noisy: Value, relative: float) -> Value:
+        """Some ops are off by more than a share of their result. `value` is that result in the original."""
         if op.code in (
             "Exp",
             "Softmax",
         ):  # what underflows to 0 here need not elsewhere, and a Log would tell
             wide = self.widened(noisy)
             noisy = self.as_type(self.add(wide, self.uniform(wide, 0, 4 / wide.dtype.bounds[1])), value.dtype)
-        if op.code in _SCALED_NORMS and own is op.outputs[0] and self._stored_as(op, value) is FLOAT16:
+        if op.code in _SCALED_NORMS and value is op.outputs[0] and self._stored_as(op, value) is FLOAT16:
             noisy = self._with_subnormal_error(noisy, op.operands[1])
         if op.has(Trait.SPREADS):
             wide, peak = (
