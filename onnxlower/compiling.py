@@ -76,7 +76,7 @@ def compile(
 ) -> Result:
     """Lower a model for `target`, validate the result, and write it to `output`, as `onnxlower compile` does.
 
-    Each argument is the flag of that name. `passes` take the place of the lowering pipeline, as in `onnxlower opt`.
+    The arguments stand for its flags. `passes` take the place of the lowering pipeline, as in `onnxlower opt`.
     `inputs` are feeds or files of them, and `command` is recorded in the report.
     It raises CompileError, and writes only the report, where the command exits with status 1.
     """

@@ -34,6 +34,6 @@ def _without_weights(module: Module) -> onnx.ModelProto:
 
 
 def checker_fault(original: Module | Path, result: Module | Path) -> str:
-    """The checker's complaint to the result, if it has none to the original."""
+    """The checker's complaint about the result, if it has none about the original."""
     message = checker_message(result)
     return message if message and not checker_message(original) else ""

@@ -1,6 +1,6 @@
-"""Rewrites the ops that a target refuses, keeping a result only if it becomes legal in state.
+"""Rewrites the ops that a target refuses, keeping a result only if it becomes legal in turn.
 
-The rules form a graph with cycles, such as Max from Min and Min from Max. The search is depth first, cycles_cut
+The rules form a graph with cycles, such as Max from Min and Min from Max. The search is depth first, cuts
 a cycle where an op turns up under itself, and remembers what it has found for each form of op.
 """
 
@@ -67,7 +67,7 @@ def legalise(
     """Apply `rules`, and the user's own, to the ops that are refused and `wanted`.
 
     A rule may leave illegal ops of the types in `bridges`: `cleanup` cancels those that meet. A `preferred`
-    rule is taken whatever it costs. With `borrow`, a rule may make an op of a later opset, to be lowered in state.
+    rule is taken whatever it costs. With `borrow`, a rule may make an op of a later opset, to be lowered in turn.
     """
     if not any(map(wanted, legality.refused(module, run))):
         return module

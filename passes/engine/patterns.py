@@ -111,8 +111,8 @@ class Tree:
         for order in self._orders(op):
             operands = [seen.optional(slot) for slot in order]
             for found in _all_match(self.operands, operands, bound, context):
-                for tried in self._settings_match(seen, self.settings, found):
-                    yield from _bind(self.name, seen, {**tried, MATCHED: (*tried.get(MATCHED, ()), seen)})
+                for matched in self._settings_match(seen, self.settings, found):
+                    yield from _bind(self.name, seen, {**matched, MATCHED: (*matched.get(MATCHED, ()), seen)})
 
     def _orders(self, op: Op) -> list[Sequence[int]]:
         """The slots that the patterns of the operands may stand for."""

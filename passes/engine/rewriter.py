@@ -1,4 +1,4 @@
-"""The transaction in which a rule works: it looks backwards, asks what is proved, and records what it relied on."""
+"""What a rule works with: it looks backwards, asks what is proved, and records what it relied on."""
 
 from __future__ import annotations
 

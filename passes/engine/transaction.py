@@ -1,4 +1,4 @@
-"""The a transaction of one op's turn: a layer over the run, which is thrown away unless a rewrite is accepted."""
+"""The transaction of one op's turn: a layer over the run, which is thrown away unless a rewrite is accepted."""
 
 from __future__ import annotations
 

@@ -40,7 +40,7 @@ def range_as_table(op: Op, b: Builder) -> Value:
 
 @rule("Dropout(x, ...)", mends=Cause, ignores="ratio seed")
 def dropout_keeps_all(op: Op, x: Value, b: Builder) -> list[Value] | None:
-    """External training, its mask is true everywhere."""
+    """Outside training, its mask is true everywhere."""
     training = parameter_operand(op, "training_mode")
     if len(op.results) < 2 or not (training is None or training.scalar is False):
         return None

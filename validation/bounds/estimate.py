@@ -44,7 +44,7 @@ class _Sampler:
         self.needless = self.takes_noise = False
 
     def __call__(self, feed: Feed) -> list[Any] | None:
-        """None if the model needs no such perturbed model."""
+        """None if the model has nothing to perturb."""
         with ExitStack() as stack:
             runner = self.runner or self._opened(self.stack if self.reusable else stack)
             self.runner = runner if self.reusable else None
@@ -106,7 +106,7 @@ class ErrorBound:
             self.plain_tail = _Sampler(lambda _: tail.cut_from(module), executor, stack, reusable)
         self.second = None if self.heavy or tolerance else second
         self.module, self.file = module, file
-        # For a model whose perturbed model cannot be run.
+        # For when the perturbed model cannot be run.
         self.unmeasured = _UNMEASURED_HALF if half_results(module) or self.saturates else Tolerance()
 
     def differences(

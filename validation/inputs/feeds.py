@@ -36,7 +36,7 @@ STYLES = EVERY_STYLE[:4]
 _MAX_CONSTANTS = 48  # with more, a small input would seldom hold each
 _SMALL_CONSTANT = 16  # elements; a larger one is weights, and no threshold
 _NEAR_ONE = (0.75, 1.25)
-_MAX_MARK = 1e20  # what is larger is a mask, or means "to the end"
+_LARGEST_CONSTANT = 1e20  # what is larger is a mask, or means "to the end"
 
 
 def draw_feeds(module: Module, style: str, seed: int) -> Iterator[dict[str, Any]]:
@@ -169,7 +169,9 @@ def model_constants(*modules: Module) -> list[float]:
     ops.sort(
         key=lambda op: not (op.has(Trait.DECIDES) or (op.has(Trait.SELECTS) and op.has(Trait.ELEMENTWISE)))
     )
-    numbers = dict.fromkeys(number for op in ops for number in _numbers(op) if 0 < abs(number) < _MAX_MARK)
+    numbers = dict.fromkeys(
+        number for op in ops for number in _numbers(op) if 0 < abs(number) < _LARGEST_CONSTANT
+    )
     return list(numbers)[:_MAX_CONSTANTS]
 
 

@@ -45,7 +45,7 @@ def identity(x: Value, b: Builder) -> Value:
 
 @rule("Dropout", ignores="ratio seed")
 def dropout_at_inference(op: Op, b: Builder) -> Value | None:
-    """External training, Dropout keeps everything."""
+    """Outside training, Dropout keeps everything."""
     training = parameter_operand(op, "training_mode")
     return op.input if training is None or training.scalar is False else None
 
