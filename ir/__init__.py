@@ -94,7 +94,16 @@ from .parameters import (
     parameter_operand,
 )
 from .payloads import Array, Converted, InFile, LateFile, Payload, Raw, SourceFile, Sparse, Transposed
-from .predicates import has_static_shape, is_adapter, is_bridge, is_float, is_parameter, is_tensor, term_count
+from .predicates import (
+    has_static_shape,
+    is_adapter,
+    is_bridge,
+    is_float,
+    is_parameter,
+    is_square,
+    is_tensor,
+    term_count,
+)
 from .printer import format_graph, printable
 from .quoting import command_line, flag
 from .reads import MODEL, Read, current_command, note_read, one_command, reads_of
@@ -232,6 +241,7 @@ __all__ = [
     "is_foldable",
     "is_parameter",
     "is_seeded",
+    "is_square",
     "is_static",
     "is_tensor",
     "live",

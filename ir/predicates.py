@@ -37,6 +37,13 @@ def is_bridge(op: Op) -> bool:
     return is_adapter(op) or op.has(Trait.PERMUTES)
 
 
+def is_square(op: Op) -> bool:
+    """Whether it is x * x or x ^ 2."""
+    if op.code == "Pow":
+        return bool(op.operands[1].scalar == 2)
+    return op.code == "Mul" and op.operands[0] is op.operands[1]
+
+
 def term_count(op: Op) -> Dim | None:
     """How many terms each of its sums has. None if it has no sums, or their length is not known."""
     try:

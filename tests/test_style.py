@@ -21,6 +21,8 @@ def is_condition(node):
 
 
 def is_sequence(node):
+    if isinstance(node, ast.Subscript):
+        return isinstance(node.slice, ast.Slice)
     return isinstance(node, ast.List | ast.Tuple | ast.JoinedStr) or isinstance(
         getattr(node, "value", None), str
     )

@@ -6,9 +6,9 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 
 from onnxlower.backend import EXECUTORS, Capabilities, OnnxRuntime, Runner, opened
-from onnxlower.ir import FLOAT16, Module, Op, Trait, Value
+from onnxlower.ir import Module, Op, Trait, Value
 
-from .bounds.instrument import Instrumenter, without_calls
+from .bounds.instrument import Instrumenter, is_setting, without_calls
 
 
 class _Halved(Instrumenter):
@@ -19,17 +19,14 @@ class _Halved(Instrumenter):
         self.rounded: set[Value] = set()
 
     def operand(self, op: Op, slot: int, value: Value) -> Value:
-        setting = op.kind.operand(slot).role in op.kind.parameter_roles or slot in op.kind.shaping_slots
         scale = slot and (op.has(Trait.QUANTIZES) or op.has(Trait.UNPACKS))
-        return value if setting or scale or value in self.rounded else self._rounded(value)
+        return (
+            value if is_setting(op, slot) or scale or value in self.rounded else self.rounded_to_half(value)
+        )
 
     def result(self, op: Op, own: Value, value: Value) -> Value:
         self.rounded.add(own)
-        return self._rounded(value)
-
-    def _rounded(self, value: Value) -> Value:
-        half = self.as_type(value, FLOAT16)
-        return self.as_type(self.stored(half) if self.opset >= 11 else half, value.dtype)
+        return self.rounded_to_half(value)
 
 
 @dataclass(frozen=True)

@@ -25,7 +25,6 @@ from onnxlower.ir import (
 
 from .naming import UniqueNames
 
-METADATA_KEY = IO_METADATA
 FORMAT_VERSION = 1
 
 
@@ -73,7 +72,7 @@ def without_adapters(module: Module) -> Module:
     defaults = FrozenMap({renamed[v]: t for v, t in graph.defaults.items() if v in renamed})
     bare = replace(bare.substituted(renamed), inputs=tuple(renamed.values()), defaults=defaults)
     recipe = _recipe(io_recipe(module), inputs, outputs)
-    metadata = FrozenMap(module.metadata | {METADATA_KEY: recipe})
+    metadata = FrozenMap(module.metadata | {IO_METADATA: recipe})
     return replace(module, graph=bare, metadata=metadata, grants=replace(module.grants, ranges=FrozenMap()))
 
 
@@ -122,19 +121,19 @@ def _is_plain(op: Op) -> bool:
 
 def io_recipe(module: Module) -> dict[str, Any] | None:
     """How to feed a model whose adapters were removed, and how to read it back."""
-    if METADATA_KEY not in module.metadata:
+    if IO_METADATA not in module.metadata:
         return None
     try:
-        recipe: dict[str, Any] = json.loads(module.metadata[METADATA_KEY])
+        recipe: dict[str, Any] = json.loads(module.metadata[IO_METADATA])
         version = recipe["format"]
         fits = version == FORMAT_VERSION and _fits(recipe, module.graph)
     except (ValueError, KeyError, TypeError, AttributeError):
-        raise InputError(f"the metadata entry {METADATA_KEY!r} is damaged") from None
+        raise InputError(f"the metadata entry {IO_METADATA!r} is damaged") from None
     if version != FORMAT_VERSION:
-        raise InputError(f"the metadata entry {METADATA_KEY!r} has format {version}; upgrade onnxlower")
+        raise InputError(f"the metadata entry {IO_METADATA!r} has format {version}; upgrade onnxlower")
     if not fits:
         raise InputError(
-            f"the metadata entry {METADATA_KEY!r} does not fit the model's inputs and outputs; remove it"
+            f"the metadata entry {IO_METADATA!r} does not fit the model's inputs and outputs; remove it"
         )
     return recipe
 

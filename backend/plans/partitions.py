@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from onnxlower.ir import Graph, Module, Op, Value, region
@@ -75,7 +75,9 @@ def make_pieces(module: Module, handler: BackendHandler, refused: Collection[Op]
         inputs = {names[value]: value for value in read if value.tensor is None and value not in made}
         if outputs:
             part = _with_proved_bounds(region(module, ops, inputs, outputs), inputs, bounds)
-            pieces.append(Piece(on_target, part, tuple(op for op in _at_any_depth(ops) if op in refused)))
+            pieces.append(
+                Piece(on_target, part, tuple(each for op in ops for each in op.walk() if each in refused))
+            )
     return tuple(pieces)
 
 
@@ -84,13 +86,6 @@ def _read_outside(graph: Graph, ops: Sequence[Op]) -> list[Value]:
     return [
         v for op in ops for v in op.results if any(use.op and use.op not in inside for use in graph.uses(v))
     ]
-
-
-def _at_any_depth(ops: Sequence[Op]) -> Iterator[Op]:
-    for op in ops:
-        for graph in op.attrs.graphs:
-            yield from graph.walk()
-        yield op
 
 
 def _with_proved_bounds(

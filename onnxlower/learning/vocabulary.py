@@ -136,9 +136,10 @@ def _of_the_op(pool: Sequence[Probe]) -> Priced:
     variadic = op.kind.standard and op.kind.operand_counts[-1] > len(op.kind.operands)
     for name in ("operands", "results")[not variadic :]:
         yield from _thresholds(Measure(name), _seen(pool, Measure(name)), 1.05)
-    for version in sorted({probe.op.kind.version for probe in pool})[1:] * ("." not in op.code):
-        yield Clause(Measure("opset"), ">", version - 1), 1.3
-        yield Clause(Measure("opset"), "<", version), 1.45
+    if "." not in op.code:
+        for version in sorted({probe.op.kind.version for probe in pool})[1:]:
+            yield Clause(Measure("opset"), ">", version - 1), 1.3
+            yield Clause(Measure("opset"), "<", version), 1.45
     if (
         op.definition.coupled_axes
         and not op.has(Trait.ELEMENTWISE)

@@ -14,7 +14,7 @@ import numpy as np
 import onnx
 
 from .._version import __version__
-from ..backend import Cause, by_source, exported_names, io_recipe, peak_bytes, stages, workload
+from ..backend import Cause, by_source, exported_names, io_recipe, peak_bytes, stages, stored_bytes, workload
 from ..ir import MODEL, Graph, Module, Op, Value, element_dtype, flag, shape_operands
 from ..passes import Illegal, Run, dynamic_sources, illegal_ops, pitfalls
 from .data import Leftover, Summary
@@ -29,8 +29,7 @@ def summarise(module: Module) -> Summary:
     results = [value for op in graph.walk() for value in op.results]
     ranks = Counter("?" if v.known_shape is None else str(v.rank) for v in results)
     dtypes = Counter(str(element_dtype(value.type) or "?") for value in results)
-    tensors = [*(value.tensor for value in graph.captures if value.tensor), *graph.defaults.values()]
-    weights, work = sum(tensor.nbytes for tensor in tensors), workload(graph.walk())
+    weights, work = stored_bytes(module), workload(graph.walk())
     return Summary(
         dict(module.op_counts().most_common()),
         dict(sorted(ranks.items())),

@@ -164,10 +164,9 @@ class CaseBuilder(GraphBuilder):
         return self._inputs[-1]
 
     def _graph(self, body: Body) -> Graph:
-        outer, self.ops = self.ops, []
         inputs = tuple(Value(f"formal{slot}", TensorType(*each)) for slot, each in enumerate(body.inputs))
-        outputs = tuple(body.build(self, *inputs))
-        inner, self.ops = self.ops, outer
+        with self.apart() as inner:
+            outputs = tuple(body.build(self, *inputs))
         return Graph(
             inputs,
             tuple(inner),

@@ -160,10 +160,8 @@ class Subject:
         ):
             fired[COMPARED] += bool(found)
             return None
-        op = located(module, module, found, executors=(None, executor)).op if found.feed else None
-        where = f"the first difference is at {op.code} {op.label!r}; " if op else ""
-        return Fault(
-            WRONG, op.code if op else "unlocated", where + found.cause, found.feed, op.label if op else ""
+        return _wrong_at(
+            located(module, module, found, executors=(None, executor)).op if found.feed else None, found
         )
 
     def _explained(self, fault: Fault, module: Module, result: Module, found: Validation) -> Fault:
@@ -173,10 +171,7 @@ class Subject:
                 return replace(
                     fault, signature=culprit.rule, message=f"{culprit}; {fault.message}", node=node
                 )
-        if (op := located(module, result, found).op) is None:
-            return replace(fault, signature="unlocated")
-        message = f"the first difference is at {op.code} {op.label!r}; {fault.message}"
-        return replace(fault, signature=op.code, message=message, node=op.label)
+        return _wrong_at(located(module, result, found).op, found)
 
     def _through_passes(self, module: Module, fired: Counter[str]) -> Module:
         try:
@@ -269,11 +264,26 @@ def _fault_in_half(case: Case, result: Module) -> Fault | None:
         if validate(case.module, result, inputs=feed, baseline="reference", executor=half):
             continue  # the runtimes disagree on the original
         if validate(case.module, case.module, inputs=feed, executor=half).outcome is not Outcome.MISMATCH:
-            op = located(case.module, result, found, executors=(None, half)).op
-            where = f"the first difference is at {op.code} {op.label!r}; " if op else ""
-            signature = f"{op.code if op else 'unlocated'} in float16"
-            return Fault(WRONG, signature, f"in float16, {where}{found.cause}", feed, op.label if op else "")
+            fault = _wrong_at(located(case.module, result, found, executors=(None, half)).op, found)
+            return replace(
+                fault,
+                signature=f"{fault.signature} in float16",
+                message=f"in float16, {fault.message}",
+                feed=feed,
+            )
     return None
+
+
+def _wrong_at(op: Op | None, found: Validation) -> Fault:
+    if op is None:
+        return Fault(WRONG, "unlocated", found.cause, found.feed)
+    return Fault(
+        WRONG,
+        op.code,
+        f"the first difference is at {op.code} {op.label!r}; {found.cause}",
+        found.feed,
+        op.label,
+    )
 
 
 def _require_valid(original: Module, result: Module | Path) -> None:

@@ -7,7 +7,20 @@ from typing import NamedTuple
 
 import numpy as np
 
-from onnxlower.ir import FLOAT, FLOAT16, Counting, Module, Op, Trait, Value, element_dtype, having
+from onnxlower.ir import (
+    FLOAT,
+    FLOAT16,
+    Counting,
+    Module,
+    Op,
+    Trait,
+    Value,
+    element_dtype,
+    having,
+    is_parameter,
+    is_square,
+    term_count,
+)
 
 from .ranges import Ranges
 
@@ -87,11 +100,7 @@ def _from_constants(op: Op, ranges: Ranges) -> Overflow | None:
     """A bound or a fill may saturate. A term, a factor or a statistic may not."""
     if op.has(Trait.EXACT):
         return None
-    data = [
-        v
-        for slot, v in enumerate(op.inputs)
-        if v and op.kind.operand(slot).role not in op.kind.parameter_roles
-    ]
+    data = [v for slot, v in enumerate(op.inputs) if v and not is_parameter(op, op.kind.operand(slot).role)]
     for each in (each for each in data if each.tensor and _is_single(each)):
         size = ranges[each].magnitude
         if (
@@ -107,12 +116,9 @@ def _from_constants(op: Op, ranges: Ranges) -> Overflow | None:
 
 
 def _from_form(op: Op, summed: Mapping[Value, Op], ranges: Ranges, module: Module) -> Overflow | None:
-    squares = (op.code == "Pow" and op.operands[1].scalar == 2) or (
-        op.code == "Mul" and len(set(op.inputs)) == 1
-    )
-    if (squares or op.code == "Exp") and op.output in summed:
+    if (is_square(op) or op.code == "Exp") and op.output in summed:
         total = summed[op.output]
-        terms = total.definition.terms(total) if total.definition.terms and total.input.known_shape else None
+        terms = term_count(total) if total.input.known_shape else None
         fits = isinstance(terms, int) and ranges[op.output].magnitude * terms <= LARGEST
         return None if fits else Overflow("feeds a sum and may overflow")
     if op.code in ("ReduceSumSquare", "ReduceL2"):

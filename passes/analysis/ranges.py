@@ -21,6 +21,7 @@ from onnxlower.ir import (
     element_dtype,
     flag,
     intervals,
+    is_float,
     is_static,
 )
 
@@ -147,8 +148,7 @@ class Ranges:
 
     def _grows(self, op: Op, ideal: Range) -> bool:
         """What is no larger than a finite operand is finite too, in whichever precision."""
-        floats = [v for v in _sources(op) if (dtype := element_dtype(v.type)) and dtype.is_float]
-        return all(ideal.magnitude > self[value].magnitude for value in floats)
+        return all(ideal.magnitude > self[value].magnitude for value in filter(is_float, _sources(op)))
 
     def _assumed(self, value: Value, found: Range, infinity_flows_in: bool) -> Range:
         if not self._finite or found.finite or value.derived:

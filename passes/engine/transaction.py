@@ -6,7 +6,7 @@ from collections.abc import Hashable, Iterable
 from typing import Any
 
 from onnxlower.backend import Remembering
-from onnxlower.ir import Dialect, Op, Range, Symbolic, Value, element_dtype
+from onnxlower.ir import Dialect, Op, Range, Symbolic, Value, is_float
 
 from ..analysis.ranges import Ranges
 from .constants import Constants
@@ -78,8 +78,7 @@ class Transaction(Remembering):
         return found.low, found.high
 
     def is_decisive(self, value: Value) -> bool:
-        dtype = element_dtype(value.type)
-        return dtype is not None and dtype.is_float and (value in self.decisive or value in self.run.decisive)
+        return is_float(value) and (value in self.decisive or value in self.run.decisive)
 
     def is_shared(self, value: Value) -> bool:
         if value in self.made:

@@ -6,7 +6,7 @@ from collections.abc import Sized
 
 import numpy as np
 
-from onnxlower.ir import FLOAT16, Module, Op, Trait, Value, data_operands, element_dtype
+from onnxlower.ir import FLOAT16, Module, Op, Trait, Value, data_operands, is_float, is_square
 
 from ..engine import Run
 
@@ -55,7 +55,7 @@ def _in_half(op: Op, run: Run) -> list[str]:
             0 < op.attr("epsilon", 1) < _SMALLEST or vanishes
         ),
         f"a square may overflow; {_CURE}": (
-            op.code in ("Pow", "Mul") and _squares(op) and run.ranges[op.output].magnitude > _LARGEST
+            is_square(op) and is_float(op.output) and run.ranges[op.output].magnitude > _LARGEST
         ),
         f"integers beyond 2048 are rounded; {_CURE}": counts and not run.ranges[op.input].fits(FLOAT16),
     }
@@ -64,11 +64,6 @@ def _in_half(op: Op, run: Run) -> list[str]:
 
 def _is_small_float(value: Value) -> bool:
     return value.dtype.is_float and value.tensor is not None and value.tensor.size <= _LOOKED_AT
-
-
-def _squares(op: Op) -> bool:
-    dtype, (first, second) = element_dtype(op.output.type), op.operands
-    return bool(dtype and dtype.is_float) and (second.scalar == 2 if op.code == "Pow" else first is second)
 
 
 def _and_more(items: Sized) -> str:

@@ -17,6 +17,7 @@ from onnxlower.ir import (
     Trait,
     Value,
     intervals,
+    is_square,
     parameter,
     product,
     reduced_axes,
@@ -28,7 +29,7 @@ from . import bounded
 from .normalisation import over_root_mean_square, rms_norm
 from .precision import largest, may_overflow, smallest_normal
 from .retyping import selects
-from .scaling import norm, times
+from .scaling import in_steps, norm, times
 
 _LEAST = smallest_normal(FLOAT16) * FLOAT16.epsilon
 _SQUARES = "Pow(same, 2) | Mul(same, same)"
@@ -78,11 +79,7 @@ def root_of_squares_in_range(op: Op, b: Builder) -> Value | None:
 
 def _squared(b: Builder, square: Value) -> Value | None:
     op = b.producer(square, "Pow", "Mul")
-    if op is None or op.input.shape != square.shape:
-        return None
-    return (
-        op.input if (op.operands[1].scalar == 2 if op.code == "Pow" else op.operands[1] is op.input) else None
-    )
+    return op.input if op and op.input.shape == square.shape and is_square(op) else None
 
 
 @rule("Mul(x, scalar(factor))", "Div(x, scalar(factor))")
@@ -93,10 +90,7 @@ def factor_in_steps(op: Op, x: Value, factor: Value, b: Builder) -> Value | None
         return None
     if number < -largest(b, x) and not (b.handler and b.handler.half_precision):
         return None  # a mask's fill, which saturates when the model is narrowed
-    steps = []
-    while not least <= abs(number) <= largest(b, x):
-        steps.append(least if abs(number) < 1 else 2 / least)
-        number /= steps[-1]
+    steps, number = in_steps(b, x, number)
     # In this order nothing rounds twice, which it would among the subnormal numbers.
     shrinks = (abs(factor.scalar) < 1) == (op.code == "Mul")
     for each in [number, *steps] if shrinks else [*steps, number]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from functools import reduce
 
 from onnxlower.ir import Declined, Range, Value, product, require, static
 
@@ -36,12 +37,20 @@ def sum_of_fractions(b: Builder, terms: Value, axes: Sequence[int]) -> tuple[Val
     return b.reduce("ReduceSum", terms if unit == 1 else b.mul(terms, 1 / unit), axes), unit
 
 
+def in_steps(b: Builder, x: Value, factor: float) -> tuple[list[float], float]:
+    """A finite, nonzero factor as powers of two and a rest, all of which the precision of x holds."""
+    least, steps = smallest_normal(b.precision(x)), []
+    while not least <= abs(factor) <= largest(b, x):
+        steps.append(least if abs(factor) < 1 else 2 / least)
+        factor /= steps[-1]
+    return steps, factor
+
+
 def times(b: Builder, x: Value, factor: float) -> Value:
     """x times a number that its precision may not hold, by steps that it does."""
-    least = smallest_normal(b.precision(x))
-    while is_half(b, x) and math.isfinite(factor) and factor and not least <= abs(factor) <= largest(b, x):
-        step = least if abs(factor) < 1 else 2 / least
-        x, factor = b.mul(x, step), factor / step
+    if is_half(b, x) and math.isfinite(factor) and factor:
+        steps, factor = in_steps(b, x, factor)
+        x = reduce(b.mul, steps, x)
     return x if factor == 1 else b.mul(x, factor)
 
 

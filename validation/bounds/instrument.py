@@ -21,6 +21,7 @@ from onnxlower.ir import (
     TensorType,
     Value,
     element_dtype,
+    is_parameter,
     is_static,
     static,
 )
@@ -127,6 +128,11 @@ class Instrumenter(GraphBuilder):
         """onnxruntime drops the Casts between float16 ops, but not across a sequence."""
         return self.op("SequenceAt", self.op("SequenceConstruct", half), 0)
 
+    def rounded_to_half(self, value: Value) -> Value:
+        """In its own type. Opsets before 11 have no sequences."""
+        half = self.as_type(value, FLOAT16)
+        return self.as_type(self.stored(half) if self.opset >= 11 else half, value.dtype)
+
     def uniform(self, like: Value, low: float, high: float) -> Value:
         """Noise of the same type and shape. The runtime's own generator is slow, and has no kernel in late opsets."""
         if (key := (like.dtype, low, high)) not in self._tables:
@@ -160,3 +166,8 @@ class _Stored(Instrumenter):
 def rounding_each_op(module: Module) -> Module:
     """The module with each float16 result rounded, as on a device. onnxruntime keeps float32 between ops."""
     return _Stored(module).made()
+
+
+def is_setting(op: Op, slot: int) -> bool:
+    """Whether the operand is a parameter or a size, and so is no data."""
+    return is_parameter(op, op.kind.operand(slot).role) or slot in op.kind.shaping_slots

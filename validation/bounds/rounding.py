@@ -29,7 +29,6 @@ from onnxlower.ir import (
     Value,
     element_dtype,
     has_static_shape,
-    is_parameter,
     ops,
     shape_deciding_values,
     static,
@@ -37,7 +36,7 @@ from onnxlower.ir import (
 )
 
 from ..compare import SUBNORMAL_ERROR
-from .instrument import Instrumenter, can_take_noise, without_calls
+from .instrument import Instrumenter, can_take_noise, is_setting, without_calls
 
 # The error of one op. Kernels approximate, and a rewrite may make several ops of one.
 ULPS = 8
@@ -128,7 +127,7 @@ class _Noisy(Instrumenter):
             and self.opset >= 11
         ):
             # Noise alone makes no tie, and seldom reaches a step that rounding would.
-            return self.as_type(self.stored(self.as_type(noisy, FLOAT16)), value.dtype)
+            return self.rounded_to_half(noisy)
         return noisy
 
     def _with_noise(self, op: Op, slot: int, value: Value) -> Value:
@@ -155,11 +154,7 @@ class _Noisy(Instrumenter):
 
     def _is_data(self, op: Op, slot: int) -> bool:
         """As opposed to a size, a parameter or an exponent, which noise would make into something else."""
-        if (
-            is_parameter(op, op.kind.operand(slot).role)
-            or slot in op.kind.shaping_slots
-            or op.has(Trait.READS_ONLY_SHAPE)
-        ):
+        if is_setting(op, slot) or op.has(Trait.READS_ONLY_SHAPE):
             return False
         return not op.attrs.graphs and self.sizes.isdisjoint(op.results) and not (op.code == "Pow" and slot)
 

@@ -11,7 +11,7 @@ from dataclasses import replace
 
 from onnxlower.ir import DOUBLE, FLOAT, SINGLE, DType, GraphBuilder, Module, Op, Trait, Value, element_dtype
 
-from .instrument import Instrumenter, can_take_noise, with_each_op, without_calls
+from .instrument import Instrumenter, can_take_noise, is_setting, with_each_op, without_calls
 from .rounding import LARGE_CONSTANT
 
 # Whether a sum of values this near to the end of their type overflows depends on its order.
@@ -49,7 +49,7 @@ class _Unspecified(Instrumenter):
     narrows_double = False
 
     def operand(self, op: Op, slot: int, value: Value) -> Value:
-        if op.kind.operand(slot).role in op.kind.parameter_roles or slot in op.kind.shaping_slots:
+        if is_setting(op, slot):
             return value
         if value.tensor is not None and value.tensor.size > LARGE_CONSTANT:
             return value

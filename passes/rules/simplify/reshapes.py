@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from onnxlower.backend import Cause
 from onnxlower.ir import Op, Trait, Value, having, is_static, permutation, quantized_axis
 
@@ -74,12 +76,13 @@ def view_chain(op: Op, b: Builder) -> Value | None:
         return b.op("Transpose", source, perm=exact)
     if passed + own.moves < 2:
         return None
-    return _as_one_transpose(op, source, whole, b)
+    return _as_one_transpose(op, source, whole, perm, b)
 
 
-def _as_one_transpose(op: Op, source: Value, whole: View, b: Builder) -> Value | None:
-    shape, perm = op.output.shape, whole.perm_on(source.shape)
-    layout = layout_of(b)
+def _as_one_transpose(
+    op: Op, source: Value, whole: View, perm: Sequence[int] | None, b: Builder
+) -> Value | None:
+    shape, layout = op.output.shape, layout_of(b)
     # Before layouts are lowered, a high rank is factored better than the chain that it replaces.
     if len(whole.digits) > max(4, source.rank, op.input.rank) and layout.max_rank is None:
         return None
