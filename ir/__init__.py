@@ -2,6 +2,8 @@
 
 from . import intervals, ops, protos
 from .analysis.counting import Counting
+from .analysis.precision import Precision, may_use_double
+from .analysis.ranges import Ranges
 from .analysis.shape_constants import (
     shape_constants,
     shape_deciding_inputs,
@@ -57,7 +59,7 @@ from .errors import (
 )
 from .folding import computed, evaluate, is_foldable, may_round, undefined_elements
 from .frozen import FrozenMap
-from .graph import NO_ATTRIBUTES, Attributes, Graph, Op, Origin, Port, Use, Value, Verbatim
+from .graph import NO_ATTRIBUTES, Attributes, Graph, Op, Origin, Port, Transposes, Use, Value, Verbatim
 from .infer import infer, is_disputed, refined
 from .intervals import Range
 from .module import (
@@ -100,6 +102,7 @@ from .predicates import (
     is_bridge,
     is_float,
     is_parameter,
+    is_quantizer,
     is_square,
     is_tensor,
     term_count,
@@ -120,7 +123,7 @@ from .schemas import (
     type_string,
 )
 from .segment import Segment, region, run_in_order
-from .tensor import Tensor
+from .tensor import Tensor, plain_cast
 from .types import ContainerType, TensorType, Type, contradict, element_dtype, map_dims, without_shape
 from .verifier import verify
 from .versions import only_gains_dtypes, restated
@@ -192,7 +195,9 @@ __all__ = [
     "Origin",
     "Payload",
     "Port",
+    "Precision",
     "Range",
+    "Ranges",
     "Raw",
     "Read",
     "Segment",
@@ -204,6 +209,7 @@ __all__ = [
     "TensorType",
     "Trait",
     "Transposed",
+    "Transposes",
     "Type",
     "Use",
     "Value",
@@ -240,6 +246,7 @@ __all__ = [
     "is_float",
     "is_foldable",
     "is_parameter",
+    "is_quantizer",
     "is_seeded",
     "is_square",
     "is_static",
@@ -247,6 +254,7 @@ __all__ = [
     "live",
     "map_dims",
     "may_round",
+    "may_use_double",
     "normal_axis",
     "note_read",
     "one_command",
@@ -259,6 +267,7 @@ __all__ = [
     "parameter_operand",
     "permutation",
     "picked",
+    "plain_cast",
     "printable",
     "product",
     "protos",

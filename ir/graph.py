@@ -19,6 +19,8 @@ from .types import TensorType, Type
 
 # The elements of a small integer tensor, as far as they are known. None is an unknown element.
 Content: TypeAlias = tuple[Dim | None, ...]
+# For each step, the shape in which the elements are read and the permutation of its axes.
+Transposes: TypeAlias = tuple[tuple[tuple[int, ...], tuple[int, ...]], ...]
 CONTENT_DTYPES = (INT64, INT32, BOOL)
 CONTENT_LIMIT = 64
 
@@ -33,6 +35,7 @@ class Value:
     content: Content | None = None
     notes: bytes = b""  # serialised fields that no pass reads: doc string, metadata, denotations
     derived: bool = False  # a rule made it and the model did not, so no grant speaks of it
+    transposes: Transposes = ()  # they put its elements in the order of the model's value of the same name
 
     @staticmethod
     def constant(tensor: Tensor, name: str = "", notes: bytes = b"") -> Value:

@@ -37,6 +37,11 @@ def is_bridge(op: Op) -> bool:
     return is_adapter(op) or op.has(Trait.PERMUTES)
 
 
+def is_quantizer(op: Op) -> bool:
+    """Whether it converts by a scale and a zero point, which it is given or finds."""
+    return op.has(Trait.QUANTIZES) or op.code == "DynamicQuantizeLinear"
+
+
 def is_square(op: Op) -> bool:
     """Whether it is x * x or x ^ 2."""
     if op.code == "Pow":

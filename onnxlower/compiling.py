@@ -17,12 +17,12 @@ from .passes import OpsetUnreachable, PassLike, Pipeline, RuleSource, configured
 from .validation import (
     Options,
     Outcome,
+    Source,
     Validation,
     checker_fault,
     compare_models,
     conformed,
     outside_ranges,
-    prefetch,
     read_inputs,
 )
 
@@ -96,13 +96,12 @@ def compile(
         claim(None if report is None else Path(report))
         options = Options(
             feeds, seed, executor=backend, timeout=timeout, original_file=_file_of(model, module)
-        )
+        ).for_target(handler)
+        options = replace(options, source=source_of(model, module, shapes, dims, fix, layouts))
         job = _Job(module, steps, options, check_each, before_each, after_each)
         if repair:
             result = job.repaired(handler, f"{output}.denied")
         else:
-            if validate and backend is None:
-                job.prefetch(stack)
             result = job.lowered(handler)
         result = result.with_report(replace(result.report, command=command))
         try:
@@ -185,6 +184,20 @@ def _file_of(model: Module | ModelSource, module: Module) -> Path | None:
     return None
 
 
+def source_of(
+    model: Module | ModelSource,
+    module: Module,
+    shapes: Mapping[str, Sequence[int]] | None,
+    dims: Mapping[str, int] | None,
+    fix: Mapping[str, Any] | None,
+    layouts: Mapping[str, Any] | None,
+) -> Source | None:
+    """For a module that was changed as it was read from the model."""
+    if isinstance(model, Module) or module.source or not (shapes or fix or layouts):
+        return None
+    return Source(model, shapes or {}, dims or {}, fix or {}, layouts or {})
+
+
 class _Job:
     def __init__(
         self,
@@ -197,13 +210,6 @@ class _Job:
     ) -> None:
         self.module, self.steps, self.options = module, steps, options
         self.check_each, self.before_each, self.after_each = check_each, before_each, after_each
-
-    def prefetch(self, stack: ExitStack) -> None:
-        options = self.options
-        started = stack.enter_context(
-            prefetch(self.module, options.original_file, options.feeds, options.seed)
-        )
-        self.options = replace(options, prefetched=started)
 
     def lowered(self, handler: BackendHandler | None) -> Result:
         try:
@@ -227,7 +233,7 @@ class _Job:
         if self.after_each:
             self.after_each(name, before, after)
         if self.check_each == "validate":
-            found = compare_models(self.module, after, replace(self.options, prefetched=None))
+            found = compare_models(self.module, after, replace(self.options, half_backend=False))
             if found.outcome is Outcome.MISMATCH:
                 raise CompileError(f"after {name}: {found}")
         if self.check_each or ":" in name:  # an outside pass is always verified
@@ -254,6 +260,6 @@ class _Job:
             self.module, result.module, replace(self.options, result_file=None if on_a_backend else file)
         )
         result = result.with_report(result.report.with_validation(found))
-        if not found.allows_writing(on_a_backend):
-            raise CompileError(found.veto or str(found), result, found)
+        if not found:
+            raise CompileError(str(found), result, found)
         return result

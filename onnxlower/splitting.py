@@ -24,7 +24,7 @@ from .backend import (
 )
 from .ir import Module, Trait
 from .passes import illegal_ops
-from .validation import Validation, validate
+from .validation import Options, Source, Validation, as_feeds, compare_models
 
 
 @dataclass(frozen=True)
@@ -34,6 +34,7 @@ class Split:
     parts: tuple[Piece, ...]
     original: Module
     lowered: api.Result
+    source: Source | None = None  # of an original that was changed as it was read
 
     def validate(
         self,
@@ -46,8 +47,9 @@ class Split:
         """Run the parts one after the other, against the original. `executor` runs the legal ones."""
         backend = get_executor(executor) if executor else None
         chained = Chain.of([(each.module, backend if each.on_target else None) for each in self.parts])
-        return validate(
-            self.original, self.lowered.module, inputs=inputs, seed=seed, executor=chained, timeout=timeout
+        options = Options(as_feeds(inputs), seed, executor=chained, timeout=timeout, source=self.source)
+        return compare_models(
+            self.original, self.lowered.module, options.for_target(self.lowered._run.handler)
         )
 
     def save(self, folder: str | os.PathLike[str], *, external_data: bool = False) -> None:

@@ -1,7 +1,7 @@
 """Rules, analyses, the legaliser and pipelines."""
 
-from .analysis.precision import Precision
-from .analysis.ranges import Ranges
+from onnxlower.ir import Precision, Ranges
+
 from .engine import (
     BUILT_IN_STEPS,
     Builder,

@@ -3,13 +3,15 @@
 from .bounds.estimate import ErrorBound
 from .checker import checker_fault
 from .compare import Difference, Tolerance, compare
+from .effort import is_heavy
 from .halving import HalfBackend
 from .inputs.feeds import STYLES, draw_feeds, restyled
-from .inputs.files import conformed, read_arrays, read_feed, read_inputs
-from .options import Options
-from .prefetch import prefetch
-from .trace import inner_values, outside_ranges, with_outputs
-from .validator import Outcome, Validation, as_granted, compare_models, slack_of, validate
+from .inputs.files import as_feeds, conformed, read_arrays, read_feed, read_inputs
+from .options import Options, slack_of
+from .source import Source
+from .trace import inner_values, outside_ranges
+from .validator import compare_models, validate
+from .verdict import Outcome, Place, Validation
 
 __all__ = [
     "STYLES",
@@ -18,22 +20,23 @@ __all__ = [
     "HalfBackend",
     "Options",
     "Outcome",
+    "Place",
+    "Source",
     "Tolerance",
     "Validation",
-    "as_granted",
+    "as_feeds",
     "checker_fault",
     "compare",
     "compare_models",
     "conformed",
     "draw_feeds",
     "inner_values",
+    "is_heavy",
     "outside_ranges",
-    "prefetch",
     "read_arrays",
     "read_feed",
     "read_inputs",
     "restyled",
     "slack_of",
     "validate",
-    "with_outputs",
 ]

@@ -13,6 +13,7 @@ from onnxlower.ir import DOUBLE, FLOAT, FLOAT16, Array, DType
 
 # Values beyond this are masks. They would hide every error if they set the scale.
 _MASK = 1e30
+_LEAST_MASK = -1e8  # below this no data lies, so in float16 it may as well be -inf
 _HALF_MAX = FLOAT16.bounds[1]
 # Hardware may flush what is smaller to zero. Float16 keeps its subnormals.
 SUBNORMAL_ERROR = 2.0**-23  # two ULPs of the smallest float16
@@ -25,6 +26,10 @@ _NEAR_ZERO = 1e-2  # a peak below which a result may be the difference of two nu
 # Another runtime sides with the result if it is so many times nearer to it than the expected one is.
 # Elements below this share of the peak count as being that large.
 _SIDING_FACTOR, _NEGLIGIBLE_SHARE = 16, 1 / 1024
+_OPEN_SHARE = 0.25  # near-ties make up less of a result than this
+# An error of so many ULPs of 1.0 is all that is left of a sum that cancels, and the second is the most that is.
+_CANCELLED_ULPS, _CANCELLED = 256, 2.0**-7
+_LINE = 8  # elements; the mean of fewer says little of their size
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,6 +50,11 @@ class Difference:
     relative: float = 0.0  # to the largest finite expected value
     index: tuple[int, ...] = ()
     fault: str = ""
+    open: float = 0.0  # the share of the elements that differ within a bound which is as large as they are
+
+    @property
+    def proves_nothing(self) -> bool:
+        return self.open > _OPEN_SHARE
 
 
 def compare(name: str, expected: Any, actual: Any, tolerance: Tolerance) -> Difference:
@@ -53,6 +63,42 @@ def compare(name: str, expected: Any, actual: Any, tolerance: Tolerance) -> Diff
 
 def worst(differences: list[Difference]) -> Difference:
     return max(differences, key=lambda each: (bool(each.fault), each.relative))
+
+
+def within(
+    name: str, want: Any, got: Any, relative: float, sums: bool = False, least: float = 0
+) -> Difference | None:
+    """The difference, if each element is off by at most `relative` times its size, plus `least`. It is quick.
+
+    The error of `sums` is that of their terms, for whose size the lines of elements that cross there stand.
+    """
+    if not (isinstance(want, np.ndarray) and isinstance(got, np.ndarray)) or _unlike(want, got):
+        return None
+    if want is got or np.array_equal(want, got):
+        return Difference(name)
+    if want.dtype.kind != "f":
+        return None
+    wide = np.promote_types(want.dtype, np.float32)
+    with np.errstate(all="ignore"):
+        error, size = np.atleast_1d(np.subtract(got, want, dtype=wide), np.abs(want, dtype=wide))
+        place, peak = int(np.abs(error, out=error).argmax()), float(size.max())
+        largest = float(error.flat[place])
+        if not largest < math.inf or peak >= _MASK:
+            return None
+        lines = [
+            size.mean(axis, keepdims=True) for axis in range(size.ndim) if sums and size.shape[axis] >= _LINE
+        ]
+        excess = np.subtract(error, np.multiply(size, relative, out=size), out=error)
+        if any((excess > line * relative + least).any() for line in lines or [np.zeros(1, wide)]):
+            return None
+    index = tuple(map(int, np.unravel_index(place, want.shape)))
+    return Difference(name, largest, largest / peak if peak else largest, index)
+
+
+def distance(name: str, want: Any, got: Any) -> Difference:
+    """How far apart they are, with no verdict."""
+    found = within(name, want, got, 0, least=math.inf) or Comparison(name, want, got, None, True).difference()
+    return replace(found, fault="")
 
 
 def _tensors(item: Any, path: tuple[int, ...] = ()) -> Iterator[tuple[tuple[int, ...], Array]]:
@@ -85,6 +131,7 @@ class Comparison:
         self, name: str, expected: Any, actual: Any, tolerance: Tolerance | None, saturates: bool = False
     ) -> None:
         self.name, self.expected, self.unlike = name, expected, _unlike(expected, actual)
+        self.waived = False
         pairs = () if self.unlike else zip(_tensors(expected), _tensors(actual), strict=True)
         with np.errstate(all="ignore"):
             self.parts = [_Part(path, want, got, tolerance, saturates) for (path, want), (_, got) in pairs]
@@ -94,12 +141,13 @@ class Comparison:
         return bool(self.unlike) + sum(part.wrong.size for part in self.parts)
 
     def waive(self) -> None:
-        self.parts, self.unlike = [], ""
+        self.parts, self.unlike, self.waived = [], "", True
 
     def allow(self, one: Any, other: Any, *, margin: float) -> None:
         """Tolerate what is off by no more than `margin` times the distance between two right results."""
         if _unlike(self.expected, one) or _unlike(self.expected, other):
-            self.unlike = ""  # a size depends on a near-tie
+            if self.unlike:  # a size depends on a near-tie
+                self.waive()
             return
         with np.errstate(all="ignore"):
             for part, (_, left), (_, right) in zip(self.parts, _tensors(one), _tensors(other), strict=False):
@@ -123,9 +171,9 @@ class Comparison:
     def difference(self) -> Difference:
         if self.unlike:
             return Difference(self.name, math.inf, math.inf, (), self.unlike)
-        return worst(
-            [Difference(self.name), *(replace(part.difference(), name=self.name) for part in self.parts)]
-        )
+        found = worst([Difference(""), *(part.difference() for part in self.parts)])
+        share = sum(part.unproven for part in self.parts) / max(1, sum(part.want.size for part in self.parts))
+        return replace(found, name=self.name, open=1.0 if self.waived else share)
 
 
 def _distance(want: Array, got: Array) -> Array:
@@ -159,7 +207,8 @@ class _Part:
             saturates or (tolerance and tolerance.coarse)
         ):  # a saturated mask is still a mask
             masks = self.size > (_HALF_MAX if saturates else _MASK)
-            self.error[masks & (self.got * np.sign(self.want) >= _HALF_MAX / 2) & np.isfinite(self.got)] = 0
+            kept = np.isfinite(self.got) | (self.want < _LEAST_MASK)
+            self.error[masks & kept & (self.got * np.sign(self.want) >= _HALF_MAX / 2)] = 0
         if tolerance is None:
             wrong = self.error > (
                 _FLOORS.get(FLOAT16 if saturates else dtype, _USUAL_FLOOR) if dtype.is_float else 0
@@ -167,7 +216,8 @@ class _Part:
         else:
             wrong = self._beyond(tolerance, dtype)
         self.wrong = np.flatnonzero(wrong)
-        self.open = np.zeros(want.size, bool)
+        self.open, self.unproven = np.zeros(want.size, bool), 0
+        self.epsilon = (FLOAT16 if saturates else dtype).epsilon if dtype.is_float else 0.0
 
     def _beyond(self, tolerance: Tolerance, dtype: DType) -> Array:
         if not dtype.is_float:
@@ -193,7 +243,14 @@ class _Part:
     def allow(self, one: Array, other: Array, margin: float) -> None:
         moved = _distance(one.ravel()[self.wrong], other.ravel()[self.wrong])
         tolerated = (moved > 0) & (self.error[self.wrong] <= margin * moved)
-        self.open[self.wrong[tolerated & np.isinf(margin * moved)]] = True
+        if tolerated.any():
+            places, bounds = self.wrong[tolerated], margin * moved[tolerated]
+            usual = self.size[self.size < _MASK].sum() / self.size.size
+            unproven = (bounds >= np.maximum(self.size[places], usual)) & (
+                self.error[places] > min(_CANCELLED_ULPS * self.epsilon, _CANCELLED)
+            )
+            self.open[places[unproven | np.isinf(bounds)]] = True
+            self.unproven += int(unproven.sum())
         self.wrong = self.wrong[~tolerated]
 
     def confirm(self, other: Array) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from weakref import WeakKeyDictionary
 
 from onnxlower.backend import Costs
-from onnxlower.ir import Graph, Module
+from onnxlower.ir import Graph, Module, Op
 
 # In bytes moved: some milliseconds.
 _HEAVY = 2e7
@@ -30,3 +30,9 @@ def costs_of(graph: Graph) -> list[float]:
 
 def is_heavy(module: Module) -> bool:
     return sum(costs_of(module.graph)) > _HEAVY
+
+
+def work_of(op: Op) -> float:
+    """Without reading the weights, of which a lookup touches few."""
+    weights = sum(value.tensor.nbytes for value in op.operands if value.tensor)
+    return max(0.0, sum(map(Costs().cost, op.walk())) - weights)

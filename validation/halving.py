@@ -29,6 +29,10 @@ class _Halved(Instrumenter):
         return self.rounded_to_half(value)
 
 
+def halved(module: Module) -> Module:
+    return _Halved(without_calls(module)).made()
+
+
 @dataclass(frozen=True)
 class HalfBackend(OnnxRuntime):
     name: str = "float16"
@@ -38,7 +42,7 @@ class HalfBackend(OnnxRuntime):
         return Capabilities(half_precision=True, on_the_cpu=True)
 
     def opened(self, module: Module, stack: ExitStack) -> Runner:
-        return opened(_Halved(without_calls(module)).made(), OnnxRuntime(), stack)
+        return opened(halved(module), OnnxRuntime(), stack)
 
 
 EXECUTORS[HalfBackend.name] = HalfBackend()

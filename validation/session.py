@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from contextlib import ExitStack, suppress
-from functools import partial
+from collections.abc import Iterable
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,6 @@ from onnxlower.backend import (
     ExecutionError,
     Executor,
     Feed,
-    OnnxRuntime,
     Runner,
     adapt,
     capabilities,
@@ -21,12 +20,10 @@ from onnxlower.backend import (
     newest_loaded_opset,
     opened,
 )
-from onnxlower.ir import DEFINITIONS, Module, is_seeded
+from onnxlower.ir import DEFINITIONS, Module, Op, is_seeded
 
 from .bounds.instrument import half_results, rounding_each_op
-from .bounds.tails import Tail, tail_of
 from .options import Options
-from .prefetch import is_mappable, opened_with_taps
 from .timeout import Doing, Timeout
 
 
@@ -35,7 +32,11 @@ class Incompatible(Exception):
 
 
 class Refused(ExecutionError):
-    """The executor that was asked for does not run the result, on a feed on which the original runs."""
+    """A feed on which the original runs cannot be judged, so no other feed makes up for it."""
+
+
+class NoKernel(ExecutionError):
+    """onnxruntime cannot run the result, which need not be the result's fault."""
 
 
 class Session:
@@ -52,13 +53,8 @@ class Session:
             clock,
         )
         self.names = [port.name for port in original.graph.ports]
-        if not self.names:
-            raise ExecutionError("the original has no outputs")
-        self.recipe = io_recipe(result) if io_recipe(original) != io_recipe(result) else None
+        self.recipe = added_recipe(original, result)
         self.seeded = any(is_seeded(op) for each in (original, result) for op in each.graph.ops)
-        if self.recipe is None:
-            _require_same_interface(original, result)
-        self.tail: Tail | None = None
         try:
             self.baseline, self.run_original = self._original_loaded()
         except ExecutionError as error:
@@ -69,31 +65,21 @@ class Session:
         )
         executor, self._runners = self._result_loaded()
         self.executors = " and ".join(dict.fromkeys([self.baseline.name, executor.name]))
-        self.unreliable = _why_unreliable(original, self.baseline, options.baseline) or _why_unreliable(
+        self.unreliable = why_unreliable(original, self.baseline, options.baseline) or why_unreliable(
             result, executor, options.executor
         )
 
     def _original_loaded(self) -> tuple[Executor, Runner]:
-        original, options, runtime = self.original, self.options, OnnxRuntime()
-        if not options.baseline and not self.seeded and is_mappable(original):
-            self.tail = tail_of(original)
-            load = partial(opened_with_taps, runtime, original, options.original_file, self.tail)
-            if options.prefetched and options.prefetched.has_loaded():
-                return runtime, options.prefetched.runner(load)
-            with suppress(ExecutionError):
-                return runtime, load()
-            self.tail = None
-        choices = [options.baseline] if options.baseline else ["onnxruntime", "reference"]
-        return self._first_to_load(original, options.original_file, choices)
+        choices = [self.options.baseline] if self.options.baseline else ["onnxruntime", "reference"]
+        return self._first_to_load(self.original, self.options.original_file, choices)
 
     def _result_loaded(self) -> tuple[Executor, list[Runner]]:
         """It may have onnx.reference only where the original needs it, or for an opset that is too new."""
         original, result, asked = self.original, self.result, self.options.executor
         choices, models = [asked or "onnxruntime"], [(result, self.options.result_file)]
-        too_new = result.opset > original.opset and result.opset > newest_loaded_opset()
-        if not asked and (too_new or capabilities(self.baseline).is_reference):
+        if not asked and (is_too_new(original, result) or capabilities(self.baseline).is_reference):
             choices.append("reference")
-        if not asked and half_results(result) > half_results(original) and result.opset >= 11:
+        if not asked and is_narrowed(original, result):
             models.append((rounding_each_op(result), None))
         try:
             with self.clock.doing(Doing.RESULT):
@@ -123,13 +109,10 @@ class Session:
         return afresh if self.seeded else runner  # a session's seeded draws go on from run to run
 
     def _failure(self, what: str, error: ExecutionError) -> Exception:
-        own = (op for op in self.result.graph.walk() if not op.kind.standard and op.code in DEFINITIONS)
-        meaningless = any(op.definition.fold is None and op.kind.function is None for op in own)
         if self.may_lack_kernels and error.unsupported:
             return Refused(f"the result {what}: {error}")
-        return (ExecutionError if error.unsupported and meaningless else Incompatible)(
-            f"the result {what}: {error}"
-        )
+        excused = error.unsupported and may_lack_kernels(self.result.graph.ops, self.options)
+        return (NoKernel if excused else Incompatible)(f"the result {what}: {error}")
 
     def run_result(self, feed: Feed) -> list[list[Any]]:
         """Its outputs as the original lists them, for each way in which it is run."""
@@ -140,14 +123,40 @@ class Session:
                     results = runner(adapt(self.recipe["inputs"], feed) if self.recipe else feed)
             except ExecutionError as error:
                 raise self._failure("fails", error) from None
-            named = dict(zip((port.name for port in self.result.graph.ports), results, strict=True))
-            named = adapt(self.recipe["outputs"], named) if self.recipe else named
-            runs.append([named[name] for name in self.names])
+            runs.append(self.as_the_original_lists(results))
         return runs
 
+    def as_the_original_lists(self, results: list[Any]) -> list[Any]:
+        named = dict(zip((port.name for port in self.result.graph.ports), results, strict=True))
+        named = adapt(self.recipe["outputs"], named) if self.recipe else named
+        return [named[name] for name in self.names]
 
-def _require_same_interface(original: Module, result: Module) -> None:
+
+def added_recipe(original: Module, result: Module) -> dict[str, Any] | None:
+    return io_recipe(result) if io_recipe(original) != io_recipe(result) else None
+
+
+def is_too_new(original: Module, result: Module) -> bool:
+    return result.opset > original.opset and result.opset > newest_loaded_opset()
+
+
+def is_narrowed(original: Module, result: Module) -> bool:
+    """Whether the result has to run with each float16 op rounded too."""
+    return half_results(result) > half_results(original) and result.opset >= 11
+
+
+def may_lack_kernels(ops: Iterable[Op], options: Options) -> bool:
+    """Whether the ops are for a backend of their own, or some has a definition and no meaning."""
+    if options.other_kernels:
+        return True
+    own = (each for op in ops for each in op.walk() if not each.kind.standard and each.code in DEFINITIONS)
+    return any(op.definition.fold is None and op.kind.function is None for op in own)
+
+
+def require_same_interface(original: Module, result: Module) -> None:
     """Inputs are fed by name, but outputs come back as a list."""
+    if added_recipe(original, result):
+        return
     old, new = ([value.name for value in each.graph.inputs] for each in (original, result))
     if set(old) != set(new):
         raise Incompatible(f"the inputs are {new}, expected {old}")
@@ -156,7 +165,7 @@ def _require_same_interface(original: Module, result: Module) -> None:
         raise Incompatible(f"the outputs are {new}, expected {old}")
 
 
-def _why_unreliable(model: Module, used: Executor, asked: object) -> str:
+def why_unreliable(model: Module, used: Executor, asked: object) -> str:
     """What makes a difference prove nothing, where the user did not ask for that executor."""
     code = misevaluated(model) if capabilities(used).is_reference and not asked else None
     return f"onnx.reference is not right for every {code}" if code else ""

@@ -25,7 +25,6 @@ _STATE = struct.Struct("=Bd")
 class Doing(IntEnum):
     ORIGINAL = 0
     RESULT = 1
-    BOUNDING = 2  # a difference has been seen, which rounding may yet explain
 
 
 def default_seconds(module: Module, on_a_backend: bool) -> float:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from itertools import islice
@@ -10,11 +11,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from onnxlower.backend import Executor, Feed, UniqueNames, execute
+from onnxlower.backend import ExecutionError, Executor, Feed, UniqueNames, execute
 from onnxlower.ir import (
     FINITE,
     FLOAT16,
+    HALF,
     NO_SIGNED_ZEROS,
+    Declined,
     Graph,
     Module,
     Op,
@@ -24,13 +27,15 @@ from onnxlower.ir import (
     Trait,
     Value,
     draws_random,
+    is_quantizer,
     is_tensor,
+    live,
     run_in_order,
     undefined_elements,
 )
 
 Seen = Mapping[Value, Any]
-_ITERATIONS_PROBED = 8  # of a body; each is a run of its own, and what breaks a grant mostly does so early
+ITERATIONS_PROBED = 8  # of a body; each is a run of its own, and what breaks a grant mostly does so early
 _SQUARING = ("ReduceL2", "ReduceSumSquare")
 
 
@@ -97,7 +102,7 @@ def executed(module: Module, ops: Iterable[Op], seen: Seen, executor: Executor) 
     """Each op with the values of its graph. A body is run by itself, for each of its first iterations."""
     for op in ops:
         yield op, seen
-        if (iterations := _iterations(op, [value and _array(value, seen) for value in op.inputs])) is None:
+        if (iterations := iterations_of(op, [value and _array(value, seen) for value in op.inputs])) is None:
             continue
         body, state, others = iterations
         formals = (*body.inputs, *(value for value in body.captures if value.tensor is None))
@@ -106,7 +111,7 @@ def executed(module: Module, ops: Iterable[Op], seen: Seen, executor: Executor) 
         segment = Segment.cut(
             module, body.ops, formals, (v for each in body.ops for v in each.results if is_tensor(v))
         )
-        for header, rows in islice(others, _ITERATIONS_PROBED):
+        for header, rows in islice(others, ITERATIONS_PROBED):
             known = {**seen, **dict(zip(body.inputs, [*header, *state, *rows], strict=True))}
             if segment.makes:
                 run_in_order([(segment, partial(execute, segment.module, executor=executor))], known)
@@ -122,7 +127,7 @@ class _Iterations(NamedTuple):
     ]  # for each iteration, the inputs before the state and after it
 
 
-def _iterations(op: Op, given: list[Any]) -> _Iterations | None:
+def iterations_of(op: Op, given: list[Any]) -> _Iterations | None:
     if op.code == "If":
         return _Iterations(op.attrs["then_branch" if np.all(given[0]) else "else_branch"], [], [([], [])])
     if op.code == "Loop" and given[0] is not None:
@@ -179,7 +184,7 @@ def undefined_integers(op: Op, seen: Seen) -> str | None:
         return None
     if (
         op.input.dtype.is_float
-        and (op.code in ("Hardmax", "ArgMax", "ArgMin", "DynamicQuantizeLinear") or op.has(Trait.QUANTIZES))
+        and (op.code in ("Hardmax", "ArgMax", "ArgMin") or is_quantizer(op))
         and np.isnan(arrays[0]).any()
     ):
         return f"{op.code} {op.label!r} gets a NaN, for which the standard names no result"
@@ -207,3 +212,22 @@ def undefined_integers(op: Op, seen: Seen) -> str | None:
 
 def _has_infinity(tensor: Tensor) -> bool:
     return tensor.dtype.is_float and any(np.isinf(block).any() for block in tensor.blocks())
+
+
+class BrokenGrant(ExecutionError):
+    """A feed is outside what the user granted. A drawn one proves nothing then, but their own refutes the grant."""
+
+
+def require_fit(module: Module, feed: Feed, failing: Iterable[Value], executor: Executor) -> None:
+    """Raise ExecutionError if, on the way to these values, the feed breaks a grant or makes integers undefined."""
+    grants, reason = module.grants, None
+    with suppress(ExecutionError, Declined), np.errstate(all="ignore"):
+        runs = executed(module, live(module.graph.ops, failing), observed(module, feed, executor), executor)
+        reasons = (
+            broken_fact(op, seen, grants.assumptions, HALF in grants.precision)
+            or undefined_integers(op, seen)
+            for op, seen in runs
+        )
+        reason = next(filter(None, reasons), None)
+    if reason:
+        raise (BrokenGrant if "--assume" in reason else ExecutionError)(f"in the original, {reason}")

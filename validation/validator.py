@@ -3,16 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
-from contextlib import ExitStack, suppress
-from dataclasses import dataclass, replace
-from enum import StrEnum
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
-from itertools import compress
 from pathlib import Path
-from typing import Any
-
-import numpy as np
 
 from onnxlower.backend import (
     Chain,
@@ -20,56 +15,23 @@ from onnxlower.backend import (
     ExecutionError,
     Executor,
     Feed,
+    Target,
     contained,
-    get_executor,
+    get_target,
     has_own_ops,
 )
-from onnxlower.ir import HALF, HALF_THROUGHOUT, NO_SIGNED_ZEROS, Declined, Module, giving_up, live
+from onnxlower.ir import HALF, HALF_THROUGHOUT, NO_SIGNED_ZEROS, Module, giving_up
 
-from . import trace as probes
-from .bounds.estimate import ErrorBound
-from .compare import Difference, Tolerance, worst
-from .inputs.files import conformed
-from .inputs.schedule import Sample, attempted, scheduled_feeds
-from .options import Options, capabilities_of
-from .session import Incompatible, Refused, Session
+from .compare import Tolerance, worst
+from .effort import is_heavy
+from .inputs.files import as_feeds, conformed
+from .lockstep.trial import Lockstep
+from .options import Options, capabilities_of, takes_segments
+from .preparing import comparable, shared_seeds
+from .session import Incompatible, Refused, require_same_interface
 from .timeout import Doing, Timeout, default_seconds
-
-
-class Outcome(StrEnum):
-    """What validation found."""
-
-    MATCH = "match"
-    MISMATCH = "mismatch"
-    COULD_NOT_RUN = "could not be run"
-
-
-@dataclass(frozen=True, slots=True)
-class Validation:
-    """The verdict of `validate`. It is true only for a match."""
-
-    outcome: Outcome
-    outputs: tuple[Difference, ...] = ()  # the largest error of each output, over all feeds
-    cause: str = ""
-    set_aside: tuple[str, ...] = ()  # feeds that prove nothing, and why
-    feeds: int = 0
-    executor: str = ""
-    feed: Feed | None = None  # the one that shows a mismatch
-    veto: str = ""  # why the result is not to be used, though no mismatch is shown
-
-    def allows_writing(self, on_a_backend: bool = False) -> bool:
-        """A backend that the user named has to have run the result, and got it right."""
-        return not self.veto and (bool(self) if on_a_backend else self.outcome is not Outcome.MISMATCH)
-
-    def __bool__(self) -> bool:
-        return self.outcome is Outcome.MATCH
-
-    def __str__(self) -> str:
-        if not self:
-            return f"{self.outcome}: {self.cause}"
-        error = max((each.relative for each in self.outputs), default=0.0)
-        feeds = "1 feed" if self.feeds == 1 else f"{self.feeds} feeds"
-        return f"match on {feeds} in {self.executor}, largest error {error:.2g} of the peak"
+from .verdict import Outcome, Validation
+from .whole import Large, Small, in_onnxruntime, is_plain_chain
 
 
 def as_granted(original: Module, result: Module, executor: str | Executor | None = None) -> Module:
@@ -79,11 +41,6 @@ def as_granted(original: Module, result: Module, executor: str | Executor | None
     granted = original.granting(ranges, result.grants.assumptions, result.grants.exact)
     of_the_executor = (HALF, HALF_THROUGHOUT) if capabilities_of(executor).half_precision else ()
     return giving_up(granted, [*result.grants.precision, *of_the_executor])
-
-
-def slack_of(executor: str | Executor | None) -> Tolerance | None:
-    """A vendor's kernels trade more digits for speed than any rewrite may."""
-    return Tolerance() if capabilities_of(executor).approximates else None
 
 
 def validate(
@@ -98,18 +55,28 @@ def validate(
     styles: Sequence[str] | None = None,
     original_file: Path | None = None,
     timeout: float | None = None,
+    target: Target | None = None,
 ) -> Validation:
     """Run both on `inputs`, or on drawn ones, and hold each element to the original's own rounding error.
 
     `baseline` runs the original and `executor` the result. By default both are onnxruntime with
     its optimiser off, or `onnx.reference` where that cannot load the original.
+    With the `target` for which the result was lowered, it also runs as that computes.
     It gives up after `timeout` seconds, which by default grow with the size of the model.
     """
-    given = [inputs] if inputs is not None and not isinstance(inputs, Sequence) else inputs
     options = Options(
-        given or (), seed, styles, baseline, executor, tolerance, timeout=timeout, original_file=original_file
+        as_feeds(inputs),
+        seed,
+        styles,
+        baseline,
+        executor,
+        tolerance,
+        timeout=timeout,
+        original_file=original_file,
     )
-    return compare_models(original, result, options)
+    return compare_models(
+        original, result, options.for_target(None if target is None else get_target(target))
+    )
 
 
 def compare_models(original: Module, result: Module, options: Options) -> Validation:
@@ -135,146 +102,106 @@ def _cut_short(ending: BaseException, clock: Timeout) -> Validation:
         cause = "it gave up, for want of memory"
     else:
         cause = f"it gave up after {clock.seconds:g} s (see --timeout)"
-    if clock.last is Doing.BOUNDING:
-        cause = f"the results are not equal, and before it had measured their rounding, {cause}"
-        return Validation(Outcome.COULD_NOT_RUN, cause=cause, veto=cause)
     if crashed and clock.last is Doing.RESULT:
         return Validation(Outcome.MISMATCH, cause=cause)
-    return Validation(Outcome.COULD_NOT_RUN, cause=cause)
+    return Validation(Outcome.NOT_PROVEN, cause=cause)
 
 
 def _compared(original: Module, result: Module, options: Options, clock: Timeout) -> Validation:
-    original, tolerance = as_granted(original, result, options.executor), options.tolerance
-    feeds = [conformed(original, feed) for feed in options.feeds]
+    if not original.graph.outputs:
+        return Validation(Outcome.NOT_PROVEN, cause="the original has no outputs")
+    original, tolerance = as_granted(original, result), options.tolerance
     if tolerance and NO_SIGNED_ZEROS in original.grants.assumptions:
         tolerance = replace(tolerance, signed_zeros=False)
+    options = replace(
+        options, feeds=[conformed(original, feed) for feed in options.feeds], tolerance=tolerance
+    )
+    try:
+        require_same_interface(original, result)
+        if takes_segments(options.baseline) and takes_segments(options.executor):
+            found = _in_onnxruntime(original, result, options, clock)
+        else:
+            found = _on_an_executor(original, result, options, clock)
+        asks_a_backend = options.executor is not None and not is_plain_chain(options.executor)
+        return (
+            _also_in_half(found, original, result, options, clock)
+            if found and options.half_backend and not asks_a_backend
+            else found
+        )
+    except Incompatible as fault:
+        return Validation(Outcome.MISMATCH, cause=str(fault))
+    except ExecutionError as error:
+        return Validation(Outcome.NOT_PROVEN, cause=str(error))
+
+
+def _prepared(
+    original: Module, result: Module, options: Options, seeded: bool = True
+) -> tuple[Module, Module, Options]:
+    """A file no longer stands for a module that this changes."""
+    seeds = shared_seeds(original, result) if seeded else ({}, {})
+    mine, theirs = comparable(original, seeds[0]), comparable(result, seeds[1])
+    if mine is not original:
+        options = replace(options, original_file=None)
+    if theirs is not result:
+        options = replace(options, result_file=None)
+    if isinstance(chain := options.executor, Chain):
+        parts = [(comparable(part, seeds[1]), each) for part, each in chain.parts]
+        options = replace(options, executor=replace(chain, parts=parts))
+    return mine, theirs, options
+
+
+def _in_onnxruntime(original: Module, result: Module, options: Options, clock: Timeout) -> Validation:
+    original, result, options = _prepared(original, result, options)
+    if not is_heavy(original):
+        with ExitStack() as stack:
+            try:
+                small = Small(original, result, options, clock, stack)
+            except Refused:
+                raise
+            except ExecutionError:  # some op has no kernel, so it gets a segment of its own
+                pass
+            else:
+                return small.verdict()
+    return Lockstep(original, result, options, clock).verdict()
+
+
+def _on_an_executor(original: Module, result: Module, options: Options, clock: Timeout) -> Validation:
+    """A fixed tolerance would hide much in a large model, so its lowering is checked in lockstep first."""
+    heavy, chained = is_heavy(original), is_plain_chain(options.executor or "")
+    lowering = None
+    if heavy or chained or any(shared_seeds(original, result)):
+        lowering = _in_onnxruntime(original, result, in_onnxruntime(options), clock)
+        if lowering.outcome is Outcome.MISMATCH or (chained and not lowering):
+            return lowering
+        options = replace(options, source=None)
+    # Another runtime draws other numbers from the same seed.
+    original, result, options = _prepared(original, result, options, seeded=chained)
+    original = as_granted(original, result, options.executor)
     with ExitStack() as stack:
         try:
-            session = Session(original, result, stack, options, clock)
-        except Incompatible as fault:
-            return Validation(Outcome.MISMATCH, cause=str(fault))
-        except ExecutionError as error:
-            return Validation(Outcome.COULD_NOT_RUN, cause=str(error))
-        # Where both run in onnxruntime only because the user named nothing, onnx.reference may overrule it.
-        unnamed = options.baseline is None and (options.executor is None or _is_plain_chain(options.executor))
-        bound = ErrorBound(
-            original,
-            session.baseline,
-            stack,
-            tolerance,
-            second=get_executor("reference") if unnamed else None,
-            ulps=options.ulps,
-            slack=slack_of(options.executor),
-            tail=session.tail,
-            file=options.original_file,
-        )
-        trial = _Trial(session, bound)
-        if feeds:
-            return trial.judge((attempted([feed], session.run_original) for feed in feeds), every=True)
-        drawn = scheduled_feeds(
-            original, result, session.run_original, session.baseline, options.seed, options.styles
-        )
-        return trial.judge(drawn)
+            found = (Large if heavy else Small)(original, result, options, clock, stack).verdict()
+        except (ExecutionError, Incompatible):
+            if (
+                chained and lowering and lowering.compared < lowering.nodes
+            ):  # a part has an op that nothing runs
+                return lowering
+            raise
+    return replace(found, segments=lowering.segments) if found and lowering else found
 
 
-def _is_plain_chain(executor: str | Executor) -> bool:
-    return isinstance(executor, Chain) and not any(each for _, each in executor.parts)
-
-
-class BrokenGrant(ExecutionError):
-    """A feed is outside what the user granted. A drawn one proves nothing then, but their own refutes the grant."""
-
-
-class _Trial:
-    def __init__(self, session: Session, bound: ErrorBound) -> None:
-        self.session, self.bound, self.original = session, bound, session.original
-        random = probes.unrepeatable_values(self.original.graph)
-        self.random = [value in random for value in self.original.graph.outputs]
-
-    def judge(self, samples: Iterable[Sample | ExecutionError], every: bool = False) -> Validation:
-        matched: list[list[Difference]] = []
-        aside: list[str] = []
-        veto = ""
-        for number, sample in enumerate(samples, 1):
-            try:
-                if isinstance(sample, ExecutionError):
-                    raise sample
-                found = self._judged(*sample)
-            except Refused as refusal:
-                return Validation(Outcome.COULD_NOT_RUN, cause=str(refusal), set_aside=tuple(aside))
-            except ExecutionError as error:
-                aside.append(f"feed {number}: {error}")
-                if every and isinstance(error, BrokenGrant):
-                    veto = f"the given inputs show that a grant is false: {error}"
-                continue
-            if fault := next((each for each in found if each.fault), None):
-                cause = f"{fault.name!r}: {fault.fault}"
-                return Validation(
-                    Outcome.MISMATCH,
-                    tuple(found),
-                    cause,
-                    tuple(aside),
-                    number,
-                    self.session.executors,
-                    sample.feed,
-                )
-            matched.append(found)
-            if self.session.clock.is_short and not every:
-                aside.append(
-                    f"any further feed: it gave up after {number}, to keep to {self.session.clock.seconds:g} s"
-                )
-                break
-        return self._without_mismatch(matched, aside, veto)
-
-    def _without_mismatch(self, matched: list[list[Difference]], aside: list[str], veto: str) -> Validation:
-        if matched and self.random and all(self.random):
-            return Validation(
-                Outcome.COULD_NOT_RUN, cause="the original is random, so no output can be compared"
-            )
-        if not matched or any(self.session.unreliable in each for each in aside if self.session.unreliable):
-            aside.sort(key=lambda each: self.session.unreliable not in each)
-            return Validation(Outcome.COULD_NOT_RUN, cause=aside[0], set_aside=tuple(aside), veto=veto)
-        outputs = tuple(worst(list(column)) for column in zip(*matched, strict=True))
-        aside += [f"output {name!r}: it is random" for name in compress(self.session.names, self.random)]
-        return Validation(
-            Outcome.MATCH,
-            outputs,
-            "",
-            tuple(aside),
-            len(matched),
-            self.session.executors,
-            veto=veto,
-        )
-
-    def _judged(self, feed: Feed, expected: list[Any]) -> list[Difference]:
-        """Raises ExecutionError if the feed proves nothing."""
-        if reason := probes.outside_ranges(self.original, feed):
-            raise BrokenGrant(reason)
-        names = self.session.names
-        try:
-            results = self.session.run_result(feed)
-            with self.session.clock.doing(Doing.BOUNDING):
-                runs = [self.bound.differences(feed, names, expected, each, self.random) for each in results]
-            found = [worst(list(column)) for column in zip(*runs, strict=True)]
-        except Incompatible as fault:
-            found = [Difference(names[0], math.inf, math.inf, (), str(fault))]
-        if failing := [each.name for each in found if each.fault]:
-            if self.session.unreliable:
-                raise ExecutionError(f"they differ, but {self.session.unreliable}")
-            if reason := self._unfit(feed, failing):
-                raise (BrokenGrant if "--assume" in reason else ExecutionError)(f"in the original, {reason}")
-        return found
-
-    def _unfit(self, feed: Feed, failing: list[str]) -> str | None:
-        """How the feed makes the original break a granted fact, or do undefined arithmetic on integers."""
-        original, baseline, grants = self.original, self.session.baseline, self.original.grants
-        by_name = dict(zip(self.session.names, original.graph.outputs, strict=True))
-        behind = live(original.graph.ops, [by_name[name] for name in failing])
-        with suppress(ExecutionError, Declined), np.errstate(all="ignore"):
-            for op, seen in probes.executed(
-                original, behind, probes.observed(original, feed, baseline), baseline
-            ):
-                broken = probes.broken_fact(op, seen, grants.assumptions, HALF in grants.precision)
-                if reason := broken or probes.undefined_integers(op, seen):
-                    return reason
-        return None
+def _also_in_half(
+    found: Validation, original: Module, result: Module, options: Options, clock: Timeout
+) -> Validation:
+    """On the user's feeds, or on ordinary values: a backend in float16 was chosen for the magnitudes that occur."""
+    options = replace(in_onnxruntime(options), styles=["plain"], source=None)
+    original, result, options = _prepared(giving_up(original, [HALF, HALF_THROUGHOUT]), result, options)
+    half = Lockstep(original, result, options, clock, in_half=True).verdict()
+    if half.outcome is Outcome.MISMATCH:
+        return replace(half, cause=f"in float16, as the backend computes, {half.cause}")
+    outputs = tuple(
+        worst(list(pair)) for pair in zip(found.outputs, half.outputs or found.outputs, strict=True)
+    )
+    aside = (f"in float16, {each}" for each in half.set_aside if each not in found.set_aside)
+    return replace(
+        found, outputs=outputs, segments=half.segments or found.segments, set_aside=(*found.set_aside, *aside)
+    )

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, cast
 
-from onnxlower.ir import Module, Segment, run_in_order, unknown_name
+from onnxlower.ir import Module, Port, Segment, Value, run_in_order, unknown_name
 
 from ..export.exporter import to_proto
 from ..export.writer import save
@@ -76,15 +76,23 @@ class Chain(OnnxRuntime):
         return capabilities(next((each for _, each in self.parts if each), OnnxRuntime()))
 
     def opened(self, whole: Module, stack: ExitStack) -> Runner:
-        steps = [
-            (Segment.by_names(part), opened(part, each or OnnxRuntime(), stack)) for part, each in self.parts
-        ]
+        """Where the parts were cut from a module with fewer outputs, those that make the others give them too."""
+        wanted = dict(zip(whole.graph.ports, whole.graph.outputs, strict=True))
+        parts = [(_also_giving(part, wanted), each) for part, each in self.parts]
+        steps = [(Segment.by_names(part), opened(part, each or OnnxRuntime(), stack)) for part, each in parts]
 
         def run(feed: Feed) -> list[Any]:
             known = run_in_order(steps, dict(feed))
             return [known[port.name] for port in whole.graph.ports]
 
         return run
+
+
+def _also_giving(part: Module, wanted: Mapping[Port, Value]) -> Module:
+    graph, given = part.graph, {port.name for port in part.graph.ports}
+    more = {port: v for port, v in wanted.items() if port.name not in given and graph.producer(v)}
+    outputs, ports = (*graph.outputs, *more.values()), (*graph.ports, *more)
+    return part.with_graph(replace(graph, outputs=outputs, ports=ports)) if more else part
 
 
 def opened(module: Module, executor: Executor, stack: ExitStack, file: Path | None = None) -> Runner:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -30,15 +29,13 @@ class Mapped:
     weights: dict[str, Tensor]
 
 
-def mapped(source: Path | Module, also: Sequence[str] = ()) -> Mapped | None:
-    """None if that cannot be had. The inner values that are named in `also` become further outputs."""
+def mapped(source: Path | Module) -> Mapped | None:
+    """None if that cannot be had."""
     try:
         model, initializers, attributes = _read(source) if isinstance(source, Path) else _exported(source)
     except InputError:
         return None
     graph = model.graph
-    if not {name for node in graph.node for name in node.output}.issuperset(also):
-        return None
     free = _feedable(graph)
     weights = {
         header.name: tensor
@@ -53,7 +50,6 @@ def mapped(source: Path | Module, also: Sequence[str] = ()) -> Mapped | None:
     for header, tensor in copied:
         _embed(graph.initializer.add(name=header.name), tensor)
     graph.input.extend(onnx.helper.make_tensor_value_info(n, FLOAT, t.shape) for n, t in weights.items())
-    graph.output.extend(onnx.ValueInfoProto(name=name) for name in also)
     serialised = model.SerializeToString()
     return None if any(each in serialised for each in _POINTERS) else Mapped(serialised, weights)
 

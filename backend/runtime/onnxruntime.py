@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,6 +19,7 @@ from .importing import onnxruntime
 from .mapping import mapped
 
 CPU = "CPUExecutionProvider"
+_SMALL_BYTES = 1 << 16  # a thread pool costs more than such a model
 
 
 @contextmanager
@@ -43,32 +44,30 @@ class OnnxRuntime:
     name: str = "onnxruntime"
     optimise: bool = False
     provider: str = CPU
-    threads: int = 0  # one for each core
+    threads: int = 0  # one for each core, unless the model is small
 
     @property
     def capabilities(self) -> Capabilities:
         return Capabilities(on_the_cpu=self.provider == CPU, is_onnxruntime=True)
 
     def open(self, model: Path | bytes) -> Runner:
-        # A thread pool costs more than a small model.
-        session = self._session(
-            model, 1 if isinstance(model, bytes) and len(model) < 1 << 16 else self.threads
-        )
+        session = self._session(model, small=isinstance(model, bytes) and len(model) < _SMALL_BYTES)
         return lambda feed: _run_session(session, feed)
 
-    def open_mapped(self, model: Path | Module, also: Sequence[str] = ()) -> Runner | None:
-        """Load a model without copying its weights, if that can be done. It then gives the values in `also` too."""
+    def open_mapped(self, model: Path | Module) -> Runner | None:
+        """Load a model without copying its weights, if that can be done."""
         plain = not self.optimise and self.provider == CPU
-        if not plain or (found := mapped(model, also)) is None:
+        if not plain or (found := mapped(model)) is None:
             return None
-        session = self._session(found.model, self.threads)
+        session = self._session(found.model, small=False)
         weights = {name: tensor.array() for name, tensor in found.weights.items()}
         return lambda feed: _run_session(session, {**feed, **weights})
 
-    def _session(self, model: Path | bytes, threads: int) -> Any:
+    def _session(self, model: Path | bytes, small: bool) -> Any:
         runtime = onnxruntime()
         options = runtime.SessionOptions()
-        options.log_severity_level, options.intra_op_num_threads = 4, threads
+        options.log_severity_level, options.intra_op_num_threads = 4, self.threads or int(small)
+        options.enable_cpu_mem_arena = not small  # many of these may be open at once
         options.enable_mem_pattern = False  # the second run would take all its memory anew
         # Sessions take turns, and the idle one's threads would spin on the cores that the other needs.
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")

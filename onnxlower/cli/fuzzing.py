@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from argparse import Namespace
 from concurrent.futures import Executor
 from contextlib import ExitStack
@@ -17,8 +16,8 @@ from ..ir import InputError, printable
 from ..testing.campaign import judged, shrunk
 from ..testing.cases import Case, is_own_feed, write_feed
 from ..testing.subjects import COMPARED
-from ..validation import STYLES, Outcome, draw_feeds
-from .loading import given_feeds, open_model, refutes_a_grant
+from ..validation import STYLES, draw_feeds
+from .loading import changed_source, given_feeds, open_model, refutes_a_grant
 
 
 def diff(arguments: Namespace) -> int:
@@ -36,10 +35,9 @@ def diff(arguments: Namespace) -> int:
         tolerance=arguments.tolerance,
         fp16=arguments.fp16,
         timeout=arguments.timeout,
+        source=changed_source(arguments, arguments.a, first),
     )
     print(printable(str(found)))
-    if found.validation.outcome is Outcome.COULD_NOT_RUN:
-        print("onnxlower: the models were not compared", file=sys.stderr)
     return 0 if found else 1
 
 

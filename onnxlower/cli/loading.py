@@ -12,10 +12,10 @@ from typing import Any
 from onnxlower.validation import read_arrays, read_inputs
 
 from ..backend import Feed
-from ..compiling import CompileError, require_true_grants
+from ..compiling import CompileError, require_true_grants, source_of
 from ..frontend import load
 from ..ir import InputError, Module, printable
-from ..validation import Outcome, Validation
+from ..validation import Outcome, Source, Validation
 
 
 def model_options(arguments: Namespace) -> dict[str, Any]:
@@ -41,6 +41,11 @@ def open_model(arguments: Namespace, path: Path) -> Module:
     options = model_options(arguments)
     grants = [options.pop(name) for name in ("ranges", "assume", "exact")]
     return load(path, **options).granting(*grants)
+
+
+def changed_source(arguments: Namespace, path: Path, module: Module) -> Source | None:
+    options = model_options(arguments)
+    return source_of(path, module, *(options[name] for name in ("shapes", "dims", "fix", "layouts")))
 
 
 def listed(words: list[str]) -> list[str]:
@@ -71,14 +76,14 @@ def refutes_a_grant(module: Module, feeds: Iterable[Feed] | None) -> bool:
 
 
 def tell_why_not_validated(validation: Validation | None, what: str, executor: object) -> None:
-    if validation is None:
+    if validation is None or validation:
         return
-    if validation.veto:
-        message = validation.veto
-    elif executor and not validation:
+    if executor:
         message = f"the {what} is not right on the executor; `compile --repair` looks for a form that is"
-    elif validation.outcome is Outcome.COULD_NOT_RUN:
-        message = f"warning: the {what} is not validated: {validation.cause}"
+    elif validation.outcome is Outcome.NOT_PROVEN:
+        message = (
+            f"the {what} is not proven right; give --inputs or --timeout, or do without by --no-validate"
+        )
     else:
         return
     print(printable(f"onnxlower: {message}"), file=sys.stderr)

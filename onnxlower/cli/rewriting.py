@@ -11,12 +11,14 @@ from typing import Any
 from tqdm import tqdm
 
 from ..api import Result
-from ..backend import Feed
+from ..backend import extract
 from ..compiling import CompileError, compile
-from ..ir import Module, printable
+from ..ir import InputError, Module, printable
 from ..reports.text import timings
-from ..validation import Outcome
+from ..validation import Validation, is_heavy
 from .loading import listed, model_options, tell_why_not_validated
+
+_SECONDS, _SECONDS_IF_LARGE = 60, 1  # to shrink a reproducer; a segment is small already
 
 
 def compile_model(arguments: Namespace) -> int:
@@ -35,12 +37,6 @@ def _rewrite(arguments: Namespace, options: dict[str, Any]) -> int:
         _explain(error, arguments, can_allow=not (options["allow_illegal"] or options.get("repair")))
         return 1
     _print_report(result, arguments)
-    validation = result.report.validation
-    if validation and validation["outcome"] == Outcome.COULD_NOT_RUN:
-        print(
-            printable(f"onnxlower: warning: the result is not validated: {validation['cause']}"),
-            file=sys.stderr,
-        )
     print(f"wrote {arguments.output}")
     return 0
 
@@ -92,7 +88,7 @@ def _explain(error: CompileError, arguments: Namespace, can_allow: bool) -> None
         _print_report(result, arguments)
         tell_why_not_validated(validation, "result", arguments.executor)
         if validation is not None and validation.feed is not None and not arguments.executor:
-            _locate(result, validation.feed, arguments)
+            _locate(result, validation, arguments)
         if can_allow and not result.report.legal:
             advice = " (--allow-illegal writes it anyway)"
     print(f"{arguments.output} was not written{advice}")
@@ -106,11 +102,21 @@ def _print_after(mode: str | None, name: str, before: Module, after: Module) -> 
         print(f"# after {name}", *list(difflib.unified_diff(old, new, lineterm="", n=1))[2:], sep="\n")
 
 
-def _locate(result: Result, feed: Feed, arguments: Namespace) -> None:
+def _locate(result: Result, validation: Validation, arguments: Namespace) -> None:
+    """A large model is bisected on the segment that differs, which takes no longer than validating it did."""
     from ..testing.bisection import bisect
 
-    culprit = bisect(result._original, result._passes, target=arguments.target, inputs=feed)
-    if culprit is not None:
+    module, feed, place = result._original, validation.feed, validation.place
+    if large := is_heavy(module):
+        if place is None or not place.operands:
+            return
+        try:
+            module = extract(module, place.operands, [place.difference.name])
+        except InputError:  # it lies in a body
+            return
+        feed = place.operands
+    if (culprit := bisect(module, result._passes, target=arguments.target, inputs=feed)) is not None:
         folder, flags = Path(f"{arguments.output}.reproducer"), ["--passes", str(result._passes)]
-        culprit.save(folder, [*flags, "--target", arguments.target] if arguments.target else flags)
+        flags += ["--target", arguments.target] if arguments.target else []
+        culprit.save(folder, flags, _SECONDS_IF_LARGE if large else _SECONDS)
         print(printable(f"{culprit}\nthe reproducer is in {folder}"))

@@ -12,7 +12,7 @@ from ..ir import InputError, Module, printable
 from ..passes import OpsetUnreachable, rules_from
 from ..reports.text import table
 from ..validation import checker_fault
-from .loading import given_feeds, listed, open_model, refutes_a_grant, tell_why_not_validated
+from .loading import changed_source, given_feeds, listed, open_model, refutes_a_grant, tell_why_not_validated
 
 
 def extract(arguments: Namespace) -> int:
@@ -66,11 +66,11 @@ def split(arguments: Namespace) -> int:
         return 1
     report, validation = replace(made.lowered.report, command=arguments.line), None
     if not arguments.no_validate:
-        validation = made.validate(
+        validation = replace(made, source=changed_source(arguments, arguments.model, module)).validate(
             inputs=feeds, seed=arguments.seed, executor=arguments.executor, timeout=arguments.timeout
         )
         report = report.with_validation(validation)
-    if succeeded := validation is None or validation.allows_writing(bool(arguments.executor)):
+    if succeeded := validation is None or validation:
         made.save(arguments.output, external_data=arguments.external_data)
     if arguments.report:
         report.save(arguments.report)

@@ -12,7 +12,15 @@ from .. import api
 from ..backend import BackendHandler, Denying, ExecutionError, Executor, Feed, Target, get_target
 from ..ir import HALF, PLAIN, Module, giving_up
 from ..testing.cases import Case
-from ..validation import STYLES, Validation, conformed, draw_feeds, validate
+from ..validation import (
+    STYLES,
+    Options,
+    Validation,
+    as_feeds,
+    compare_models,
+    conformed,
+    draw_feeds,
+)
 from .diagnosis import Diagnosis, diagnose
 from .operator_search import OperatorSearch
 from .prober import Prober, expected, with_timeout
@@ -63,19 +71,14 @@ def repaired(
     prober, findings = Prober(with_timeout(executor, timeout), seconds=timeout), list[Diagnosis]()
     prober.half |= target.half_precision
     original = giving_up(module, [HALF]) if prober.half else module
+    seconds = timeout and _RUNS_IN_A_VALIDATION * timeout
+    options = Options(as_feeds(inputs), seed, executor=prober.executor, timeout=seconds, locates=False)
     while True:
         handler = Denying(target, [(each.code, each.denial) for each in findings])
         result, validation = lower(handler), None
         if not result.report.legal:
             break
-        validation = validate(
-            original,
-            result.module,
-            inputs=inputs,
-            seed=seed,
-            executor=prober.executor,
-            timeout=timeout and _RUNS_IN_A_VALIDATION * timeout,
-        )
+        validation = compare_models(original, result.module, options)
         if (
             validation
             or len(findings) == MAX_ROUNDS
@@ -104,7 +107,7 @@ def _telling_feed(
     """The one that differs, or any on which the model runs, if the backend refuses it whole."""
     if validation.feed is not None:
         return validation.feed
-    given = [inputs] if inputs is not None and not isinstance(inputs, Sequence) else inputs
+    given = as_feeds(inputs)
     feeds = [conformed(result, each) for each in given] if given else draw_feeds(result, STYLES[0], seed)
     try:
         return next((each for each in feeds if expected(result, each) is not None), None)

@@ -22,8 +22,11 @@ class Report(ReportData):
     """What was done and what is left. Its fields are the keys of its JSON form."""
 
     def with_validation(self, validation: Validation) -> Report:
-        found = plain(replace(validation, feed=None))
+        place = validation.place and replace(validation.place, operands={})
+        found = plain(replace(validation, feed=None, place=place))
         del found["feed"]
+        if place:
+            del found["place"]["operands"]
         return replace(self, validation=found | {"summary": str(validation)})
 
     def to_json(self) -> str:

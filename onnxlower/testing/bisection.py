@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from ..backend import BackendHandler, Feed, Target, get_target
 from ..ir import Module, Op, collector_paused
 from ..passes import Pass, PassLike, Run, pipeline
-from ..validation import Outcome, validate
+from ..validation import Options, Outcome, compare_models, validate
 from .cases import Case
 from .reduction import reduce
 
@@ -43,8 +43,8 @@ class Culprit:
         near = [op for op in self.before.module.graph.ops if results & set(op.results)]
         return reduce(self.before, fails, seconds=seconds, near=near)
 
-    def save(self, folder: str | os.PathLike[str], subject: Sequence[str] = ()) -> None:
-        self.reproducer().save(folder, subject, kind="wrong", message=str(self))
+    def save(self, folder: str | os.PathLike[str], subject: Sequence[str] = (), seconds: float = 60) -> None:
+        self.reproducer(seconds).save(folder, subject, kind="wrong", message=str(self))
 
 
 def _limited(
@@ -57,7 +57,7 @@ def _limited(
 
 
 def _is_wrong(case: Case, result: Module) -> bool:
-    return validate(case.module, result, inputs=case.feeds).outcome is Outcome.MISMATCH
+    return compare_models(case.module, result, Options(case.feeds, locates=False)).outcome is Outcome.MISMATCH
 
 
 def bisect(

@@ -2,28 +2,19 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Container, Sequence
-from contextlib import ExitStack
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
-import numpy as np
-
-from onnxlower.validation import slack_of
-
-from ..backend import ExecutionError, Executor, Feed, adapt, exported_names, get_executor, io_recipe
-from ..ir import HALF, Module, Op, Value, giving_up
+from ..backend import Executor, Feed
+from ..ir import HALF, Module, Op, giving_up
 from ..validation import (
     Difference,
-    ErrorBound,
-    Outcome,
+    Options,
+    Source,
     Tolerance,
     Validation,
-    as_granted,
-    inner_values,
-    validate,
-    with_outputs,
+    as_feeds,
+    compare_models,
 )
 
 
@@ -75,134 +66,18 @@ def diff(
     tolerance: float | None = None,
     fp16: bool = False,
     timeout: float | None = None,
+    source: Source | None = None,
 ) -> Diff:
     """Run both models on the same inputs. `baseline` runs the first. `fp16` lets the second compute in float16."""
     allowed = None if tolerance is None else Tolerance(tolerance, signed_zeros=not tolerance)
-    if fp16:
-        first = giving_up(first, [HALF])
-    found = validate(
-        first,
-        second,
-        inputs=inputs,
-        seed=seed,
-        baseline=baseline,
-        executor=executor,
-        tolerance=allowed,
-        timeout=timeout,
+    options = Options(
+        as_feeds(inputs), seed, None, baseline, executor, allowed, timeout=timeout, source=source
     )
-    if found.outcome is not Outcome.MISMATCH or found.feed is None:
+    found = compare_models(giving_up(first, [HALF]) if fp16 else first, second, options)
+    if (place := found.place) is None:
         return Diff(found)
-    return located(first, second, found, allowed, [baseline, executor])
+    return Diff(found, place.difference, op_named(first, place.node), op_named(second, place.other_node))
 
 
-def located(
-    first: Module,
-    second: Module,
-    found: Validation,
-    tolerance: Tolerance | None = None,
-    executors: Sequence[str | Executor | None] = (None, None),
-) -> Diff:
-    assert found.feed is not None
-    exact, likely = _pairs(first, second)
-    partners = likely | {value: [partner] for value, partner in exact.items()}
-    try:
-        verdicts = _verdicts(
-            as_granted(first, second, executors[1]), second, partners, exact, found.feed, tolerance, executors
-        )
-    except ExecutionError:
-        return Diff(found)
-    graph, failing = first.graph, {each.name for each in found.outputs if each.fault}
-    suspects = {value for port, value in zip(graph.ports, graph.outputs, strict=True) if port.name in failing}
-    result = Diff(found)
-    # Going backwards, a value that agrees clears all that lies behind it, whatever its name pairs with.
-    for op in reversed(graph.ops):
-        for value in (value for value in op.results if value in suspects):
-            if all(each.fault for each, _ in verdicts[value]):
-                suspects.update(op.reads)
-                for difference, partner in verdicts[value]:
-                    result = Diff(found, difference, op, second.graph.producer(partner))
-    return result
-
-
-def _verdicts(
-    first: Module,
-    second: Module,
-    partners: dict[Value, list[Value]],
-    same_name: Container[Value],
-    feed: Feed,
-    tolerance: Tolerance | None,
-    executors: Sequence[str | Executor | None],
-) -> dict[Value, list[tuple[Difference, Value]]]:
-    """Each value of the first model against each value of the second that may stand for it."""
-    recipe = io_recipe(second) if io_recipe(first) is None else None
-    baseline, mine = _probe(first, list(partners), feed, executors[0])
-    others = [value for values in partners.values() for value in values]
-    _, theirs = _probe(second, others, adapt(recipe["inputs"], feed) if recipe else feed, executors[1])
-    rows = [
-        (value, partner, aligned)
-        for value, candidates in partners.items()
-        for partner in candidates
-        for aligned in _alignments(mine[value], theirs[partner], value in same_name)
-    ]
-    verdicts: dict[Value, list[tuple[Difference, Value]]] = defaultdict(list)
-    if rows:
-        values, names = [value for value, _, _ in rows], exported_names(first.graph)
-        with ExitStack() as stack:
-            bound = ErrorBound(
-                with_outputs(first, values), baseline, stack, tolerance, slack=slack_of(executors[1])
-            )
-            found = bound.differences(
-                feed, [names[v] for v in values], [mine[v] for v in values], [row[2] for row in rows]
-            )
-        for difference, (value, partner, _) in zip(found, rows, strict=True):
-            verdicts[value].append((difference, partner))
-    return verdicts
-
-
-def _probe(
-    module: Module, values: list[Value], feed: Feed, executor: str | Executor | None
-) -> tuple[Executor, dict[Value, Any]]:
-    try:
-        return (chosen := get_executor(executor or "onnxruntime")), inner_values(module, values, feed, chosen)
-    except ExecutionError:
-        if executor:
-            raise
-        return _probe(module, values, feed, "reference")
-
-
-def _pairs(first: Module, second: Module) -> tuple[dict[Value, Value], dict[Value, list[Value]]]:
-    """Values with the same name, and for the rest the values that their nodes were lowered to."""
-    mine, theirs = exported_names(first.graph), exported_names(second.graph)
-    by_name = {theirs[value]: value for op in second.graph.ops for value in op.results if value.type}
-    by_name |= {
-        port.name: value for port, value in zip(second.graph.ports, second.graph.outputs, strict=True)
-    }
-    by_source: dict[str, list[Value]] = {}
-    for op in second.graph.ops:  # in a file, a new node's name starts with that of its source
-        for value in (value for value in op.results if value.type):
-            by_source.setdefault(op.origin.node if op.origin else value.name.rpartition("/")[0], []).append(
-                value
-            )
-    exact, likely = {}, {}
-    for op in first.graph.ops:
-        for value in (value for value in op.results if value.type):
-            if mine[value] in by_name:
-                exact[value] = by_name[mine[value]]
-            elif op.label in by_source:
-                likely[value] = by_source[op.label][-4:]
-    return exact, likely
-
-
-def _alignments(want: Any, got: Any, same_name: bool) -> list[Any]:
-    """What was got, through changes of rank, dtype and layout. Nothing if the two cannot be the same value."""
-    arrays = all(isinstance(each, np.ndarray) and each.dtype != object for each in (want, got))
-    if not arrays or want.size != got.size:
-        return [got] if same_name else []
-    in_place = same_name and got.shape == want.shape  # a name also survives in another layout
-    with np.errstate(all="ignore"):
-        got = got.astype(want.dtype).reshape(want.shape)
-    if in_place:
-        return [got]
-    reordered = np.empty_like(got)
-    reordered.flat[np.argsort(want, None)] = np.sort(got, None)
-    return [reordered, got]
+def op_named(module: Module, label: str) -> Op | None:
+    return next((op for op in module.graph.walk() if op.label == label), None)

@@ -23,10 +23,19 @@ from ..backend import BackendHandler, Feed, get_target, save
 from ..frontend import load
 from ..ir import FLOAT, FLOAT16, Counting, InputError, Module, Op, element_dtype, verify
 from ..passes import BUILT_IN_STEPS, Builder, PassLike, pipeline, rule
-from ..validation import HalfBackend, Outcome, Validation, checker_fault, inner_values, validate
+from ..validation import (
+    HalfBackend,
+    Options,
+    Outcome,
+    Validation,
+    checker_fault,
+    compare_models,
+    inner_values,
+    validate,
+)
 from .bisection import bisect
 from .cases import Case
-from .diffing import located
+from .diffing import op_named
 
 WRONG, CRASH, TIMEOUT, INVALID = "wrong", "crash", "timeout", "invalid"
 # Counted beside the rules that fired.
@@ -120,10 +129,8 @@ class Subject:
         except _Failed as failure:
             return failure.fault, fired
         fired[CHANGED] += _is_changed(case.module, result, fired)
-        found = validate(case.module, result, inputs=case.feeds)
-        if self.target not in (None, "onnxruntime") and "NOT_IMPLEMENTED" in found.cause:
-            # The target has a kernel that onnxruntime lacks.
-            found = validate(case.module, result, inputs=case.feeds, executor="reference")
+        options = Options(case.feeds).for_target(None if self.target is None else get_target(self.target))
+        found = compare_models(case.module, result, replace(options, half_backend=False))
         if found.outcome is not Outcome.MISMATCH:
             if found and self.executor:
                 return self._on_the_executor(Case(result, case.feeds), fired), fired
@@ -138,7 +145,7 @@ class Subject:
         ):
             return None, fired
         fault = Fault(WRONG, "", found.cause, found.feed)
-        return self._explained(fault, case.module, result, found) if explain else fault, fired
+        return self._explained(fault, case.module, found) if explain else fault, fired
 
     def _is_halved(self) -> bool:
         return self.target is not None and get_target(self.target).half_precision
@@ -160,18 +167,16 @@ class Subject:
         ):
             fired[COMPARED] += bool(found)
             return None
-        return _wrong_at(
-            located(module, module, found, executors=(None, executor)).op if found.feed else None, found
-        )
+        return _wrong_at(module, found)
 
-    def _explained(self, fault: Fault, module: Module, result: Module, found: Validation) -> Fault:
+    def _explained(self, fault: Fault, module: Module, found: Validation) -> Fault:
         if self.command is None:
             if culprit := bisect(module, self._pipeline(), target=self.target, inputs=found.feed):
                 node = culprit.op.label if culprit.op else ""
                 return replace(
                     fault, signature=culprit.rule, message=f"{culprit}; {fault.message}", node=node
                 )
-        return _wrong_at(located(module, result, found).op, found)
+        return _wrong_at(module, found)
 
     def _through_passes(self, module: Module, fired: Counter[str]) -> Module:
         try:
@@ -264,7 +269,7 @@ def _fault_in_half(case: Case, result: Module) -> Fault | None:
         if validate(case.module, result, inputs=feed, baseline="reference", executor=half):
             continue  # the runtimes disagree on the original
         if validate(case.module, case.module, inputs=feed, executor=half).outcome is not Outcome.MISMATCH:
-            fault = _wrong_at(located(case.module, result, found, executors=(None, half)).op, found)
+            fault = _wrong_at(case.module, found)
             return replace(
                 fault,
                 signature=f"{fault.signature} in float16",
@@ -274,8 +279,8 @@ def _fault_in_half(case: Case, result: Module) -> Fault | None:
     return None
 
 
-def _wrong_at(op: Op | None, found: Validation) -> Fault:
-    if op is None:
+def _wrong_at(module: Module, found: Validation) -> Fault:
+    if found.place is None or (op := op_named(module, found.place.node)) is None:
         return Fault(WRONG, "unlocated", found.cause, found.feed)
     return Fault(
         WRONG,

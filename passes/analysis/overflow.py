@@ -13,6 +13,7 @@ from onnxlower.ir import (
     Counting,
     Module,
     Op,
+    Ranges,
     Trait,
     Value,
     element_dtype,
@@ -21,8 +22,6 @@ from onnxlower.ir import (
     is_square,
     term_count,
 )
-
-from .ranges import Ranges
 
 LARGEST, SMALLEST_NORMAL = FLOAT16.bounds[1], 2.0**-14
 _STANDS_FOR_INFINITY = 1e30

@@ -13,9 +13,12 @@ from onnxlower.ir import (
     Trait,
     Value,
     contradict,
+    has_static_shape,
     is_bridge,
     live,
+    permutation,
     refined,
+    static,
 )
 
 from .builder import Builder
@@ -121,7 +124,7 @@ def splice(rewrite: Rewrite, op: Op) -> Splice:
             renamed[new] = refined(old, (new.type, new.content), ())
         if (final := renamed.get(new, new)) is not old:
             aliases[old] = final
-    heirs = {_heir(op, new, rewrite.ops, old.name) for new, old in renamed.items()}
+    heirs = {_heir(op, new, rewrite.ops, old) for new, old in renamed.items()}
     ops: list[Op] = []
     for each in rewrite.ops:
         name, notes = (
@@ -138,21 +141,24 @@ def _has_own_name(op: Op) -> bool:
     return op.origin is not None and not op.name.startswith(f"{op.origin.node}/")
 
 
-def _heir(old: Op, result: Value, ops: list[Op], name: str) -> Op:
+def _heir(old: Op, result: Value, ops: list[Op], named: Value) -> Op:
     """The new op that does the old one's work: it makes the result, but for the bridges that follow it.
 
     Bridges often cancel, so its own result is given the name too. The exporter tells the two apart if both stay.
     """
     last = heir = next(each for each in reversed(ops) if result in each.outputs)
-    value, converted = result, False
+    value, converted, transposes = result, False, named.transposes
     for each in reversed(ops):
         if value in each.outputs:
             heir = each
             if each.code == old.code or not is_bridge(each):
                 break
             value, converted = each.input, converted or each.has(Trait.CONVERTS)
+            if each.has(Trait.PERMUTES) and has_static_shape(value):
+                transposes = ((static(value.shape), tuple(permutation(each))), *transposes)
     if heir is last or value not in heir.outputs or (converted and heir.code != old.code):
         return last
     # Only this rewrite has seen the value. A copy would lose what is known of its range.
-    object.__setattr__(value, "name", name)
+    object.__setattr__(value, "name", named.name)
+    object.__setattr__(value, "transposes", transposes)
     return heir

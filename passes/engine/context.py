@@ -8,11 +8,9 @@ from functools import cached_property
 from typing import Any
 
 from onnxlower.backend import BackendHandler, Remembering
-from onnxlower.ir import Dialect, Module, Op, Value
+from onnxlower.ir import Dialect, Module, Op, Precision, Ranges, Value, may_use_double
 
 from ..analysis.decisions import decisive_values
-from ..analysis.precision import Precision, may_use_double
-from ..analysis.ranges import Ranges
 from ..analysis.unrolling import unrolled_sizes
 from .constants import Constants
 from .graph_editor import GraphEditor

@@ -6,9 +6,8 @@ from collections.abc import Hashable, Iterable
 from typing import Any
 
 from onnxlower.backend import Remembering
-from onnxlower.ir import Dialect, Op, Range, Symbolic, Value, is_float
+from onnxlower.ir import Dialect, Op, Range, Ranges, Symbolic, Value, is_float
 
-from ..analysis.ranges import Ranges
 from .constants import Constants
 from .context import Run
 from .graph_editor import MAX_READERS, Block, Site

@@ -18,6 +18,7 @@ from onnxlower.ir import (
     InputError,
     Module,
     Op,
+    Precision,
     Tensor,
     Trait,
     Value,
@@ -26,7 +27,6 @@ from onnxlower.ir import (
 )
 
 from ..analysis.overflow import overflowing_ops
-from ..analysis.precision import Precision
 from ..analysis.type_groups import bound_values, why_fixed
 from ..engine import Builder, RuleSet, Run, rewrite, rule
 from ..rules.retyping import retyped

@@ -41,7 +41,7 @@ def test_a_refusal_is_not_a_mismatch_but_a_wrong_value_is():
     refused, wrong = (
         model("float[8] x", body, opset=17) for body in ("y = Sin(x)", "y = LeakyRelu<alpha=0.5>(x)")
     )
-    assert onnxlower.validate(refused, refused, executor=TOY).outcome is onnxlower.Outcome.COULD_NOT_RUN
+    assert onnxlower.validate(refused, refused, executor=TOY).outcome is onnxlower.Outcome.NOT_PROVEN
     assert onnxlower.validate(wrong, wrong, executor=TOY).outcome is onnxlower.Outcome.MISMATCH
 
 

@@ -151,4 +151,4 @@ def test_the_reference_is_not_believed_on_a_pool_that_overhangs():
         "double[1,1,13,12] x", "y=AveragePool<ceil_mode=1,kernel_shape=[7,5],strides=[7,5]>(x)", opset=10
     )
     found = onnxlower.validate(pool, onnxlower.run(pool, "average_pool_as_conv").module, styles=["plain"])
-    assert found.outcome is onnxlower.Outcome.COULD_NOT_RUN and "reference is not right" in found.cause
+    assert found.outcome is onnxlower.Outcome.NOT_PROVEN and "reference is not right" in found.cause

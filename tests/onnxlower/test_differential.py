@@ -60,7 +60,7 @@ def test_compare_handles_special_values():
 )
 def test_what_proves_nothing_is_neither_a_match_nor_a_mismatch(first, second, cause):
     found = onnxlower.validate(model("float[50] x", first), model("float[50] x", second))
-    assert found.outcome == "could not be run" and cause in found.cause
+    assert found.outcome == "not proven" and cause in found.cause
 
 
 def test_a_feed_that_breaks_a_granted_fact_is_set_aside():

@@ -80,7 +80,7 @@ def test_a_long_chain_of_recipes_does_not_recurse():
 def test_validation_gives_up_and_says_so(monkeypatch, forks, executor):
     monkeypatch.setattr(process, "can_fork", lambda: forks)
     found = onnxlower.validate(ENDLESS, ENDLESS, baseline=executor, timeout=0.3)
-    assert found.outcome is onnxlower.Outcome.COULD_NOT_RUN and "gave up after 0.3 s" in found.cause
+    assert found.outcome is onnxlower.Outcome.NOT_PROVEN and "gave up after 0.3 s" in found.cause
 
 
 @posix

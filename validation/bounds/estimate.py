@@ -16,14 +16,13 @@ from onnxlower.ir import HALF, Declined, Module, is_seeded
 from ..compare import Comparison, Difference, Tolerance
 from ..effort import is_heavy
 from .instrument import NOISE, NOISE_LENGTH, half_results
-from .rounding import ULPS, with_rounding_error
-from .tails import Tail
+from .rounding import ULPS, Results, with_rounding_error
 from .unspecified import with_unspecified_results
 
 # An element may be off by this many times the most that it moved in a perturbed model.
 MARGIN = 4
 # A near-tie flips in about every other run. So runs go on until so many have tolerated nothing more.
-_STALL_LIMIT, _STALL_LIMIT_IF_HEAVY, _STALL_LIMIT_OF_TAILS = 32, 6, 4
+_STALL_LIMIT, _STALL_LIMIT_IF_HEAVY = 32, 6
 _FEW = 16  # so few elements may all be near-ties, however long a run takes
 _MAX_RUNS = 256  # ends a search that keeps finding a little
 _PROGRESS = 0.99  # a run has stalled unless it leaves less than this share of the faults
@@ -79,31 +78,26 @@ class ErrorBound:
         second: Executor | None = None,
         ulps: float = ULPS,
         slack: Tolerance | None = None,
-        tail: Tail | None = None,
         file: Path | None = None,
+        counting: Results | None = None,
     ) -> None:
-        self.slack, self.tail = slack, tail
+        self.slack = slack
         self.tolerance, precision = tolerance, module.grants.precision
         self.saturates = HALF in precision
         self.heavy = is_heavy(module)
         reusable = not any(map(is_seeded, module.graph.ops))  # the model's own draws have to start afresh
         reusable &= module.opset >= 14 or capabilities(executor).is_onnxruntime  # see `Instrumenter.uniform`
         self.rounded = _Sampler(
-            lambda seed: with_rounding_error(module, precision, ulps, seed), executor, stack, reusable
+            lambda seed: with_rounding_error(module, precision, ulps, seed, counting),
+            executor,
+            stack,
+            reusable,
         )
         self.unspecified = _Sampler(
             lambda seed: with_unspecified_results(module, precision, seed), executor, stack, reusable
         )
         # A perturbed model's distance from the file would tolerate the importer's own faults.
         self.plain = _Sampler(lambda _: module, executor, stack, reusable) if file else None
-        if tail is not None:
-
-            def noisy_tail(seed: int) -> Module | None:
-                perturbed = with_rounding_error(module, precision, ulps, seed, tail.head)
-                return perturbed and tail.cut_from(perturbed)
-
-            self.rounded_tail = _Sampler(noisy_tail, executor, stack, reusable)
-            self.plain_tail = _Sampler(lambda _: tail.cut_from(module), executor, stack, reusable)
         self.second = None if self.heavy or tolerance else second
         self.module, self.file = module, file
         # For when the perturbed model cannot be run.
@@ -117,8 +111,7 @@ class ErrorBound:
         actual: Sequence[Any],
         skipped: Sequence[bool] = (),
     ) -> list[Difference]:
-        """Of the outputs that are `skipped`, only the types count. The tail's taps follow the `expected` outputs."""
-        with_taps, expected = expected, expected[: len(names)]
+        """Of the outputs that are `skipped`, only the types count."""
 
         def compared(tolerance: Tolerance | None) -> list[Comparison]:
             made = [
@@ -133,11 +126,6 @@ class ErrorBound:
         if not self.tolerance and not self.module.grants.exact:
             for comparison in each_output:
                 comparison.allow_last_digit()
-        faulty = {place for place, each in enumerate(each_output) if each.faults}
-        if self.tail and not self.tolerance and faulty.issubset(self.tail.places):
-            made = [each_output[place] for place in self.tail.places]
-            start = self.tail.feed(feed, with_taps)
-            _widen(made, self.rounded_tail, start, self.plain_tail, lambda _: _STALL_LIMIT_OF_TAILS)
         centre = self.plain or (lambda _: expected)
         if not self.tolerance and not _widen(each_output, self.rounded, feed, centre, self._stall_limit):
             each_output = compared(self.unmeasured)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Set
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from random import Random
 
@@ -81,7 +81,6 @@ class Instrumenter(GraphBuilder):
         super().__init__(module.dialect)
         self.original, self.rng = module, Random(seed)
         self.changes = 0
-        self.spared: Set[Value] = frozenset()
         self._noise = Value(NOISE, TensorType(FLOAT, (NOISE_LENGTH,)))
         self._tables: dict[tuple[DType, float, float], Value] = {}
         self._prelude: list[Op] = []
@@ -100,9 +99,6 @@ class Instrumenter(GraphBuilder):
         return replace(module, graph=graph, dialect=self.dialect)
 
     def _extended(self, op: Op) -> Iterator[Op]:
-        if not self.spared.isdisjoint(op.outputs):
-            yield op
-            return
         self.ops, inputs, outputs = [], list(op.inputs), list(op.outputs)
         changed: dict[Value, Value] = {}  # x - x has to stay 0
         for slot, value in enumerate(op.inputs):

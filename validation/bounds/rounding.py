@@ -7,7 +7,7 @@ Ops that never round get none, which is why a tie or a threshold before any roun
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Set
+from collections.abc import Collection, Sequence, Set
 
 import numpy as np
 import onnx
@@ -29,6 +29,7 @@ from onnxlower.ir import (
     Value,
     element_dtype,
     has_static_shape,
+    is_quantizer,
     ops,
     shape_deciding_values,
     static,
@@ -43,20 +44,46 @@ ULPS = 8
 _ULPS_PER_ROOT_OF_TERMS = 3  # the errors of a sum's terms add up as a random walk does
 # Half precision is only stored: ops compute in float32.
 _HALF_ULPS = 0.75
+_LEAST_HALF_ULPS = 3  # one store, with the margin of a bound
 _USUAL_SIZE = 64  # of an axis whose size is open
 # Noise on weights would be slow, and that on the data which they meet has the same effect.
 LARGE_CONSTANT = 1 << 14
 _SCALED_NORMS = ("LayerNormalization", "RMSNormalization")
+# Ops with nested graphs are rebuilt, so ops are known by their results.
+Results = Set[tuple[Value | None, ...]]
 
 
 def with_rounding_error(
-    module: Module, precision: Collection[str], ulps: float, seed: int, spared: Set[Value] = frozenset()
+    module: Module, precision: Collection[str], ulps: float, seed: int, counting: Results | None = None
 ) -> Module | None:
-    """None if nothing in the module rounds. The ops that make the `spared` values stay as they are."""
+    """None if nothing in the module rounds. For a segment, the whole model tells which ops are `counting`."""
     perturbed = _Noisy(without_calls(module), precision, ulps, seed)
-    perturbed.spared = spared
+    perturbed.counting = counting_ops(perturbed.original, precision) if counting is None else counting
     made = perturbed.made()
     return made if perturbed.changes else None
+
+
+def counting_ops(module: Module, precision: Collection[str]) -> Results:
+    """Those that `--fp16` has to leave in float32."""
+    if HALF not in precision or HALF_THROUGHOUT in precision:
+        return set()
+    quantized: set[Value] = set()  # integers, but data all the same
+    for op in module.graph.walk():
+        if is_quantizer(op) or not quantized.isdisjoint(() if op.has(Trait.READS_ONLY_SHAPE) else op.reads):
+            quantized.update(op.results)
+    return {op.outputs for op in Counting(module).ops if quantized.isdisjoint(op.results)}
+
+
+def least_error(ops: Sequence[Op], half: bool, ulps: float, dtype: DType) -> tuple[float, bool, float]:
+    """Arguments of `within` that allow less than the noise on these ops would, so that it need not be run."""
+    rounding = [op for op in ops if not _never_rounds(op)]
+    terms = max((_terms(op) for op in rounding if op.definition.terms), default=1)
+    if half or dtype.bits <= 16:
+        relative = _LEAST_HALF_ULPS * FLOAT16.epsilon if rounding or half else 0.0
+    else:
+        relative = (ulps + _ULPS_PER_ROOT_OF_TERMS * (math.sqrt(terms) - 1)) * dtype.epsilon * bool(rounding)
+    cancels = bool(rounding) and ops[-1].has(Trait.CANCELS)
+    return relative, terms > 1, relative if cancels else SUBNORMAL_ERROR if half else 0.0
 
 
 class _Noisy(Instrumenter):
@@ -78,9 +105,7 @@ class _Noisy(Instrumenter):
                 self.whole.update(op.results)
         # Sizes are often computed in floats and rounded down.
         self.sizes = shape_deciding_values(module.graph) - from_data
-        # Ops with nested graphs are rebuilt, so ops are known by their results.
-        spares = HALF in precision and HALF_THROUGHOUT not in precision
-        self.counting = {op.outputs for op in Counting(module).ops} if spares else set()
+        self.counting: Results = set()
 
     def _is_whole(self, value: Value) -> bool:
         if not can_take_noise(value) or value.tensor is None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -133,3 +133,7 @@ def conformed(module: Module, feed: Feed) -> dict[str, Any]:
                     f"input {name!r} is {value.type}, but was given {array.dtype}{list(array.shape)}"
                 )
     return result
+
+
+def as_feeds(inputs: Feed | Sequence[Feed] | None) -> Sequence[Feed]:
+    return () if inputs is None else inputs if isinstance(inputs, Sequence) else [inputs]

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from onnxlower.backend import ExecutionError, Executor, Feed, Runner
+from onnxlower.backend import ExecutionError, Executor, Feed
 from onnxlower.ir import HALF, UNQUANTIZED, Module, element_dtype
 
 from ..effort import has_open_loop, is_heavy
@@ -34,10 +34,10 @@ _PLANS_IF_HEAVY = 2  # two sets of sizes show a size that was baked in
 
 class Sample(NamedTuple):
     feed: Feed
-    expected: list[Any]
+    ran: Any  # what running the original on it gave
 
 
-def attempted(feeds: Iterable[Feed], run: Runner) -> Sample | ExecutionError:
+def attempted(feeds: Iterable[Feed], run: Callable[[Feed], Any]) -> Sample | ExecutionError:
     """The first feed that the original takes."""
     errors = []
     try:
@@ -51,13 +51,17 @@ def attempted(feeds: Iterable[Feed], run: Runner) -> Sample | ExecutionError:
     return ExecutionError(f"the original does not run: {errors[0]} (try --inputs, --shape or --range)")
 
 
-def _styles(module: Module, heavy: bool) -> list[str]:
+def _styles(module: Module, heavy: bool, segmented: bool) -> list[str]:
     dtypes = [dtype for value in module.graph.inputs if (dtype := element_dtype(value.type))]
     half = not module.grants.precision.isdisjoint((HALF, UNQUANTIZED))
     if has_open_loop(module):  # odd values could keep it going for ever
         return ["wide", "edges"]
     if heavy:
         floats = [dtype for dtype in dtypes if dtype.is_float]
+        if segmented and floats == dtypes and not any(op.attrs.graphs for op in module.graph.ops):
+            return []  # each segment gets floats of its own
+        if segmented:
+            return ["edges", "padded", "positions"]
         return [
             "edges",
             *(["wide" if half else "large"] if floats else []),
@@ -67,12 +71,18 @@ def _styles(module: Module, heavy: bool) -> list[str]:
 
 
 def scheduled_feeds(
-    original: Module, result: Module, run: Runner, executor: Executor, seed: int, styles: Sequence[str] | None
+    original: Module,
+    result: Module,
+    run: Callable[[Feed], Any],
+    executor: Executor,
+    seed: int,
+    styles: Sequence[str] | None,
+    segmented: bool = False,
 ) -> Iterator[Sample | ExecutionError]:
     """Plain values in each size that runs, then each style, and then feeds at the graph's own thresholds."""
     heavy = is_heavy(original)
     source = FeedSource(original, model_constants(original, result) if styles or not heavy else ())
-    first, *others = styles or ["plain", *_styles(original, heavy)]
+    first, *others = styles or ["plain", *_styles(original, heavy, segmented)]
     plans: list[Sizes] = []
     failures: list[ExecutionError] = []
     for sizes in source.plans:
@@ -84,6 +94,7 @@ def scheduled_feeds(
         else:
             failures.append(sample)
     if not plans:
+        others = others or ([] if styles else ["positive", "wide"])
         yield failures[0]
         plans = source.plans[:1]  # other values may be valid
     taken: list[Feed] = []

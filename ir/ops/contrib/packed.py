@@ -14,9 +14,6 @@ from ...graph import Op
 from ...parameters import normal_axis
 from .declaring import contrib, in_float32, operand
 
-# At this accuracy level, onnxruntime rounds each block of activations to 8 bits.
-_ROUNDS_TO_BYTES = 4
-
 
 def _packed_products(d: Draw) -> Instance:
     in_float32(d)
@@ -60,7 +57,6 @@ contrib(
     variables={"Z": "uint8 float32 float16"},
     attributes={"K": int, "N": int, "bits": 4, "block_size": int, "accuracy_level": 0},
     draw=_packed_products,
-    coarseness=lambda op: (op.attr("accuracy_level") == _ROUNDS_TO_BYTES) / 254,
     **_PACKED,
 )
 

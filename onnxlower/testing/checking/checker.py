@@ -247,7 +247,7 @@ class _Checker:
 
     def _run_fault(self, case: Case, result: Module) -> str:
         """A rule by itself may make an op for which onnxruntime has no kernel, and either runtime may be wrong."""
-        options = Options(case.feeds, ulps=self.bound, timeout=math.inf)
+        options = Options(case.feeds, ulps=self.bound, timeout=math.inf, locates=False)
         found = compare_models(case.module, result, options)
         if found.outcome is Outcome.MISMATCH:
             feeds = [found.feed] if found.feed else case.feeds

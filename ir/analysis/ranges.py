@@ -5,26 +5,19 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Mapping
 
-from onnxlower.ir import (
-    DOUBLE,
-    FINITE,
-    PLAIN,
-    Declined,
-    DType,
-    Module,
-    Op,
-    Range,
-    Tensor,
-    Trait,
-    Transposed,
-    Value,
-    element_dtype,
-    flag,
-    intervals,
-    is_float,
-    is_static,
-)
-
+from .. import intervals
+from ..definition import Trait
+from ..dims import is_static
+from ..dtypes import DOUBLE, PLAIN, DType
+from ..errors import Declined
+from ..graph import Op, Value
+from ..intervals import Range
+from ..module import FINITE, Module
+from ..payloads import Transposed
+from ..predicates import is_float
+from ..quoting import flag
+from ..tensor import Tensor
+from ..types import element_dtype
 from .precision import Precision
 
 _INF = math.inf

@@ -3,9 +3,21 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from typing import Protocol
 
-from onnxlower.backend import BackendHandler
-from onnxlower.ir import DOUBLE, FLOAT, FLOAT16, DType, Op, element_dtype
+from ..dtypes import DOUBLE, FLOAT, FLOAT16, DType
+from ..graph import Op
+from ..types import element_dtype
+
+
+class Arithmetic(Protocol):
+    """What a backend's handler says of its floats."""
+
+    @property
+    def half_precision(self) -> bool: ...
+
+    @property
+    def mixed_precision(self) -> bool: ...
 
 
 @dataclass(frozen=True)
@@ -19,7 +31,7 @@ class Precision:
     mixed: bool = True  # whether a float16 model may keep some ops in float32
 
     @classmethod
-    def of(cls, handler: BackendHandler | None) -> Precision:
+    def of(cls, handler: Arithmetic | None) -> Precision:
         if handler is None:
             return cls()
         return cls(frozenset({FLOAT, DOUBLE} if handler.half_precision else ()), handler.mixed_precision)
