@@ -35,6 +35,7 @@ from .runtime.onnxruntime import OnnxRuntime
 from .runtime.own_ops import has_own_ops
 from .runtime.process import Child, Copy, Died, can_fork, contained, end_children, isolated
 from .runtime.reference import misevaluated
+from .runtime.streaming import run_file
 from .targets import Target, get_target, target_names
 from .targets.conditions import CONDITIONS, PLANE_ALIGNMENT
 from .targets.denying import Denying
@@ -123,6 +124,7 @@ __all__ = [
     "require_ours",
     "require_writable",
     "roles",
+    "run_file",
     "save",
     "save_pieces",
     "serialised",

@@ -77,7 +77,7 @@ from .passes import (
 )
 from .reports import Leftover, Report, Summary
 from .splitting import Split, split
-from .validation import Difference, Outcome, Tolerance, Validation, read_inputs, validate
+from .validation import Difference, Outcome, Place, Tolerance, Validation, read_inputs, validate
 
 __all__ = [
     "Attribute",
@@ -114,6 +114,7 @@ __all__ = [
     "Pass",
     "Piece",
     "Pipeline",
+    "Place",
     "Plan",
     "Port",
     "Precision",

@@ -97,7 +97,9 @@ def compile(
         options = Options(
             feeds, seed, executor=backend, timeout=timeout, original_file=_file_of(model, module)
         ).for_target(handler)
-        options = replace(options, source=source_of(model, module, shapes, dims, fix, layouts))
+        options = replace(
+            options, real_feeds=True, source=source_of(model, module, shapes, dims, fix, layouts)
+        )
         job = _Job(module, steps, options, check_each, before_each, after_each)
         if repair:
             result = job.repaired(handler, f"{output}.denied")
@@ -192,10 +194,10 @@ def source_of(
     fix: Mapping[str, Any] | None,
     layouts: Mapping[str, Any] | None,
 ) -> Source | None:
-    """For a module that was changed as it was read from the model."""
-    if isinstance(model, Module) or module.source or not (shapes or fix or layouts):
+    """For a module that was changed as it was read from a file."""
+    if not isinstance(model, str | os.PathLike) or module.source:
         return None
-    return Source(model, shapes or {}, dims or {}, fix or {}, layouts or {})
+    return Source(Path(model), shapes or {}, dims or {}, fix or {}, layouts or {})
 
 
 class _Job:

@@ -34,7 +34,7 @@ class Split:
     parts: tuple[Piece, ...]
     original: Module
     lowered: api.Result
-    source: Source | None = None  # of an original that was changed as it was read
+    _source: Source | None = None  # of an original that was changed as it was read
 
     def validate(
         self,
@@ -47,7 +47,9 @@ class Split:
         """Run the parts one after the other, against the original. `executor` runs the legal ones."""
         backend = get_executor(executor) if executor else None
         chained = Chain.of([(each.module, backend if each.on_target else None) for each in self.parts])
-        options = Options(as_feeds(inputs), seed, executor=chained, timeout=timeout, source=self.source)
+        options = Options(
+            as_feeds(inputs), seed, executor=chained, timeout=timeout, source=self._source, real_feeds=True
+        )
         return compare_models(
             self.original, self.lowered.module, options.for_target(self.lowered._run.handler)
         )

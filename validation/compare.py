@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -29,6 +29,7 @@ _SIDING_FACTOR, _NEGLIGIBLE_SHARE = 16, 1 / 1024
 _OPEN_SHARE = 0.25  # near-ties make up less of a result than this
 # An error of so many ULPs of 1.0 is all that is left of a sum that cancels, and the second is the most that is.
 _CANCELLED_ULPS, _CANCELLED = 256, 2.0**-7
+_MANY = 1 << 16  # elements, for which float64 takes much memory
 _LINE = 8  # elements; the mean of fewer says little of their size
 
 
@@ -65,13 +66,20 @@ def worst(differences: list[Difference]) -> Difference:
     return max(differences, key=lambda each: (bool(each.fault), each.relative))
 
 
-def within(
-    name: str, want: Any, got: Any, relative: float, sums: bool = False, least: float = 0
-) -> Difference | None:
-    """The difference, if each element is off by at most `relative` times its size, plus `least`. It is quick.
+class Allowance(NamedTuple):
+    """An element may be off by `relative` times its size, plus `least`."""
 
-    The error of `sums` is that of their terms, for whose size the lines of elements that cross there stand.
-    """
+    relative: float = 0.0
+    sums: bool = (
+        False  # so the size of its terms counts too, for which the lines of elements that cross there stand
+    )
+    cancels: bool = False  # so 1 counts too, or the peak if that is less
+    least: float = 0.0
+
+
+def within(name: str, want: Any, got: Any, allowed: Allowance) -> Difference | None:
+    """The difference, if no element is off by more than is allowed. It is quick."""
+    relative, sums, cancels, least = allowed
     if not (isinstance(want, np.ndarray) and isinstance(got, np.ndarray)) or _unlike(want, got):
         return None
     if want is got or np.array_equal(want, got):
@@ -88,6 +96,7 @@ def within(
         lines = [
             size.mean(axis, keepdims=True) for axis in range(size.ndim) if sums and size.shape[axis] >= _LINE
         ]
+        least += relative * min(1, peak) if cancels else 0
         excess = np.subtract(error, np.multiply(size, relative, out=size), out=error)
         if any((excess > line * relative + least).any() for line in lines or [np.zeros(1, wide)]):
             return None
@@ -97,7 +106,10 @@ def within(
 
 def distance(name: str, want: Any, got: Any) -> Difference:
     """How far apart they are, with no verdict."""
-    found = within(name, want, got, 0, least=math.inf) or Comparison(name, want, got, None, True).difference()
+    found = (
+        within(name, want, got, Allowance(least=math.inf))
+        or Comparison(name, want, got, None, True).difference()
+    )
     return replace(found, fault="")
 
 
@@ -176,13 +188,21 @@ class Comparison:
         return replace(found, name=self.name, open=1.0 if self.waived else share)
 
 
+def _wide(array: Array) -> type[np.number[Any]]:
+    """A type to compute its errors in."""
+    if array.dtype.kind == "c":
+        return np.complex128
+    return (
+        np.float32 if array.dtype.kind == "f" and array.itemsize <= 4 and array.size > _MANY else np.float64
+    )
+
+
 def _distance(want: Array, got: Array) -> Array:
     """Infinite where only one is NaN, and never 0 for unequal elements."""
     if want.dtype.kind in "OSU":
         return np.where(want != got, np.inf, 0.0)
-    wide = np.complex128 if want.dtype.kind == "c" else np.float64
-    left, right = want.astype(wide), got.astype(wide)
-    if not DType.of(want.dtype).is_float and wide is np.float64:
+    left, right = want.astype(wide := _wide(want), copy=False), got.astype(wide, copy=False)
+    if not DType.of(want.dtype).is_float and want.dtype.kind != "c":
         return np.asarray(np.maximum(np.abs(left - right), want != got))
     apart = np.abs(left - right)
     if np.isfinite(apart.sum()):
@@ -201,8 +221,8 @@ class _Part:
         self.error, dtype = _distance(self.want, self.got), DType.of(want.dtype)
         self.size = np.zeros(want.size)
         if want.dtype.kind not in "OSUc" and self.error.any():
-            self.size = np.nan_to_num(np.abs(self.want.astype(np.float64)), posinf=0)
-        self.peak = float(self.size[self.size < _MASK].max(initial=0))
+            self.size = np.nan_to_num(np.abs(self.want.astype(_wide(want), copy=False)), copy=False, posinf=0)
+        self.peak = float(self.size.max(initial=0, where=self.size < _MASK))
         if dtype.is_float and (
             saturates or (tolerance and tolerance.coarse)
         ):  # a saturated mask is still a mask
@@ -245,7 +265,7 @@ class _Part:
         tolerated = (moved > 0) & (self.error[self.wrong] <= margin * moved)
         if tolerated.any():
             places, bounds = self.wrong[tolerated], margin * moved[tolerated]
-            usual = self.size[self.size < _MASK].sum() / self.size.size
+            usual = self.size.sum(dtype=np.float64, where=self.size < _MASK) / self.size.size
             unproven = (bounds >= np.maximum(self.size[places], usual)) & (
                 self.error[places] > min(_CANCELLED_ULPS * self.epsilon, _CANCELLED)
             )

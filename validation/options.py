@@ -34,6 +34,7 @@ class Options:
     other_kernels: bool = False  # the result is for a backend that may have kernels which onnxruntime lacks
     half_backend: bool = False  # which computes every float in float16
     source: Source | None = None  # of an original that was changed as it was read
+    real_feeds: bool = False  # so one that breaks a grant refutes it, and is not only set aside
     locates: bool = True  # whether a mismatch of a whole model is traced to its segment
     # What a caller has at hand already.
     original_file: Path | None = None

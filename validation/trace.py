@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -58,12 +58,15 @@ def with_outputs(module: Module, values: Sequence[Value]) -> Module:
 
 def unrepeatable_values(graph: Graph) -> set[Value]:
     """The values that depend on a random draw without a seed."""
+    return drawn_values(graph, lambda op: "seed" not in op.attrs)
+
+
+def drawn_values(graph: Graph, counts: Callable[[Op], bool]) -> set[Value]:
+    """Those that depend on a random op which `counts`."""
     found: set[Value] = set()
     for op in graph.ops:
-        unseeded = any(
-            draws_random(each) and not each.attrs.graphs and "seed" not in each.attrs for each in op.walk()
-        )
-        if unseeded or not found.isdisjoint(op.reads):
+        draws = any(draws_random(each) and not each.attrs.graphs and counts(each) for each in op.walk())
+        if draws or not found.isdisjoint(op.reads):
             found.update(op.results)
     return found
 

@@ -88,7 +88,7 @@ class Trial:
                 return Validation(Outcome.NOT_PROVEN, cause=str(refusal))
             except ExecutionError as error:
                 self.aside.append(f"feed {number}: {error}")
-                if self.options.feeds and isinstance(error, BrokenGrant):
+                if self.options.feeds and self.options.real_feeds and isinstance(error, BrokenGrant):
                     cause = f"the given inputs show that a grant is false: {error}"
                     return Validation(Outcome.NOT_PROVEN, cause=cause)
             if self.feeds and self.clock.is_short and not self.options.feeds:
@@ -108,8 +108,8 @@ class Trial:
             try:
                 differences = self.options.source.differences(self.original, feed, expected)
             except ExecutionError as error:
-                self.aside.append(f"the changes to the file's interface: {error}")
+                self.aside.append(f"the file itself, so its import is not checked: {error}")
                 return
             if fault := next((each for each in differences if each.fault), None):
-                cause = f"with its interface changed, the model differs from its file in {fault.name!r}: {fault.fault}"
+                cause = f"as it was read, the model differs from its file in {fault.name!r}: {fault.fault}"
                 raise Mismatch(cause, differences)

@@ -24,11 +24,13 @@ from onnxlower.ir import HALF, HALF_THROUGHOUT, NO_SIGNED_ZEROS, Module, giving_
 
 from .compare import Tolerance, worst
 from .effort import is_heavy
+from .fidelity import is_its_file
 from .inputs.files import as_feeds, conformed
 from .lockstep.trial import Lockstep
 from .options import Options, capabilities_of, takes_segments
 from .preparing import comparable, shared_seeds
 from .session import Incompatible, Refused, require_same_interface
+from .source import Source
 from .timeout import Doing, Timeout, default_seconds
 from .verdict import Outcome, Validation
 from .whole import Large, Small, in_onnxruntime, is_plain_chain
@@ -151,6 +153,7 @@ def _prepared(
 
 
 def _in_onnxruntime(original: Module, result: Module, options: Options, clock: Timeout) -> Validation:
+    file, source, as_read = options.original_file, options.source, original
     original, result, options = _prepared(original, result, options)
     if not is_heavy(original):
         with ExitStack() as stack:
@@ -162,7 +165,9 @@ def _in_onnxruntime(original: Module, result: Module, options: Options, clock: T
                 pass
             else:
                 return small.verdict()
-    return Lockstep(original, result, options, clock).verdict()
+    if source is None and file is not None and not is_its_file(as_read, file):
+        source = Source(file)
+    return Lockstep(original, result, replace(options, source=source), clock).verdict()
 
 
 def _on_an_executor(original: Module, result: Module, options: Options, clock: Timeout) -> Validation:

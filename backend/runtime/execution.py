@@ -13,7 +13,7 @@ from onnxlower.ir import Module, Port, Segment, Value, run_in_order, unknown_nam
 
 from ..export.exporter import to_proto
 from ..export.writer import save
-from .executor import Capabilities, Executor, Feed, Runner, capabilities
+from .executor import Capabilities, ExecutionError, Executor, Feed, Runner, capabilities
 from .external import external_executor
 from .importing import onnxruntime
 from .onnxruntime import OnnxRuntime
@@ -83,6 +83,8 @@ class Chain(OnnxRuntime):
 
         def run(feed: Feed) -> list[Any]:
             known = run_in_order(steps, dict(feed))
+            if missing := [port.name for port in whole.graph.ports if port.name not in known]:
+                raise ExecutionError(f"no part gives {missing[0]!r}")
             return [known[port.name] for port in whole.graph.ports]
 
         return run

@@ -1,6 +1,7 @@
 """The one place that imports onnxruntime."""
 
 import os
+from contextlib import suppress
 from functools import cache
 from typing import Any
 
@@ -21,3 +22,13 @@ def newest_loaded_opset() -> int:
     """onnxruntime loads an opset only some time after onnx has released it."""
     schemas = onnxruntime().capi.onnxruntime_pybind11_state.get_all_operator_schema()
     return int(max(each.since_version for each in schemas if not each.domain))
+
+
+def share_one_arena() -> None:
+    """For the small sessions of a process that will end soon. From malloc, their tensors would leave it full of holes."""
+    runtime = onnxruntime()
+    memory = runtime.OrtMemoryInfo(
+        "Cpu", runtime.OrtAllocatorType.ORT_ARENA_ALLOCATOR, 0, runtime.OrtMemType.DEFAULT
+    )
+    with suppress(RuntimeError):  # the user's program has registered its own
+        runtime.create_and_register_allocator(memory, runtime.OrtArenaCfg({}))

@@ -13,7 +13,7 @@ from onnxlower.ir import FLOAT, InputError, Module, Tensor, protos
 from ..export.exporter import Exporter
 
 # What is smaller is as quickly copied, and may have to be a constant.
-_LEAST_BYTES = 1 << 16
+LEAST_MAPPED_BYTES = 1 << 16
 # A model that still holds more than this is better opened by its path.
 _MAX_COPIED_BYTES = 1 << 24
 _POINTERS = [
@@ -40,15 +40,15 @@ def mapped(source: Path | Module) -> Mapped | None:
     weights = {
         header.name: tensor
         for header, tensor in initializers
-        if tensor.dtype is FLOAT and tensor.nbytes >= _LEAST_BYTES and header.name in free
+        if tensor.dtype is FLOAT and tensor.nbytes >= LEAST_MAPPED_BYTES and header.name in free
     }
     copied = [(header, tensor) for header, tensor in initializers if header.name not in weights]
     if sum(tensor.nbytes for _, tensor in copied + attributes) > _MAX_COPIED_BYTES:
         return None
     for header, tensor in attributes:
-        _embed(header, tensor)
+        embed(header, tensor)
     for header, tensor in copied:
-        _embed(graph.initializer.add(name=header.name), tensor)
+        embed(graph.initializer.add(name=header.name), tensor)
     graph.input.extend(onnx.helper.make_tensor_value_info(n, FLOAT, t.shape) for n, t in weights.items())
     serialised = model.SerializeToString()
     return None if any(each in serialised for each in _POINTERS) else Mapped(serialised, weights)
@@ -71,7 +71,7 @@ def _read(path: Path) -> tuple[onnx.ModelProto, _Stored, _Stored]:
     return model, initializers, [(each, weights(each)) for each in tensors if each.external_data]
 
 
-def _embed(header: onnx.TensorProto, tensor: Tensor) -> None:
+def embed(header: onnx.TensorProto, tensor: Tensor) -> None:
     for field in ("external_data", "data_location", "dims"):
         header.ClearField(field)
     protos.write_tensor(tensor, header, with_data=True)

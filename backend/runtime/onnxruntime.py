@@ -68,6 +68,7 @@ class OnnxRuntime:
         options = runtime.SessionOptions()
         options.log_severity_level, options.intra_op_num_threads = 4, self.threads or int(small)
         options.enable_cpu_mem_arena = not small  # many of these may be open at once
+        options.add_session_config_entry("session.use_env_allocators", str(int(small)))
         options.enable_mem_pattern = False  # the second run would take all its memory anew
         # Sessions take turns, and the idle one's threads would spin on the cores that the other needs.
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")

@@ -22,7 +22,7 @@ from functools import partial
 from typing import Any, BinaryIO, TypeVar, cast
 
 from .deadline import ON_EXPIRY, TICK_SECONDS, OutOfTime, Stopwatch, stopped_after, watchdog
-from .importing import NO_TELEMETRY, onnxruntime
+from .importing import NO_TELEMETRY, onnxruntime, share_one_arena
 
 _LIVE: weakref.WeakSet[Child] = weakref.WeakSet()
 _ending = threading.Event()
@@ -256,7 +256,7 @@ def contained(
     if movable and can_fork():
         onnxruntime()  # imported once for all copies
         with _temporary_folder() as folder:
-            return _forked(partial(_within, folder, work), seconds, on_tick)
+            return _forked(partial(_in_a_copy, folder, work), seconds, on_tick)
     if movable and picklable and sys.platform != "linux" and not getattr(_local, "serves", False):
         with _temporary_folder() as folder:
             return isolated(_within, folder, work, seconds=seconds, on_tick=on_tick)
@@ -275,6 +275,11 @@ def _temporary_folder() -> Iterator[str]:
         yield folder
     finally:
         shutil.rmtree(folder, ignore_errors=True)
+
+
+def _in_a_copy(folder: str, work: Callable[[], T]) -> T:
+    share_one_arena()
+    return _within(folder, work)
 
 
 def _within(folder: str, work: Callable[[], T]) -> T:

@@ -15,8 +15,9 @@ from ..frontend import load
 from ..ir import InputError, printable
 from ..testing.campaign import judged, shrunk
 from ..testing.cases import Case, is_own_feed, write_feed
+from ..testing.diffing import diff_with
 from ..testing.subjects import COMPARED
-from ..validation import STYLES, draw_feeds
+from ..validation import STYLES, Options, draw_feeds
 from .loading import changed_source, given_feeds, open_model, refutes_a_grant
 
 
@@ -25,18 +26,15 @@ def diff(arguments: Namespace) -> int:
     feeds = given_feeds(arguments, first)
     if refutes_a_grant(first, feeds):
         return 1
-    found = testing.diff(
-        first,
-        load(arguments.b),
-        inputs=feeds,
-        seed=arguments.seed,
+    options = Options(
+        feeds or (),
+        arguments.seed,
         baseline=arguments.baseline,
         executor=arguments.executor,
-        tolerance=arguments.tolerance,
-        fp16=arguments.fp16,
         timeout=arguments.timeout,
         source=changed_source(arguments, arguments.a, first),
     )
+    found = diff_with(first, load(arguments.b), options, arguments.tolerance, arguments.fp16)
     print(printable(str(found)))
     return 0 if found else 1
 

@@ -66,7 +66,7 @@ def split(arguments: Namespace) -> int:
         return 1
     report, validation = replace(made.lowered.report, command=arguments.line), None
     if not arguments.no_validate:
-        validation = replace(made, source=changed_source(arguments, arguments.model, module)).validate(
+        validation = replace(made, _source=changed_source(arguments, arguments.model, module)).validate(
             inputs=feeds, seed=arguments.seed, executor=arguments.executor, timeout=arguments.timeout
         )
         report = report.with_validation(validation)

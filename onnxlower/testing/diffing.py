@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ..backend import Executor, Feed
 from ..ir import HALF, Module, Op, giving_up
 from ..validation import (
     Difference,
     Options,
-    Source,
     Tolerance,
     Validation,
     as_feeds,
@@ -66,13 +65,15 @@ def diff(
     tolerance: float | None = None,
     fp16: bool = False,
     timeout: float | None = None,
-    source: Source | None = None,
 ) -> Diff:
     """Run both models on the same inputs. `baseline` runs the first. `fp16` lets the second compute in float16."""
+    options = Options(as_feeds(inputs), seed, baseline=baseline, executor=executor, timeout=timeout)
+    return diff_with(first, second, options, tolerance, fp16)
+
+
+def diff_with(first: Module, second: Module, options: Options, tolerance: float | None, fp16: bool) -> Diff:
     allowed = None if tolerance is None else Tolerance(tolerance, signed_zeros=not tolerance)
-    options = Options(
-        as_feeds(inputs), seed, None, baseline, executor, allowed, timeout=timeout, source=source
-    )
+    options = replace(options, tolerance=allowed, real_feeds=True)
     found = compare_models(giving_up(first, [HALF]) if fp16 else first, second, options)
     if (place := found.place) is None:
         return Diff(found)

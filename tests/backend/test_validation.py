@@ -110,7 +110,8 @@ def test_a_product_may_overflow_in_another_order():
     first, second = (
         model("float[3] x", each) for each in ("y=ReduceProd(x)", "r=Gather(x,[2,1,0]) y=ReduceProd(r)")
     )
-    assert onnxlower.validate(first, second, inputs={"x": np.float32([0, 1e30, 1e30])})
+    found = onnxlower.validate(first, second, inputs={"x": np.float32([0, 1e30, 1e30])})
+    assert found.outcome == "not proven"
 
 
 def test_exact_allows_no_last_digit():
@@ -124,8 +125,10 @@ def test_the_order_of_outputs_counts():
 
 
 def test_diff_fails_if_nothing_was_compared(cli, tmp_path):
-    onnxlower.save(model(X, "y=RandomNormalLike(x)"), path := tmp_path / "random.onnx")
-    assert cli("diff", path, path)[0] == 1
+    for name in "ab":
+        onnxlower.save(model(X, f"y=com.unknown.{name}(x)"), tmp_path / f"{name}.onnx")
+    status, printed = cli("diff", tmp_path / "a.onnx", tmp_path / "b.onnx")
+    assert status == 1 and "not proven" in printed
 
 
 def test_what_fails_the_checker_is_not_written(cli, tmp_path):

@@ -54,12 +54,12 @@ def test_compare_handles_special_values():
 @pytest.mark.parametrize(
     ("first", "second", "cause"),
     [
-        ("r=RandomNormalLike(x) y=Add(x,r)", "r=RandomNormalLike<seed=1.0>(x) y=Add(r,x)", "random"),
+        ("m=Mul(x,#1e12) y=Sin(m)", "a=Mul(x,#3e5) b=Mul(a,#3333333.3) y=Sin(b)", "as much as its size"),
         ("y=com.unknown.Op(x)", "y=Neg(x)", "does not load"),
     ],
 )
 def test_what_proves_nothing_is_neither_a_match_nor_a_mismatch(first, second, cause):
-    found = onnxlower.validate(model("float[50] x", first), model("float[50] x", second))
+    found = onnxlower.validate(model("float[50] x", first), model("float[50] x", second), styles=["plain"])
     assert found.outcome == "not proven" and cause in found.cause
 
 

@@ -14,7 +14,7 @@ from helpers import assert_same, model
 import onnxlower
 import onnxlower.testing
 from onnxlower.backend.runtime import process
-from onnxlower.validation import validator
+from onnxlower.validation import session, validator
 
 X = "float[1,1,2,2] x"
 posix = pytest.mark.skipif(sys.platform != "linux", reason="it uses signals and /dev/full")
@@ -87,7 +87,7 @@ def test_validation_gives_up_and_says_so(monkeypatch, forks, executor):
 def test_a_result_on_which_the_runtime_crashes_is_a_mismatch(monkeypatch):
     monkeypatch.setattr(process, "can_fork", lambda: True)
     monkeypatch.setattr(
-        validator.Session,
+        session.Session,
         "run_result",
         lambda self, feed: self.clock.doing(validator.Doing.RESULT)(os._exit)(9),
     )

@@ -36,7 +36,7 @@ from onnxlower.ir import (
     term_count,
 )
 
-from ..compare import SUBNORMAL_ERROR
+from ..compare import SUBNORMAL_ERROR, Allowance
 from .instrument import Instrumenter, can_take_noise, is_setting, without_calls
 
 # The error of one op. Kernels approximate, and a rewrite may make several ops of one.
@@ -74,16 +74,16 @@ def counting_ops(module: Module, precision: Collection[str]) -> Results:
     return {op.outputs for op in Counting(module).ops if quantized.isdisjoint(op.results)}
 
 
-def least_error(ops: Sequence[Op], half: bool, ulps: float, dtype: DType) -> tuple[float, bool, float]:
-    """Arguments of `within` that allow less than the noise on these ops would, so that it need not be run."""
+def least_error(ops: Sequence[Op], half: bool, ulps: float, dtype: DType) -> Allowance:
+    """It allows less than the noise on these ops would, so that it need not be run."""
     rounding = [op for op in ops if not _never_rounds(op)]
     terms = max((_terms(op) for op in rounding if op.definition.terms), default=1)
     if half or dtype.bits <= 16:
         relative = _LEAST_HALF_ULPS * FLOAT16.epsilon if rounding or half else 0.0
     else:
         relative = (ulps + _ULPS_PER_ROOT_OF_TERMS * (math.sqrt(terms) - 1)) * dtype.epsilon * bool(rounding)
-    cancels = bool(rounding) and ops[-1].has(Trait.CANCELS)
-    return relative, terms > 1, relative if cancels else SUBNORMAL_ERROR if half else 0.0
+    cancels = any(op.has(Trait.CANCELS) for op in rounding)
+    return Allowance(relative, terms > 1, cancels, SUBNORMAL_ERROR if half else 0.0)
 
 
 class _Noisy(Instrumenter):

@@ -30,7 +30,7 @@ from onnxlower.ir import (
 from ..bounds.estimate import ErrorBound
 from ..bounds.instrument import half_results, rounding_each_op
 from ..bounds.rounding import Results, counting_ops, least_error
-from ..compare import Difference, Tolerance, within
+from ..compare import Allowance, Difference, Tolerance, within
 from ..halving import halved
 from ..options import Options
 from ..session import is_narrowed, is_too_new, may_lack_kernels, why_unreliable
@@ -79,14 +79,17 @@ class Judge:
         return ran
 
     def run_result(self, part: Slice, operands: Sequence[Any]) -> Ran:
-        falls_back = self._result_may_need_reference or may_lack_kernels(part.ops, self.options)
         with self.clock.doing(Doing.RESULT):
-            try:
-                return self._first_to_run(self._computed(part), operands, self.options.executor, False)
-            except Unloadable:
-                if not falls_back:
-                    raise
-            return self._first_to_run(part, operands, self.options.executor, True)
+            return self.run_aside(part, operands)
+
+    def run_aside(self, part: Slice, operands: Sequence[Any]) -> Ran:
+        """A slice of the result, without telling the clock."""
+        try:
+            return self._first_to_run(self._computed(part), operands, self.options.executor, False)
+        except Unloadable:
+            if not (self._result_may_need_reference or may_lack_kernels(part.ops, self.options)):
+                raise
+        return self._first_to_run(part, operands, self.options.executor, True)
 
     def _first_to_run(self, part: Slice, operands: Sequence[Any], asked: Any, falls_back: bool) -> Ran:
         names = [get_executor(asked).name] if asked else ["onnxruntime", "reference"][: 1 + falls_back]
@@ -175,14 +178,14 @@ class Judge:
     ) -> list[Difference] | None:
         found = []
         for name, want, got in zip(names, ran.results, actual, strict=False):
-            if (difference := within(name, want, got, *self._least_error(ran, want))) is None:
+            if (difference := within(name, want, got, self._least_error(ran, want))) is None:
                 return None
             found.append(difference)
         return found
 
-    def _least_error(self, ran: Ran, want: Any) -> tuple[float, bool, float]:
+    def _least_error(self, ran: Ran, want: Any) -> Allowance:
         if self.options.tolerance or not isinstance(want, np.ndarray) or want.dtype.kind != "f":
-            return 0, False, 0
+            return Allowance()
         precision, dtype = self.original.grants.precision, DType.of(want.dtype)
         half = HALF in precision and (dtype.bits <= 32 or HALF_THROUGHOUT in precision)
         half &= not self._counts(ran)

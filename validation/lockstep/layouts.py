@@ -11,7 +11,7 @@ import numpy as np
 
 from onnxlower.ir import Array, Transposes
 
-_LOOKED_AT, _KEPT = 4096, 192  # elements; those that stand out are kept, since a tensor may be mostly zeros
+_LOOKED_AT, _KEPT = 2048, 128  # elements; those that stand out are kept, since a tensor may be mostly zeros
 _FITS = 0.01  # of the elements' spread, which rounding to float16 stays below
 _BETTER = 0.7  # another layout has to leave less than this share of the distance
 _MAX_CANDIDATES = 1500  # all that there are up to rank 5
@@ -43,7 +43,10 @@ def best_layout(want: Array, got: Array, likely: Transposes) -> Transposes:
     if got.size < 2 or "O" in (got.dtype.kind, want.dtype.kind):
         return likely
     positions = _positions(got.size)
-    sample = _numbers(got.reshape(-1)[positions])
+    sample = got.reshape(-1)[positions]
+    if not likely and np.array_equal(sample, want.reshape(-1)[positions]):
+        return likely
+    sample = _numbers(sample)
     if sample.size > 2 * _KEPT:
         standing_out = np.argpartition(np.abs(sample - sample.mean()), -_KEPT)[-_KEPT:]
         kept = np.concatenate([standing_out, np.arange(_KEPT)])

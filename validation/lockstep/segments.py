@@ -11,11 +11,13 @@ from typing import Any
 from onnxlower.ir import FLOAT16, Module, Op, Trait, Value, element_dtype
 
 from ..compare import Difference
+from ..effort import work_of
 from ..verdict import Place
 from .cuts import Cut
 from .slices import Slice
 
 _NEARBY = 32  # ops; a result that computes a value again starts no further back
+_WEIGHTS_AT_ONCE = 1 << 24  # bytes
 _MUCH_SHARED = 16  # ops; two segments that have so many in common, and half of theirs, become one
 
 
@@ -33,6 +35,12 @@ class SegmentPair:
     @property
     def names(self) -> list[str]:
         return [cut.name for cut in self.cuts]
+
+    @cached_property
+    def work(self) -> float:
+        return sum(
+            work_of(op) for op in self.original.ops if op.has(Trait.CONTRACTS) or op is self.original.ops[-1]
+        )
 
     @cached_property
     def narrowed(self) -> set[Value]:
@@ -102,6 +110,25 @@ class Side:
     def leading_to(self, value: Value) -> Slice:
         places = self.behind([value], lambda *_: False)
         return self.slice(places, self.reads(places, [value]), [value])
+
+    def stretches(self, makes: Sequence[Value]) -> list[tuple[Slice, list[Value]]]:
+        """All its ops as slices with few weights, each with the values that no later one reads."""
+        groups, size = [list[int]()], 0
+        for place, op in enumerate(self.ops):
+            if size >= _WEIGHTS_AT_ONCE:
+                groups, size = [*groups, []], 0
+            groups[-1].append(place)
+            size += sum(value.tensor.nbytes for value in op.operands if value.tensor)
+        reads = [self.reads(set(each), makes if each is groups[-1] else ()) for each in groups]
+        last = {value: number for number, read in enumerate(reads) for value in read if value in self.places}
+        found = []
+        for number, (places, read) in enumerate(zip(groups, reads, strict=True)):
+            made = (value for place in places for value in self.ops[place].results if value in last)
+            part = self.slice(places, read, makes if places is groups[-1] else made)
+            found.append(
+                (part, [value for value in read if last.get(value) == number and value not in makes])
+            )
+        return found
 
     def descends(self, value: Value, ancestors: Collection[Value]) -> bool:
         pending = [value]

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Hashable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -12,7 +15,7 @@ from onnxlower.backend import Executor, Feed
 from onnxlower.ir import Module, live
 
 from ..bounds.instrument import without_calls
-from ..compare import Difference, worst
+from ..compare import Difference, distance, worst
 from ..effort import is_heavy
 from ..options import Options
 from ..timeout import Timeout
@@ -21,6 +24,7 @@ from ..trial import Mismatch, Trial
 from ..verdict import Outcome, Validation
 from .cuts import Cut
 from .edges import EdgeValues
+from .end_to_end import end_to_end
 from .findings import Findings, Stopped
 from .judge import Judge
 from .plan import Plan
@@ -58,22 +62,33 @@ class Lockstep(Trial):
     def run(self, feed: Feed) -> Findings | BrokenGrant:
         sizes = tuple(np.shape(each) for each in feed.values() if isinstance(each, np.ndarray))
         fresh = sizes not in self._sizes or bool(self.options.feeds) or not self.heavy
-        effort = Effort(not self.feeds or bool(self.options.feeds), edges=self._edges)
-        if not (fresh or self._open() or self._never_taken()):
-            effort.work = _WORK_ON_STYLES
-        for _ in range(_ROUNDS):
-            walk = Walk(self.plan, self.judge, feed, effort)
+        work = math.inf if fresh or self._open() or self._never_taken() else _WORK_ON_STYLES
+        with ThreadPoolExecutor(2) as pool:
+            for _ in range(_ROUNDS):
+                try:
+                    found = self._walked(feed, Effort(pool, work, self._edges), pool)
+                except BrokenGrant as broken:
+                    return broken
+                if not self.plan.drop(found.taints.false_cuts):
+                    break
+        self._sizes.add(sizes)
+        return found
+
+    def _walked(self, feed: Feed, effort: Effort, pool: ThreadPoolExecutor) -> Findings:
+        walk = Walk(self.plan, self.judge, feed, effort)
+        found, accumulates = walk.found, not self.feeds or bool(self.options.feeds)
+        with end_to_end(self.plan, self.judge, feed, pool) if accumulates else nullcontext() as own:
             try:
                 walk.through(self.plan.pairs)
-            except BrokenGrant as broken:
-                return broken
             except Stopped as stopped:
-                walk.found.taints.fault = stopped.place
-                walk.found.taints.explained |= stopped.taint.path if stopped.taint else set()
-            if not self.plan.drop(walk.found.taints.false_cuts):
-                break
-        self._sizes.add(sizes)
-        return walk.found
+                found.taints.fault = stopped.place
+                found.taints.explained |= stopped.taint.path if stopped.taint else set()
+            if own is not None and not found.taints.fault:
+                for cut, got in own.result().items():
+                    found.outputs[cut] = distance(
+                        cut.name, want := found.expected[cut], cut.aligned(want, got)
+                    )
+        return found
 
     def check(self, feed: Feed, ran: Findings | BrokenGrant) -> Sequence[Any] | None:
         if isinstance(ran, BrokenGrant):

@@ -4,8 +4,12 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
+from concurrent.futures import Executor, Future
+from contextvars import copy_context
 from dataclasses import dataclass, replace
+from functools import partial
+from itertools import zip_longest
 from typing import Any
 
 import numpy as np
@@ -17,7 +21,6 @@ from onnxlower.ir import (
 )
 
 from ..compare import Difference, distance
-from ..effort import work_of
 from ..session import Incompatible, may_lack_kernels
 from ..trace import require_fit
 from ..verdict import Place
@@ -33,26 +36,29 @@ from .slices import Unloadable
 from .stand_ins import drawn
 from .taint import Taint, only_the_fault
 
+_WORTH_A_THREAD = 1e6  # bytes moved
+
 
 @dataclass
 class Effort:
-    end_to_end: bool = False  # whether the result also runs on its own values
+    pool: Executor | None = None  # runs the original one segment ahead
     work: float = math.inf  # after which the rest of the model is left out
     edges: EdgeValues | None = None
 
 
 class Walk:
-    """`want` has the original's values, `fed` the same in the result's form, and `own` what the result makes of its own."""
+    """`want` has the original's values, `fed` the same in the result's form, and `own` those of the result that are tainted."""
 
     def __init__(self, plan: Plan, judge: Judge, feed: Feed, effort: Effort) -> None:
         self.plan, self.judge, self.feed, self.effort = plan, judge, feed, effort
         self.want, self.fed = plan.start(feed)
-        self.own, self.found, self.left = dict(self.fed), Findings(), effort.work
+        self.own, self.found, self.left = dict[Value, Any](), Findings(), effort.work
+        self._ahead: dict[SegmentPair, Future[Ran]] = {}
         self.reordered: dict[Value, Place] = {}  # values of the original's shape, in another order
 
-    def through(self, pairs: Iterable[SegmentPair]) -> Findings:
+    def through(self, pairs: Sequence[SegmentPair]) -> Findings:
         """Raises ExecutionError if the original does not take the feed."""
-        for pair in pairs:
+        for pair, following in zip_longest(pairs, pairs[1:]):
             taints = self.found.taints
             if self.left < 0 and not taints.sources:
                 self.found.complete = False
@@ -60,8 +66,8 @@ class Walk:
             if has_branches(pair.original):
                 self._through_branches(pair)
             else:
-                self.left -= sum(map(work_of, pair.original.ops)) if self.left < math.inf else 0
-                self._step(pair)
+                self.left -= pair.work
+                self._step(pair, following)
             for value in pair.last_reads:
                 self.want.pop(value, None)
             for value in pair.last_result_reads:
@@ -83,15 +89,20 @@ class Walk:
             part = mine.leading_to(value)
             (self.want[value],) = judge.run_original(part, [self.want[each] for each in part.reads]).results
 
-    def _step(self, pair: SegmentPair) -> None:
+    def _step(self, pair: SegmentPair, following: SegmentPair | None = None) -> None:
         operands = [self.want[value] for value in pair.original.reads]
         fed = [self.fed[value] for value in pair.result.reads]
         unchanged = pair.is_unchanged and all(map(operator.is_, operands, fed))
         try:
-            ran = self.judge.run_original(pair.original, operands)
+            ran = (
+                ahead.result()
+                if (ahead := self._ahead.pop(pair, None))
+                else self.judge.run_original(pair.original, operands)
+            )
         except Unloadable as error:
             return self._go_around(pair, unchanged, f"the original does not load: {error}")
         self.want.update(zip(pair.original.makes, ran.results, strict=True))
+        self._run_ahead(following)
         if unchanged and self.judge.runs_both_alike:
             same = ran.results[: len(pair.cuts)]
             return self._record(pair, ran, same, same, [Difference(name) for name in pair.names])
@@ -104,6 +115,12 @@ class Walk:
         aligned = pair.aligned(ran.results, theirs.results)
         self._record(pair, ran, theirs.results, aligned, self._differences(pair, ran, theirs, aligned))
         self._try_edges(pair, ran, fed)
+
+    def _run_ahead(self, pair: SegmentPair | None) -> None:
+        if self.effort.pool and pair and pair.work > _WORTH_A_THREAD and not has_branches(pair.original):
+            operands = [self.want[value] for value in pair.original.reads]
+            run = partial(self.judge.run_original, pair.original, operands)
+            self._ahead[pair] = self.effort.pool.submit(copy_context().run, run)
 
     def _differences(self, pair: SegmentPair, mine: Ran, theirs: Ran, aligned: list[Any]) -> list[Difference]:
         found = self.judge.differences(mine, pair.names, aligned, narrowed=pair.narrowed)
@@ -147,7 +164,13 @@ class Walk:
         for cut, want, got, in_order, own, difference in rows:
             if taint:
                 found.taints.follow(
-                    cut, taint, want, in_order, cut.aligned(want, own), bool(difference.fault)
+                    cut,
+                    pair.result.ops,
+                    taint,
+                    want,
+                    in_order,
+                    cut.aligned(want, own),
+                    bool(difference.fault),
                 )
             elif difference.fault:
                 blamed = next((self.reordered[v] for v in pair.result.reads if v in self.reordered), None)
@@ -156,36 +179,27 @@ class Walk:
                 reordered = replace(difference, fault="its elements are in another order")
                 self.reordered[cut.result] = pair.place(cut, reordered, self.plan.names, ran.operands)
             if cut.is_output:
-                found.expected[cut], found.outputs[cut] = want, self._accumulated(cut, want, own)
+                found.expected[cut] = want
+                if cut.result in found.taints.of:
+                    found.outputs[cut] = self._reached(cut, want, own)
             if cut.result not in pair.result.reads:  # or an earlier cut has it
                 fed = self.fed[cut.result] = cut.fed(want, got)
                 if cut.result in found.taints.of:
                     self.own[cut.result] = own if taint else only_the_fault(fed, got)
-                else:
-                    self.own[cut.result] = own if self.effort.end_to_end and not found.taints.sources else fed
         found.count(pair, differences)
 
-    def _accumulated(self, cut: Cut, want: Any, own: Any) -> Difference:
+    def _reached(self, cut: Cut, want: Any, own: Any) -> Difference:
         found = distance(cut.name, want, cut.aligned(want, own))
-        if cut.result not in self.found.taints.of:
-            return found
-        return replace(found, fault=f"it is off by {found.relative:.2g} of the peak")
+        return replace(found, fault="the difference reaches it")
 
     def _own_results(self, pair: SegmentPair, in_step: Sequence[Any], taint: Taint | None) -> Sequence[Any]:
-        """Once something differs, only that difference is followed, and no longer the rounding before it."""
-        tainted = self.found.taints.of
-        operands = [
-            self.own[value] if value in tainted or not self.found.taints.sources else self.fed[value]
-            for value in pair.result.reads
-        ]
-        if all(own is self.fed[value] for own, value in zip(operands, pair.result.reads, strict=True)):
+        if taint is None:
             return in_step
+        operands = [self.own.get(value, self.fed[value]) for value in pair.result.reads]
         try:
             return self.judge.run_result(pair.result, operands).results
         except ExecutionError:
-            if taint:
-                self.found.taints.fault = self.found.taints.fault or taint.place
-            return in_step
+            raise Stopped(taint.place) from None
 
     def _result_fails(self, pair: SegmentPair, ran: Ran, error: ExecutionError) -> None:
         if not isinstance(error, Unloadable):
@@ -217,7 +231,7 @@ class Walk:
         if taint := self.found.taints.among(pair.result.reads):  # nothing can show that it dies out
             raise Stopped(taint.place)
         for cut in pair.cuts:
-            self.fed[cut.result] = self.own[cut.result] = cut.as_declared(self.want[cut.original])
+            self.fed[cut.result] = cut.as_declared(self.want[cut.original])
             if cut.is_output:
                 self.found.expected[cut] = self.want[cut.original]
 
@@ -226,7 +240,6 @@ class Walk:
         walk = Walk(self.plan, self.judge, self.feed, Effort())
         walk.want = self.want | {cut.original: want for cut, want in given.items()}
         walk.fed = self.fed | {cut.result: cut.as_declared(want) for cut, want in given.items()}
-        walk.own = dict(walk.fed)
         return walk.through(pairs)
 
 
