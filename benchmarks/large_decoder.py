@@ -1,4 +1,4 @@
-"""Time and peak memory to lower one decoding step of a 4 GB int4 decoder: large_decoder.py [TARGET...]
+"""Time and peak memory to lower and to validate one decoding step of a 4 GB int4 decoder: large_decoder.py [TARGET...]
 
 It needs 12 GB of disk. The memory is the whole command's, pages of mapped files included.
 """
@@ -19,21 +19,21 @@ DIMS = {
     "total_sequence_length": 256,
     "kv_cache_dim": 128,
 }
-LIMIT_MIB = 500
+LIMITS_MIB = {False: 500, True: 1536}  # without validation, and with it
 
 
 def gigabytes(folder: Path) -> float:
     return sum(path.stat().st_size for path in folder.iterdir()) / 1e9
 
 
-def lower(model: Path, target: str) -> float:
+def lower(model: Path, target: str, validate: bool) -> bool:
     with tempfile.TemporaryDirectory() as folder:
         flags = [f"--dim={name}={size}" for name, size in DIMS.items()]
         flags += [
             "--range=input_ids=0:31999",
             "--range=attention_mask=0:1",
             "--assume=finite",
-            "--no-validate",
+            *([] if validate else ["--no-validate"]),
         ]
         command = [
             sys.executable,
@@ -52,10 +52,10 @@ def lower(model: Path, target: str) -> float:
             sys.exit(f"{target}: the model was not lowered")
         sizes = f"{gigabytes(model.parent):.1f} → {gigabytes(Path(folder)):.1f} GB"
         print(
-            f"| {target} | {sizes} | {time.perf_counter() - start:.0f} s | {usage.ru_maxrss / 1024:.0f} MiB |",
+            f"| {target} | {'yes' if validate else 'no'} | {sizes} | {time.perf_counter() - start:.0f} s | {usage.ru_maxrss / 1024:.0f} MiB |",
             flush=True,
         )
-        return usage.ru_maxrss / 1024
+        return usage.ru_maxrss / 1024 < LIMITS_MIB[validate]
 
 
 if __name__ == "__main__":
@@ -63,6 +63,11 @@ if __name__ == "__main__":
         # In a process of its own, since a child's peak starts at its parent's.
         script = f"import runpy, sys; runpy.run_path(sys.argv[1])['write'](sys.argv[2], {SIZES})"
         subprocess.run([sys.executable, "-c", script, DECODER, source], check=True)
-        print("| target | file | time | peak memory |\n|---|---|---|---|")
-        peaks = [lower(Path(source, "model.onnx"), target) for target in sys.argv[1:] or ("qnn", "dla")]
-    sys.exit(max(peaks) >= LIMIT_MIB)
+        print("| target | validated | file | time | peak memory |\n|---|---|---|---|---|")
+        targets = sys.argv[1:] or ("qnn", "dla")
+        lean = [
+            lower(Path(source, "model.onnx"), target, validate)
+            for target in targets
+            for validate in LIMITS_MIB
+        ]
+    sys.exit(not all(lean))

@@ -9,7 +9,7 @@ from .inputs.feeds import STYLES, draw_feeds, restyled
 from .inputs.files import as_feeds, conformed, read_arrays, read_feed, read_inputs
 from .options import Options, slack_of
 from .source import Source
-from .trace import inner_values, outside_ranges
+from .trace import inner_values, leaves_half, outside_ranges
 from .validator import compare_models, validate
 from .verdict import Outcome, Place, Validation
 
@@ -32,6 +32,7 @@ __all__ = [
     "draw_feeds",
     "inner_values",
     "is_heavy",
+    "leaves_half",
     "outside_ranges",
     "read_arrays",
     "read_feed",

@@ -14,6 +14,7 @@ import numpy as np
 from onnxlower.backend import ExecutionError, Executor, Feed, UniqueNames, execute
 from onnxlower.ir import (
     FINITE,
+    FLOAT,
     FLOAT16,
     HALF,
     NO_SIGNED_ZEROS,
@@ -27,6 +28,7 @@ from onnxlower.ir import (
     Trait,
     Value,
     draws_random,
+    element_dtype,
     is_quantizer,
     is_tensor,
     live,
@@ -234,3 +236,18 @@ def require_fit(module: Module, feed: Feed, failing: Iterable[Value], executor: 
         reason = next(filter(None, reasons), None)
     if reason:
         raise (BrokenGrant if "--assume" in reason else ExecutionError)(f"in the original, {reason}")
+
+
+def leaves_half(original: Module, feed: Feed, executor: Executor, counting: Collection[Op] = ()) -> bool:
+    """Whether the original has a float that float16 cannot hold, other than between the `counting` ops."""
+    counts = {value for op in counting for value in op.results}
+    counts -= {value for op in original.graph.ops if op not in counting for value in op.reads}
+    made = [
+        v
+        for op in original.graph.ops
+        for v in op.results
+        if v not in counts and element_dtype(v.type) is FLOAT
+    ]
+    seen = inner_values(original, made, feed, executor).values() if made else ()
+    floats = (each for each in (*feed.values(), *seen) if getattr(each, "dtype", None) == np.float32)
+    return any((np.isfinite(each) & (np.abs(each) > FLOAT16.bounds[1])).any() for each in floats)

@@ -10,9 +10,10 @@ from typing import Any
 import numpy as np
 import onnx
 
-from onnxlower.ir import Module, Trait
+from onnxlower.ir import FLOAT16, Module, Trait, element_dtype
 
 from .executor import Capabilities, Feed, Runner
+from .legacy import legacy_ops
 from .onnxruntime import reported
 from .own_ops import reference_ops
 
@@ -27,7 +28,7 @@ class Reference:
 
         with reported(unsupported=True):
             proto = onnx.load(model) if isinstance(model, Path) else onnx.load_from_string(model)
-            evaluator = ReferenceEvaluator(proto, new_ops=reference_ops(proto))
+            evaluator = ReferenceEvaluator(proto, new_ops=[*reference_ops(proto), *legacy_ops(proto)])
         optional = [each.type.optional_type.elem_type.HasField("tensor_type") for each in proto.graph.output]
 
         def evaluate(feed: Feed) -> list[Any]:
@@ -68,6 +69,20 @@ def misevaluated(module: Module) -> str | None:
         clamps = (
             op.code == "GridSample" and "cubic" in op.attr("mode") and op.attr("padding_mode") == "border"
         )
-        if op.code in _MISEVALUATED or old or open_clip or overhang or clamps or op.has(Trait.RECURRENT):
+        # It sums the squares in float16.
+        narrow = (
+            op.code == "BatchNormalization"
+            and len(op.results) > 1
+            and element_dtype(op.input.type) is FLOAT16
+        )
+        if (
+            op.code in _MISEVALUATED
+            or old
+            or narrow
+            or open_clip
+            or overhang
+            or clamps
+            or op.has(Trait.RECURRENT)
+        ):
             return op.code
     return None

@@ -239,7 +239,14 @@ def _one_hots(d: Draw) -> Instance:
         d.dtypes.setdefault("T1", INT64)
         d.dtypes.setdefault("T2", INT64)
     indices = d.fixed(d.numpy.integers(-depth - 1 if d.dtype().bounds[0] else 0, depth + 2, shape), 0)
-    values = d.fixed([0, 1], 2) if d.chance() else d.data([2], 2)
+    # They may be the next one's indices, which have no sign before opset 11.
+    values = (
+        d.fixed([0, 1], 2)
+        if d.chance()
+        else d.within([2], 0, 9, 2)
+        if d.kind.version < 11
+        else d.data([2], 2)
+    )
     return d.instance(indices, d.fixed(depth, 1), values, axis=d.maybe(d.axis(len(shape) + 1)))
 
 

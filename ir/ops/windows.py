@@ -66,13 +66,19 @@ def _shared_out(window: Window, totals: list[int], more_after: bool) -> Window:
     return window._replace(before=before, after=tuple(t - b for t, b in zip(totals, before, strict=True)))
 
 
+def automatic_padding(op: Op) -> list[int]:
+    """On each axis, what keeps the size but for the stride. It is negative where the windows are far apart."""
+    written = as_written(op)
+    rows = zip(static(op.input.shape[2:]), written.reach, written.strides, strict=True)
+    return [(-(-size // stride) - 1) * stride + reach - size for size, reach, stride in rows]
+
+
 def window(op: Op) -> Window:
     """The geometry of a convolution or pool, with `auto_pad` worked out."""
     written, mode = as_written(op), op.attr("auto_pad", "NOTSET")
     if not mode.startswith("SAME"):
         return written
-    rows = zip(static(op.input.shape[2:]), written.reach, written.strides, strict=True)
-    totals = [(-(-size // stride) - 1) * stride + reach - size for size, reach, stride in rows]
+    totals = automatic_padding(op)
     # With windows far apart the padding is negative: some runtimes then move them inward, and some do not.
     inward = any(total < (-1 if mode == "SAME_UPPER" else -2) for total in totals)
     dilated_pool = written.reach != written.kernel and not op.has(Trait.CONTRACTS)
@@ -249,6 +255,7 @@ def _deformed_convolutions(d: Draw) -> Instance:
 define(
     "DeformConv",
     Trait.CONTRACTS,
+    Trait.PARTLY_SINGLE,
     infer=convolved_shape,
     terms=convolution_terms,
     draw=_deformed_convolutions,

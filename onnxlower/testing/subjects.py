@@ -10,18 +10,15 @@ import subprocess
 import tempfile
 import traceback
 from collections import Counter
-from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-
-import numpy as np
 
 from onnxlower.backend import Child, Crashed, ExecutionError, execute, get_executor
 
 from ..api import check, passes_for, run
-from ..backend import BackendHandler, Feed, get_target, save
+from ..backend import BackendHandler, Feed, OnnxRuntime, get_target, save
 from ..frontend import load
-from ..ir import FLOAT, FLOAT16, Counting, InputError, Module, Op, element_dtype, verify
+from ..ir import Counting, InputError, Module, Op, verify
 from ..passes import BUILT_IN_STEPS, Builder, PassLike, pipeline, rule
 from ..validation import (
     HalfBackend,
@@ -30,7 +27,7 @@ from ..validation import (
     Validation,
     checker_fault,
     compare_models,
-    inner_values,
+    leaves_half,
     validate,
 )
 from .bisection import bisect
@@ -141,7 +138,7 @@ class Subject:
         if found.feed is None:
             return _Failed(INVALID, found.cause).fault, fired
         if _runtime_is_at_fault(case.module, result, found.feed) or (
-            self.fp16 and _leaves_half(case.module, found.feed, Counting(case.module).ops)
+            self.fp16 and leaves_half(case.module, found.feed, OnnxRuntime(), Counting(case.module).ops)
         ):
             return None, fired
         fault = Fault(WRONG, "", found.cause, found.feed)
@@ -240,21 +237,6 @@ def _is_changed(original: Module, result: Module, fired: Counter[str]) -> bool:
     return not result.same_as(original) and not result.same_as(run(original, _no_rule).module)
 
 
-def _leaves_half(original: Module, feed: Feed, counting: Collection[Op] = ()) -> bool:
-    """Whether the original has a float that float16 cannot hold, other than between the `counting` ops."""
-    counts = {value for op in counting for value in op.results}
-    counts -= {value for op in original.graph.ops if op not in counting for value in op.reads}
-    made = [
-        v
-        for op in original.graph.ops
-        for v in op.results
-        if v not in counts and element_dtype(v.type) is FLOAT
-    ]
-    seen = inner_values(original, made, feed, get_executor("onnxruntime")).values() if made else ()
-    floats = (each for each in (*feed.values(), *seen) if getattr(each, "dtype", None) == np.float32)
-    return any((np.isfinite(each) & (np.abs(each) > FLOAT16.bounds[1])).any() for each in floats)
-
-
 def _fault_in_half(case: Case, result: Module) -> Fault | None:
     """As the target computes. A feed counts only if the original is right there too, or could not run there."""
     half = HalfBackend()
@@ -264,7 +246,7 @@ def _fault_in_half(case: Case, result: Module) -> Fault | None:
         found = validate(case.module, result, inputs=feed, executor=half)
         if found.outcome is not Outcome.MISMATCH or found.feed is None:
             continue
-        if _leaves_half(case.module, feed):
+        if leaves_half(case.module, feed, OnnxRuntime()):
             continue  # the original overflows there itself, and is right only by luck
         if validate(case.module, result, inputs=feed, baseline="reference", executor=half):
             continue  # the runtimes disagree on the original

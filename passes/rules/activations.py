@@ -12,10 +12,11 @@ from onnxlower.ir import DOUBLE, FLOAT, Op, Value, require
 from ..engine import Builder, rule
 from .facts import UNSUPPORTED
 from .powers import odd_polynomial
-from .precision import largest, note_narrowing, rounded_down
+from .precision import is_half, largest, note_narrowing, rounded_down
 from .scaling import times
 
 # erf(x) = tanh(x P(x^2)) to within 6e-8 on [-3.9, 3.9], beyond which it is 1 in float32.
+_GELU_VANISHES = -8  # below this it is 0 in half precision
 _ERF_COEFFICIENTS = (
     1.12837971, 0.102765481, -0.000184383172, -0.000625720066, 8.97127877e-05, -5.98572563e-06, 1.58962333e-07,
 )  # fmt: skip
@@ -160,6 +161,10 @@ def gelu_of(b: Builder, x: Value, form: str) -> Value:
         curve = b.op("Tanh", odd_polynomial(b, x, (scale, 0.044715 * scale)))
     else:
         curve = b.op("Erf", b.mul(x, math.sqrt(0.5)))
+    if is_half(b, x) and not b.accepts(curve) and b.range(x).low < _GELU_VANISHES:
+        x = b.op(
+            "Max", x, _GELU_VANISHES
+        )  # a curve that is decomposed in half precision may stop just short of -1
     return b.mul(b.mul(x, 0.5), b.add(curve, 1))
 
 

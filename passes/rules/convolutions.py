@@ -12,6 +12,7 @@ from onnxlower.ir import Op, Value, ops, product, require, resized, static
 
 from ..engine import Builder, rule
 from .facts import refuses_for
+from .precision import widened
 from .tables import MAX_BRANCHES, require_table
 from .windows import folded, geometry, patches, taps_of, with_padding
 
@@ -222,13 +223,16 @@ def kernel_in_halves(op: Op, x: Value, weights: Value, bias: Value | None, b: Bu
     axis = found.kernel.index(max(found.kernel))
     x, size, step = with_padding(b, x, found.pads), found.kernel[axis], found.dilations[axis]
     (length,) = static([x.shape[2 + axis]])
-    return b.add(*(
+    # In half precision either part may overflow where their sum does not.
+    x, weights, bias = widened(b, x), widened(b, weights), bias and widened(b, bias)
+    total = b.add(*(
         b.like(
             op, b.slice(x, 2 + axis, start * step, length - (size - end) * step), b.slice(weights, 2 + axis, start, end),
             *([bias] if bias and not start else []), pads=None, auto_pad=None, kernel_shape=None,
         )[0]
         for start, end in _halves(size)
     ))  # fmt: skip
+    return b.cast(total, op.output.dtype)
 
 
 @rule("Conv", mends=Cause.FORM, rounds=True, within=2)

@@ -99,14 +99,21 @@ def power_as_root(x: Value, b: Builder) -> Value:
     return b.op("Sqrt", b.without_negative_zero(x))
 
 
-@rule("Pow(x, exponent)", mends=UNSUPPORTED, within=1)
+@rule("Pow(x, exponent)", mends=UNSUPPORTED, within=48)
 def exponent_as_float(x: Value, exponent: Value, b: Builder) -> Value | None:
-    """Runtimes take the power in floating point, whatever the exponent's type."""
+    """Runtimes take the power in floating point, whatever the exponent's type.
+
+    A rounded exponent moves the result by half its logarithm, in ULPs. So the base is widened where it can be.
+    """
     if exponent.dtype is x.dtype or not x.dtype.is_float:
         return None
     converted = b.cast(exponent, x.dtype)
     same_number = exponent.scalar is not None and converted.scalar == exponent.scalar
     if not same_number and not b.fits(exponent, x.dtype):
+        if exponent.dtype.is_float and exponent.dtype.holds(x.dtype):
+            if b.accepts(wide := b.op("Pow", b.cast(x, exponent.dtype), exponent)):
+                b.rounds()
+                return b.cast(wide, x.dtype)
         base = b.range(x)
         if base.low < 0 or base.may_be_negative_zero:
             raise Declined(

@@ -135,6 +135,9 @@ def padding_as_automatic(op: Op, b: Builder) -> list[Value] | None:
         return None
     for scheme in ("VALID", "SAME_UPPER", "SAME_LOWER"):
         with suppress(Declined):
+            require(
+                scheme == "VALID" or min(ops.windows.automatic_padding(op)) >= 0, "a runtime fails on that"
+            )
             made = b.like(op, *op.inputs, pads=None, auto_pad=scheme)
             if (new := b.producer(made[0])) and ops.windows.window(new) == found:
                 return made

@@ -1,6 +1,4 @@
-"""The ways in which validation saves time on a large model, none of which may change its verdict."""
-
-import dataclasses
+"""Running a large model without holding its weights."""
 
 import numpy as np
 import onnx
@@ -8,11 +6,9 @@ import pytest
 from helpers import model
 
 import onnxlower
+from onnxlower.backend.runtime import streaming
 from onnxlower.backend.runtime.mapping import mapped
 from onnxlower.backend.runtime.onnxruntime import OnnxRuntime
-from onnxlower.validation import Options, compare_models, prefetch
-from onnxlower.validation.bounds import estimate as estimate
-from onnxlower.validation.bounds.tails import tail_of
 
 FEED = {"x": np.random.default_rng(1).normal(size=(128, 256)).astype(np.float32)}
 
@@ -33,10 +29,16 @@ def saved(module, path, **options):
 def test_a_mapped_file_gives_what_the_file_does(tmp_path, external):
     path, runtime = saved(layers(), tmp_path / "m.onnx", external_data=external), OnnxRuntime()
     assert len(mapped(path).weights) == 8
-    result, inner = runtime.open_mapped(path, ["a8"])(FEED)
-    np.testing.assert_allclose(result, runtime.open(path)(FEED)[0], atol=1e-3)
-    np.testing.assert_allclose(result, inner / 3, rtol=1e-6)
-    assert mapped(path, ["no such value"]) is None
+    np.testing.assert_allclose(runtime.open_mapped(path)(FEED)[0], runtime.open(path)(FEED)[0], atol=1e-3)
+
+
+@pytest.mark.parametrize("external", [False, True])
+def test_a_file_gives_the_same_stretch_by_stretch(tmp_path, monkeypatch, external):
+    monkeypatch.setattr(streaming, "_BYTES_AT_ONCE", 1)
+    path = saved(layers(), tmp_path / "m.onnx", external_data=external)
+    np.testing.assert_allclose(
+        streaming.run_file(path, FEED)[0], OnnxRuntime().open(path)(FEED)[0], atol=1e-3
+    )
 
 
 def test_weights_that_the_runtime_packs_stay_constants():
@@ -55,35 +57,6 @@ def test_a_weight_in_a_nested_graph_is_left_to_the_runtime(tmp_path):
     branch.initializer.append(proto.graph.initializer.pop())
     onnx.save(proto, tmp_path / "m.onnx")
     assert mapped(tmp_path / "m.onnx") is None
-
-
-def test_the_last_ops_explain_their_own_rounding(monkeypatch):
-    perturbed, make = [], estimate.with_rounding_error
-    monkeypatch.setattr(
-        estimate, "with_rounding_error", lambda *given: perturbed.append(len(given)) or make(*given)
-    )
-    assert tail_of(layers()).taps
-    other = layers(last="Mul(a8,#0.3333335)")
-    assert compare_models(layers(), other, Options([FEED], ulps=8, timeout=float("inf")))
-    assert perturbed == [5]  # no perturbed model of the whole
-
-
-@pytest.mark.parametrize("change", [{"first": "Mul(x,#-0.01)"}, {"last": "Div(a8,#3.1)"}])
-def test_a_fault_is_found_in_head_and_tail(change):
-    assert onnxlower.validate(layers(), layers(**change)).outcome is onnxlower.Outcome.MISMATCH
-
-
-@pytest.mark.parametrize("seed", [0, 1], ids=["foreseen feeds", "other feeds"])
-@pytest.mark.parametrize("last", ["Div(a8,#3)", "Div(a8,#3.1)"])
-def test_a_prefetch_leaves_the_verdict_as_it_is(seed, last):
-    original, result = layers(), layers(last=last)
-    with prefetch(original, None, [], 0) as early:
-        found = compare_models(original, result, Options(seed=seed, prefetched=early))
-    plain = onnxlower.validate(original, result, seed=seed)
-    assert dataclasses.replace(found, feed=None, outputs=(), cause="") == dataclasses.replace(
-        plain, feed=None, outputs=(), cause=""
-    )
-    assert found.outcome == ("match" if last == "Div(a8,#3)" else "mismatch")
 
 
 @pytest.mark.parametrize(

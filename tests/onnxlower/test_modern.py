@@ -12,8 +12,6 @@ from small_targets import PRIMITIVES, target_of
 
 import onnxlower
 from onnxlower.backend import ExecutionError
-from onnxlower.validation.bounds.instrument import NOISE, NOISE_LENGTH
-from onnxlower.validation.bounds.rounding import with_rounding_error
 
 ROOT = Path(__file__).parents[2]
 RANGES = {"input_ids": (0, 255), "attention_mask": (0, 1)}
@@ -55,18 +53,19 @@ def test_feeds_are_drawn_for_a_decoder_with_open_dimensions(decoder):
     assert found and found.feeds > 1
 
 
-def test_the_yardstick_of_a_packed_product_stays_near_the_original(decoder):
+@pytest.mark.parametrize(("factor", "outcome"), [(1, "match"), (0, "mismatch"), (1.01, "mismatch")])
+def test_products_of_low_accuracy_excuse_nothing(decoder, factor, outcome):
     proto = onnx.load(decoder)
-    for node in proto.graph.node:
-        node.attribute.extend(
-            [onnx.helper.make_attribute("accuracy_level", 4)] * (node.op_type == "MatMulNBits")
-        )
-    module, rng = step(proto, 1, 1, 2), np.random.default_rng(0)
-    feed = {value.name: np.ones(value.shape, value.dtype.numpy) for value in module.graph.inputs}
-    twin = with_rounding_error(module, (), 8, 0)
-    noisy = onnxlower.execute(twin, feed | {NOISE: rng.random(NOISE_LENGTH, np.float32)})[0]
-    plain = onnxlower.execute(module, feed)[0]
-    assert np.abs(noisy - plain).max() < 0.1 * np.abs(plain).max()
+    for node in (each for each in proto.graph.node if each.op_type == "MatMulNBits"):
+        node.attribute.append(onnx.helper.make_attribute("accuracy_level", 4))
+    module = step(proto, 1, 1, 2)
+    result = onnxlower.to_proto(onnxlower.lower(module, "dla", assume=["finite"]).module)
+    last = next(node for node in result.graph.node if "logits" in node.output)
+    last.output[0] = "unscaled"
+    result.graph.initializer.append(onnx.numpy_helper.from_array(np.float32(factor), "factor"))
+    result.graph.node.append(onnx.helper.make_node("Mul", ["unscaled", "factor"], ["logits"]))
+    found = onnxlower.validate(module.granting(assume=["finite"]), onnxlower.load(result), styles=["plain"])
+    assert found.outcome == outcome
 
 
 def test_a_fixed_condition_leaves_one_branch(tmp_path, cli):

@@ -11,6 +11,7 @@ from onnxlower.backend import ExecutionError, Executor, Feed
 from onnxlower.ir import HALF, UNQUANTIZED, Module, element_dtype
 
 from ..effort import has_open_loop, is_heavy
+from ..trace import leaves_half
 from .boundaries import boundary_inputs
 from .feeds import FeedSource, model_constants
 from .shapes import Sizes
@@ -18,6 +19,8 @@ from .values import EVERY_STYLE
 
 # Float16, or leaving out quantizers that clip, was chosen for data of an ordinary size, or within the ranges that were given.
 _ORDINARY = ("plain", "wide", "edges", "padded", "positions", "ties", "positive", "negative")
+# In float16 these count too, where it holds every value of the original: a lowering may not overflow sooner.
+_DARING = ("large", "offset", "constants", "filled")
 # In a small tensor one draw of these meets only a few of the cases.
 _REPEATS = {
     "constants": 8,
@@ -48,6 +51,8 @@ def attempted(feeds: Iterable[Feed], run: Callable[[Feed], Any]) -> Sample | Exe
                 errors.append(error)
     except ExecutionError as error:  # it cannot be drawn
         return error
+    if not errors:
+        return ExecutionError("no feed of that kind suits the model")
     return ExecutionError(f"the original does not run: {errors[0]} (try --inputs, --shape or --range)")
 
 
@@ -67,7 +72,10 @@ def _styles(module: Module, heavy: bool, segmented: bool) -> list[str]:
             *(["wide" if half else "large"] if floats else []),
             *(["padded"] if floats != dtypes else []),
         ]
-    return [style for style in (_ORDINARY if half else EVERY_STYLE) for _ in range(_REPEATS.get(style, 1))]
+    styles = (
+        _ORDINARY if UNQUANTIZED in module.grants.precision else _ORDINARY + _DARING if half else EVERY_STYLE
+    )
+    return [style for style in styles for _ in range(_REPEATS.get(style, 1))]
 
 
 def scheduled_feeds(
@@ -101,7 +109,10 @@ def scheduled_feeds(
     for number, style in enumerate(others if original.graph.inputs else ()):
         # Most styles get the first sizes, so that there are feeds of one shape to bisect between.
         sizes = plans[number // 3 % len(plans) if number % 3 == 2 else 0]
-        if isinstance(sample := attempted(source.feeds(style, [seed, number + 1], sizes), run), Sample):
+        feeds = source.feeds(style, [seed, number + 1], sizes)
+        if style in _DARING and HALF in original.grants.precision and not styles:
+            feeds = (feed for feed in feeds if not leaves_half(original, feed, executor))
+        if isinstance(sample := attempted(feeds, run), Sample):
             taken.append(sample.feed)
             yield sample
     if not styles and not heavy and not has_open_loop(original):

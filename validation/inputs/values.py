@@ -157,6 +157,6 @@ class Drawer:
 
     def _around_constants(self, dtype: DType) -> Array:
         """Each number itself, its neighbours, and values well to either side."""
-        numbers = np.array([0, *self.numbers], np.float64).astype(dtype.numpy).astype(np.float64)
+        numbers = np.array([0, 1, *self.numbers], np.float64).astype(dtype.numpy).astype(np.float64)
         factors = [1, 1, 1 + dtype.epsilon, 1 - dtype.epsilon, 1.01, 0.99, 2, -1]
         return np.concatenate([numbers[:1], np.outer(numbers[1:], factors).ravel()])

@@ -43,6 +43,7 @@ _STYLES = tuple(style for style in EVERY_STYLE if style not in ("plain", "padded
 _SMALL = 1 << 12  # elements; up to here each style has a feed, and beyond it a stretch of one feed
 _POOL = 4093  # elements that are drawn for a stretch; a prime, so that no two rows are alike
 _LARGEST_END = 1e4  # a proved bound beyond this is none that values come near
+_DECIMALS = 2  # that margin is smaller
 _SCALAR = 16  # elements; a larger constant is weights, and no threshold
 
 
@@ -176,7 +177,7 @@ class EdgeValues:
         free = {}
         for value, place in floats.items():
             if value not in self._fixed and real[place].min() < real[place].max():
-                mine, theirs = self._ranges[0][value], self._ranges[1][cuts[value].result]
+                mine, theirs = _proved(self._ranges[0], value), _proved(self._ranges[1], cuts[value].result)
                 if not (mine.integral or theirs.integral):
                     free[place] = self._reachable(mine, theirs, real[place], ordinary)
         return free
@@ -209,6 +210,14 @@ class EdgeValues:
             pool = np.clip(pool, *_inside(bounds, real.dtype))
             stretch[...] = np.resize(pool if bounds.may_be_negative_zero else pool + 0, stretch.shape)
         return drawn.reshape(real.shape)
+
+
+def _proved(ranges: Ranges, value: Value) -> Range:
+    """Without the margin for a kernel's rounding. Another tool may well take a Sigmoid to end at 1."""
+    found = ranges[value]
+    low, high = (end if math.isinf(end) else round(end, _DECIMALS) for end in (found.low, found.high))
+    low, high = max(low, found.low), min(high, found.high)
+    return found._replace(low=low, high=high) if low < high else found
 
 
 def _inside(bounds: Range, dtype: np.dtype[Any]) -> tuple[Any, Any]:

@@ -151,6 +151,10 @@ def packed_matmul_as_dequantize(
         groups is None or op.attr("K") % (2 * size) == 0,
         "with an index of blocks, onnxruntime misreads an odd or short one",
     )
+    require(
+        groups is None or zeros is None or zeros.dtype.is_float,
+        "with an index of blocks, onnxruntime misreads packed zero points",
+    )
     steps = _unpacked(b, b.reshape(packed, (columns, blocks * size * bits // 8)), bits)
     points = _zero_points(b, zeros, steps, (columns, blocks), bits, usual=1 << bits - 1)
     return _times_rows(b, op, _dequantized(b, steps, scales, points, size), bias)

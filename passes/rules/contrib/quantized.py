@@ -75,6 +75,10 @@ def quantized_pool_as_group(op: Op, b: Builder) -> Value:
     require(
         not (op.attr("ceil_mode") and op.attr("count_include_pad")), "onnxruntime counts what overhangs here"
     )
+    require(
+        op.output.known_shape is not None or op.input.known_shape is None,
+        "its window is larger than the image",
+    )
     pool = partial(b.op, op.kind.type.removeprefix("QLinear"), **settings)
     return _steps(b, op, _in_its_layout(b, op, _floats(b, op, 0), pool), 3)
 

@@ -155,3 +155,15 @@ def test_the_reference_is_not_believed_on_a_pool_that_overhangs():
     )
     found = onnxlower.validate(pool, onnxlower.run(pool, "average_pool_as_conv").module, styles=["plain"])
     assert found.outcome is onnxlower.Outcome.NOT_PROVEN and "reference is not right" in found.cause
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "same"),
+    [
+        ("y=ReduceMean(x)", "h=Cast<to=10>(x) s=ReduceSum(h) f=Cast<to=1>(s) y=Div(f,#64)", False),
+        ("y=Abs(x)", "h=Cast<to=10>(x) s=Mul(h,h) r=Sqrt(s) y=Cast<to=1>(r)", False),
+        ("s=Mul(x,x) y=Add(s,x)", "h=Cast<to=10>(x) q=Mul(h,h) a=Add(q,h) y=Cast<to=1>(a)", True),
+    ],
+)
+def test_float16_may_overflow_only_where_a_value_of_the_original_does(first, second, same):
+    assert bool(diff(model("float[64] x", first), model("float[64] x", second), fp16=True)) == same
