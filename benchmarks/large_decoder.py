@@ -51,10 +51,14 @@ def lower(model: Path, target: str, validate: bool) -> bool:
         if status:
             sys.exit(f"{target}: the model was not lowered")
         sizes = f"{gigabytes(model.parent):.1f} → {gigabytes(Path(folder)):.1f} GB"
-        print(
-            f"| {target} | {'yes' if validate else 'no'} | {sizes} | {time.perf_counter() - start:.0f} s | {usage.ru_maxrss / 1024:.0f} MiB |",
-            flush=True,
+        cells = (
+            target,
+            "yes" if validate else "no",
+            sizes,
+            f"{time.perf_counter() - start:.0f} s",
+            f"{usage.ru_maxrss / 1024:.0f} MiB",
         )
+        print("|", " | ".join(cells), "|", flush=True)
         return usage.ru_maxrss / 1024 < LIMITS_MIB[validate]
 
 
