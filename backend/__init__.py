@@ -18,6 +18,7 @@ from .plans.partitions import Piece, make_pieces, stages
 from .plans.planner import make_plan
 from .refusals import Cause, Refusal
 from .routing import CompileClass, Traits
+from .runtime.compilers import CompilerOf, installed_runtime
 from .runtime.execution import (
     EXECUTORS,
     Chain,
@@ -36,19 +37,23 @@ from .runtime.own_ops import has_own_ops
 from .runtime.process import Child, Copy, Died, can_fork, contained, end_children, isolated
 from .runtime.reference import misevaluated
 from .runtime.streaming import run_file
+from .runtime.vendors import VENDORS
 from .targets import Target, get_target, target_names
 from .targets.conditions import CONDITIONS, PLANE_ALIGNMENT
 from .targets.denying import Denying
+from .targets.hosting import Hosting, source_node
 from .targets.predicates import Clause, Denial, Measure, Scene
 from .targets.table import TableHandler, formals_by_role
-from .targets.target_file import target_from
+from .targets.target_file import BUILT_IN_FOLDER, target_from
 from .workloads import Workload, by_source, peak_bytes, workload
 
 __all__ = [
+    "BUILT_IN_FOLDER",
     "CONDITIONS",
     "EXECUTORS",
     "FLAT_GATHER",
     "PLANE_ALIGNMENT",
+    "VENDORS",
     "Attribute",
     "BackendHandler",
     "Capabilities",
@@ -57,6 +62,7 @@ __all__ = [
     "Child",
     "Clause",
     "CompileClass",
+    "CompilerOf",
     "Copy",
     "Costs",
     "Crashed",
@@ -68,6 +74,7 @@ __all__ = [
     "Exporter",
     "External",
     "Feed",
+    "Hosting",
     "Layout",
     "Measure",
     "Node",
@@ -110,6 +117,7 @@ __all__ = [
     "get_executor",
     "get_target",
     "has_own_ops",
+    "installed_runtime",
     "io_recipe",
     "is_part_of_a_split",
     "isolated",
@@ -128,6 +136,7 @@ __all__ = [
     "save",
     "save_pieces",
     "serialised",
+    "source_node",
     "stages",
     "stored_bytes",
     "stored_facts",

@@ -23,6 +23,7 @@ class BackendHandler(Limits, Costs, Routing):
     description = ""
     checked = False  # against the real backend, rather than derived from documents
     provenance = ""
+    runtime = ""  # the built-in executor that `compile` asks, if it is installed
     # Python files, or rules, that join the built-in ones whenever a model is lowered for this backend.
     rules: Sequence[Any] = ()
 

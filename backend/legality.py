@@ -87,10 +87,13 @@ class Limits:
     layout = Layout()
     opsets = (1, NEWEST_OPSET)
     static_shapes = False
+    open_dimensions = False  # whether, even so, a size may be open if the rank is known
     mixed_precision = True  # whether a float16 model may keep some ops in float32
     empty_tensors = False  # whether a static shape may have a 0 in it
     constant_outputs = True  # whether an output may be an initializer, rather than made by a node
     bare_outputs = True  # whether an output may be an input, at most reshaped
+    misreads_defaults = True  # so that some are better written out
+    sparse_initializers = False  # whether it reads them
     max_ir_version: int | None = None
     half_precision = False  # whether it computes float32 with about the digits of float16
     fuses = True  # whether to move the opset so as to fuse LayerNormalization and GELU
@@ -131,7 +134,7 @@ class Limits:
                     role=role,
                     limit=(0, self.layout.max_rank),
                 )
-        elif self.static_shapes and (shape is None or not is_static(shape)):
+        elif self.static_shapes and (shape is None or not (self.open_dimensions or is_static(shape))):
             yield Refusal(Cause.DYNAMIC, f"the shape of {role} is not static", role=role)
         elif self.static_shapes and not self.empty_tensors and shape and 0 in shape:
             yield Refusal(Cause.FORM, f"{role} is empty", role=role)

@@ -33,7 +33,7 @@ def lower(model: Path, target: str, validate: bool) -> bool:
             "--range=input_ids=0:31999",
             "--range=attention_mask=0:1",
             "--assume=finite",
-            *([] if validate else ["--no-validate"]),
+            *(["--executor=onnxruntime"] if validate else ["--no-validate"]),
         ]
         command = [
             sys.executable,

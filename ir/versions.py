@@ -73,7 +73,8 @@ def _has_to_be_said(op: Op, kind: OpKind, name: str, item: Any) -> bool:
         return True
     if name in kind.attribute_types or name in kind.slots:
         # onnx's checker fails on a function body that refers to a list which was left to its default.
-        return isinstance(item, tuple) or bool(item != kind.defaults.get(name))
+        # What the model spelt out stays so, since runtimes differ on defaults.
+        return isinstance(item, tuple) or bool(item != kind.defaults.get(name)) or name in op.attrs
     # The new version lacks the attribute, which is harmless only if it was not used.
     unchanged = item == op.attr(name)
     return not (unchanged and (name not in op.attrs or is_default(op, name)))

@@ -11,7 +11,8 @@ if TYPE_CHECKING:
 
 # Importing onnx takes longer than the command line may spend on --help.
 def __getattr__(name: str) -> object:
-    if name.startswith("_") and name != "__all__":
+    # A submodule is left to the import system, which asks here first.
+    if (name.startswith("_") and name != "__all__") or name == "api":
         raise AttributeError(name)
     public = import_module("._public", __name__)
     globals().update({each: getattr(public, each) for each in ["__all__", *public.__all__]})

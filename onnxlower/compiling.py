@@ -4,13 +4,31 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
 from .api import Observer, Result, passes_for, run
-from .backend import BackendHandler, Executor, Feed, Target, claim, drafted, get_executor, get_target
+from .backend import (
+    VENDORS,
+    BackendHandler,
+    ExecutionError,
+    Executor,
+    External,
+    Feed,
+    OnnxRuntime,
+    Target,
+    atomic_file,
+    capabilities,
+    claim,
+    drafted,
+    get_executor,
+    get_target,
+    installed_runtime,
+    serialised,
+)
 from .frontend import ModelSource, load
 from .ir import InputError, Module, one_command, verify
 from .passes import OpsetUnreachable, PassLike, Pipeline, RuleSource, configured, pipeline, rules_from
@@ -69,20 +87,24 @@ def compile(
     repair: bool = False,
     check_each: Literal["verify", "validate"] | None = None,
     external_data: bool = False,
+    keep_converted: FilePath | None = None,
     report: FilePath | None = None,
     command: str = "",
     before_each: Callable[[str], object] | None = None,
     after_each: Observer | None = None,
+    progress: Callable[[str], object] = len,
 ) -> Result:
     """Lower a model for `target`, validate the result, and write it to `output`, as `onnxlower compile` does.
 
     The arguments stand for its flags. `passes` take the place of the lowering pipeline, as in `onnxlower opt`.
-    `inputs` are feeds or files of them, and `command` is recorded in the report.
+    `inputs` are feeds or files of them, `command` is recorded in the report, and `progress` hears of each step of a repair.
     It raises CompileError, and writes only the report, where the command exits with status 1.
     """
     handler = None if target is None else get_target(target)
-    if repair and not (handler and executor and validate):
+    backend, by_default = _backend(handler if passes is None and validate else None, executor, repair)
+    if repair and not (handler and backend and validate):
         raise InputError("--repair runs the result, so it needs --executor and cannot go with --no-validate")
+    converter = _converter(backend, keep_converted)
     # Before the model is read, so that the operators which these files define are typed.
     rules_from(handler.rules if handler else ())
     steps = configured(_steps(handler, passes, fp16, adapt_io, bool(layouts)), rules, disable, opset)
@@ -91,32 +113,84 @@ def compile(
         module = module.granting(_without(ranges, fix), assume, exact)
         feeds = _feeds(module, inputs, fix or {})
         require_true_grants(module, feeds)
-        backend = get_executor(executor) if executor else None
         claim(Path(output), replaces_model=True)
         claim(None if report is None else Path(report))
         options = Options(
-            feeds, seed, executor=backend, timeout=timeout, original_file=_file_of(model, module)
+            feeds,
+            seed,
+            executor=None if by_default else backend,
+            timeout=timeout,
+            original_file=_file_of(model, module),
         ).for_target(handler)
         options = replace(
             options, real_feeds=True, source=source_of(model, module, shapes, dims, fix, layouts)
         )
         job = _Job(module, steps, options, check_each, before_each, after_each)
-        if repair:
-            result = job.repaired(handler, f"{output}.denied")
-        else:
-            result = job.lowered(handler)
+        result = job.lowered(handler)
+        if handler and backend and (repair or (by_default and (result.report.legal or not allow_illegal))):
+            plainer = [
+                configured(pipeline(each), rules, disable, opset)
+                for each in _plainer(fp16, adapt_io, bool(layouts))
+            ]
+            result = job.asked(
+                result, handler, backend, plainer, by_default and not repair, f"{output}.denied", progress
+            )
         result = result.with_report(replace(result.report, command=command))
         try:
-            job.require_fit(result, allow_illegal, repair)
+            job.require_fit(result, allow_illegal and not repair)
             draft = stack.enter_context(drafted(result.module, Path(output), external_data))
-            if validate and not repair:
+            if validate and result.report.validation is None:
                 result = job.validated(result, draft.file)
+            converted = _converted(converter, result, draft.file)
         except CompileError as error:
             _save_report(error.result, report)
             raise
         _save_report(result, report)
+        for suffix, content in converted.items():
+            assert keep_converted is not None
+            Path(keep_converted).mkdir(parents=True, exist_ok=True)
+            with atomic_file(Path(keep_converted, Path(output).stem + suffix)) as file:
+                file.write(content)
         draft.put()
     return result
+
+
+def _backend(
+    handler: BackendHandler | None, executor: str | Executor | None, repair: bool
+) -> tuple[Executor | None, bool]:
+    """What runs the result in the place of onnxruntime, and whether that is so only because it is installed."""
+    if executor is None:
+        runtime = installed_runtime(handler.runtime) if handler else None
+        return runtime, runtime is not None
+    return (None if executor == OnnxRuntime.name and not repair else get_executor(executor)), False
+
+
+def _plainer(fp16: bool, adapt_io: bool, has_layouts: bool) -> list[str]:
+    """The passes that change a model less than lowering does, and still do what the flags ask."""
+    asked = [name for name, wanted in (("to-fp16", fp16), ("adapt-io", adapt_io)) if wanted]
+    simplest = ["simplify", "choose-layouts", "simplify"] if has_layouts else ["simplify"]
+    return [",".join([*simplest, *asked]), ",".join(asked)]
+
+
+def _converter(backend: Executor | None, folder: FilePath | None) -> External | None:
+    if folder is None:
+        return None
+    if not (isinstance(backend, External) and backend.vendor and backend.vendor.files):
+        having = ", ".join(name for name, vendor in VENDORS.items() if vendor.files)
+        raise InputError(f"--keep-converted needs an executor that has a converter: {having}")
+    if Path(folder).exists() and not Path(folder).is_dir():
+        raise InputError(f"--keep-converted needs a folder, which {folder} is not")
+    return backend
+
+
+def _converted(converter: External | None, result: Result, file: Path | None) -> dict[str, bytes]:
+    if converter is None:
+        return {}
+    try:
+        with nullcontext(file) if file else serialised(result.module) as model:
+            return converter.convert(model)
+    except ExecutionError as error:
+        raise CompileError(f"the converter of {converter.name} fails: {error}") from None
 
 
 def _save_report(result: Result | None, path: FilePath | None) -> None:
@@ -213,22 +287,35 @@ class _Job:
         self.module, self.steps, self.options = module, steps, options
         self.check_each, self.before_each, self.after_each = check_each, before_each, after_each
 
-    def lowered(self, handler: BackendHandler | None) -> Result:
+    def lowered(self, handler: BackendHandler | None, steps: Pipeline | None = None) -> Result:
         try:
             return run(
-                self.module, self.steps, target=handler, after_each=self._check, before_each=self.before_each
+                self.module,
+                self.steps if steps is None else steps,
+                target=handler,
+                after_each=self._check,
+                before_each=self.before_each,
             )
         except OpsetUnreachable as error:
             raise CompileError(str(error)) from None
 
-    def repaired(self, handler: BackendHandler | None, folder: str) -> Result:
-        from .learning.repairing import repaired
+    def asked(
+        self,
+        lowered: Result,
+        handler: BackendHandler,
+        runtime: Executor,
+        plainer: Sequence[Pipeline],
+        may_only_compile: bool,
+        folder: str,
+        progress: Callable[[str], object],
+    ) -> Result:
+        from .asking import Asker
 
-        options = self.options
-        assert handler is not None and options.executor is not None
-        feeds = options.feeds or None
-        return repaired(
-            self.module, handler, options.executor, self.lowered, feeds, options.seed, folder, options.timeout
+        vendor = runtime.vendor if isinstance(runtime, External) else None
+        compiles_only = may_only_compile and vendor is not None and vendor.simulated
+        asker = Asker(self.module, handler, runtime, self.options, compiles_only, progress)
+        return asker.best(
+            lowered, self.lowered, [partial(self.lowered, handler, each) for each in plainer], folder
         )
 
     def _check(self, name: str, before: Module, after: Module) -> None:
@@ -244,14 +331,14 @@ class _Job:
             except InputError as error:
                 raise CompileError(f"after {name}: {error}") from None
 
-    def require_fit(self, result: Result, allow_illegal: bool, repaired: bool) -> None:
+    def require_fit(self, result: Result, allow_illegal: bool) -> None:
         """All that rules a result out before it is validated."""
         report = result.report
-        if not report.legal and (repaired or not allow_illegal):
+        if not report.legal and not allow_illegal:
             raise CompileError(f"{report.target} refuses {len(report.illegal)} of the result's ops", result)
         if fault := checker_fault(self.options.original_file or self.module, result.module):
             raise CompileError(f"the result fails the ONNX checker: {fault}")
-        if repaired and (report.validation or {}).get("outcome") != Outcome.MATCH:
+        if report.validation and report.validation["outcome"] != Outcome.MATCH:
             raise CompileError("no form was found that the executor gets right", result)
 
     def validated(self, result: Result, file: Path | None) -> Result:
@@ -261,7 +348,12 @@ class _Job:
         found = compare_models(
             self.module, result.module, replace(self.options, result_file=None if on_a_backend else file)
         )
-        result = result.with_report(result.report.with_validation(found))
+        report = result.report.with_validation(found)
+        if self.options.executor is not None and capabilities(get_executor(self.options.executor)).contained:
+            from .asking import what_was_asked
+
+            report = replace(report, asked=what_was_asked(get_executor(self.options.executor)))
+        result = result.with_report(report)
         if not found:
             raise CompileError(str(found), result, found)
         return result

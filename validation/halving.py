@@ -16,7 +16,7 @@ class _Halved(Instrumenter):
 
     def __init__(self, module: Module) -> None:
         super().__init__(module)
-        self.rounded: set[Value] = set()
+        self.rounded = set(self.weights)
 
     def operand(self, op: Op, slot: int, value: Value) -> Value:
         scale = slot and (op.has(Trait.QUANTIZES) or op.has(Trait.UNPACKS))
@@ -25,6 +25,8 @@ class _Halved(Instrumenter):
         )
 
     def result(self, op: Op, own: Value, value: Value) -> Value:
+        if own in self.weights:
+            return value
         self.rounded.add(own)
         return self.rounded_to_half(value)
 

@@ -164,7 +164,12 @@ def _in_onnxruntime(original: Module, result: Module, options: Options, clock: T
             except ExecutionError:  # some op has no kernel, so it gets a segment of its own
                 pass
             else:
-                return small.verdict()
+                if (
+                    (found := small.verdict()).feeds
+                    or found.outcome is Outcome.MISMATCH
+                    or not small.lacked_a_kernel
+                ):
+                    return found
     if source is None and file is not None and not is_its_file(as_read, file):
         source = Source(file)
     return Lockstep(original, result, replace(options, source=source), clock).verdict()

@@ -21,7 +21,7 @@ from .compare import Comparison, Difference, Tolerance, distance, worst
 from .lockstep.replay import Replay, replayed
 from .lockstep.trial import Lockstep
 from .options import Options, slack_of, takes_segments
-from .session import Incompatible, Refused, Session
+from .session import Incompatible, NoKernel, Refused, Session
 from .timeout import Timeout
 from .trace import require_fit, unrepeatable_values
 from .trial import Mismatch, Trial
@@ -44,6 +44,7 @@ class Whole(Trial):
         self.slack = slack_of(options.executor, original.grants.exact)
         random = unrepeatable_values(original.graph)
         self.random = [value in random for value in original.graph.outputs]
+        self.lacked_a_kernel = False  # some show that only when they run
         self.matched: list[list[Difference]] = []
         self.unproven = set(range(len(self.random))) - set(compress(range(len(self.random)), self.random))
         self.is_half = HALF in original.grants.precision or half_results(original) > 0
@@ -57,13 +58,20 @@ class Whole(Trial):
         return self.session.executors
 
     def run(self, feed: Feed) -> list[Any]:
-        return self.session.run_original(feed)
+        try:
+            return self.session.run_original(feed)
+        except ExecutionError as error:
+            self.lacked_a_kernel |= error.unsupported
+            raise
 
     def check(self, feed: Feed, ran: list[Any]) -> Sequence[Any]:
         names = self.session.names
         try:
             runs = [self.differences(feed, ran, each) for each in self.session.run_result(feed)]
             found = [worst(list(column)) for column in zip(*runs, strict=True)]
+        except NoKernel:
+            self.lacked_a_kernel = True
+            raise
         except Incompatible as error:
             found = [Difference(names[0], math.inf, math.inf, (), str(error))]
         if fault := next((each for each in found if each.fault), None):

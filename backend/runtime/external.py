@@ -5,13 +5,14 @@ from __future__ import annotations
 import hashlib
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
 import tempfile
 import weakref
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -25,17 +26,18 @@ from onnxlower.ir import DType, InputError, note_read
 
 from .executor import Capabilities, Crashed, ExecutionError, Feed, Runner
 from .process import Child
-from .vendors import VENDORS
+from .vendors import VENDORS, Vendor
 
 _HERE = Path(__file__).parent
 _START_SECONDS = 300
+_VENDOR = re.compile(rf"({'|'.join(VENDORS)})(?:\{{device=([\w.:-]+)\}})?")
 # A worker serves any thread, so there are only as many as there are runs at one time. A device may allow one.
 _idle: dict[tuple[Any, ...], list[_Worker]] = defaultdict(list)
 
 
 @dataclass(frozen=True)
 class External:
-    """`name` is `FILE.py:FUNCTION`, `module:function` or a vendor's, with `@PYTHON` for another environment."""
+    """`name` is `FILE.py:FUNCTION`, `module:function` or a vendor's. `{device=NAME}` and `@PYTHON` may follow."""
 
     name: str
     source: str
@@ -43,6 +45,11 @@ class External:
     python: str = sys.executable
     seconds: float = 600  # for one run
     half_precision: bool = False
+    device: str = ""
+
+    @property
+    def vendor(self) -> Vendor | None:
+        return VENDORS.get(self.function) if Path(self.source).parent == _HERE else None
 
     @property
     def capabilities(self) -> Capabilities:
@@ -55,11 +62,17 @@ class External:
         def run(feed: Feed) -> list[Any]:
             given = {name: feed[name] for name in inputs if name in feed}
             with self._worker() as worker:
-                results = worker.run(model, given, [each.name for each in outputs], self.seconds)
+                results = worker.run(model, given, [each.name for each in outputs], self)
             return [_as_declared(*pair) for pair in zip(results, outputs, strict=True)]
 
         with self._worker():  # one that does not start is the user's mistake, and no refusal
             return run
+
+    def convert(self, model: Path | bytes) -> dict[str, bytes]:
+        """What a vendor's converter makes of the model, by suffix. Raises ExecutionError."""
+        assert self.vendor is not None
+        with self._worker() as worker:
+            return worker.convert(model, self, self.vendor.files)
 
     @property
     def version(self) -> str:
@@ -90,12 +103,21 @@ def external_executor(name: str) -> External | None:
     """None if the name has neither of these forms."""
     spec, python = name, sys.executable
     for at in (at for at, letter in enumerate(name) if letter == "@"):  # a path may have one too
-        if name[:at] in VENDORS or (name[:at].rpartition(":")[2].isidentifier() and ":" in name[:at]):
+        if _VENDOR.fullmatch(name[:at]) or (name[:at].rpartition(":")[2].isidentifier() and ":" in name[:at]):
             spec, python = name[:at], _interpreter(name[at + 1 :])
             break
-    if spec in VENDORS:
+    if found := _VENDOR.fullmatch(spec):
+        vendor, device = VENDORS[found[1]], found[2]
+        if device and not vendor.device:
+            raise InputError(f"the executor {found[1]} has no devices to choose from")
+        half = vendor.half_precision or (found[1] == "openvino" and device not in (None, vendor.device))
         return External(
-            name, str(_HERE / "vendors.py"), spec, python, half_precision=VENDORS[spec].half_precision
+            name,
+            str(_HERE / "vendors.py"),
+            found[1],
+            python,
+            half_precision=half,
+            device=device or vendor.device,
         )
     source, colon, function = spec.rpartition(":")
     if spec.lower().endswith(".py"):
@@ -160,20 +182,32 @@ class _Worker(Child):
             self.stop()
             raise InputError(f"the executor {self.name} does not start: {error}") from None
 
-    def run(self, model: Path | bytes, feed: Feed, outputs: list[str], seconds: float) -> list[Any]:
-        if isinstance(model, bytes):
-            (self.folder / "model.onnx").write_bytes(model)
+    def run(self, model: Path | bytes, feed: Feed, outputs: list[str], executor: External) -> list[Any]:
         for slot, (name, item) in enumerate(feed.items()):
             if not isinstance(item, np.ndarray | np.generic) or item.dtype.type.__module__ != "numpy":
                 raise ExecutionError(
                     f"input {name!r} is not an array of one of numpy's own types", unsupported=True
                 )
             np.save(self.folder / f"in{slot}.npy", item.astype(str) if item.dtype == object else item)
+        self._ask(model, executor, inputs=list(feed), outputs=outputs)
+        return [np.load(self.folder / f"out{slot}.npy") for slot in range(len(outputs))]
+
+    def convert(self, model: Path | bytes, executor: External, suffixes: Sequence[str]) -> dict[str, bytes]:
+        try:
+            self._ask(model, executor, outputs=[])
+            files = {suffix: self.folder / f"net{suffix}" for suffix in suffixes}
+            return {suffix: file.read_bytes() for suffix, file in files.items() if file.is_file()}
+        finally:
+            for file in self.folder.glob("net.*"):
+                file.unlink()
+
+    def _ask(self, model: Path | bytes, executor: External, **more: Any) -> None:
+        if isinstance(model, bytes):
+            (self.folder / "model.onnx").write_bytes(model)
         path = model.absolute() if isinstance(model, Path) else self.folder / "model.onnx"
         os.truncate(self.log, 0)
-        request = {"model": str(path), "folder": str(self.folder), "inputs": list(feed), "outputs": outputs}
-        self._answer(f"{json.dumps(request)}\n", seconds)
-        return [np.load(self.folder / f"out{slot}.npy") for slot in range(len(outputs))]
+        request = {"model": str(path), "folder": str(self.folder), "device": executor.device, **more}
+        self._answer(f"{json.dumps(request)}\n", executor.seconds)
 
     def _answer(self, request: str, seconds: float) -> dict[str, Any]:
         process = self.process

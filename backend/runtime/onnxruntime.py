@@ -32,6 +32,7 @@ def reported(unsupported: bool = False) -> Iterator[None]:
             "official released onnx opset",
             "Unsupported model IR version",
             "is not a registered",
+            "not support",
         )
         message = (
             "it ran out of memory" if isinstance(error, MemoryError) else str(error) or type(error).__name__
@@ -44,6 +45,7 @@ class OnnxRuntime:
     name: str = "onnxruntime"
     optimise: bool = False
     provider: str = CPU
+    pooled: bool = True  # whether freed tensors are kept for the next run
     threads: int = 0  # one for each core, unless the model is small
 
     @property
@@ -67,8 +69,8 @@ class OnnxRuntime:
         runtime = onnxruntime()
         options = runtime.SessionOptions()
         options.log_severity_level, options.intra_op_num_threads = 4, self.threads or int(small)
-        options.enable_cpu_mem_arena = not small  # many of these may be open at once
-        options.add_session_config_entry("session.use_env_allocators", str(int(small)))
+        options.enable_cpu_mem_arena = self.pooled and not small  # many of these may be open at once
+        options.add_session_config_entry("session.use_env_allocators", str(int(self.pooled and small)))
         options.enable_mem_pattern = False  # the second run would take all its memory anew
         # Sessions take turns, and the idle one's threads would spin on the cores that the other needs.
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")

@@ -1,7 +1,8 @@
 """How each vendor's runtime is asked. It runs in the worker, so it imports nothing of this package.
 
-A function gets a model's path, its inputs in order, and the names of its outputs. It returns their values,
-and raises unless the whole model ran on the backend. It may write to the current folder.
+A function gets a model's path, its inputs in order, the names of its outputs, and a device. It returns their values,
+and raises unless the whole model ran on the backend. It may write to the current folder. Without inputs it only
+converts the model, and leaves the converter's files there, named `net.*`.
 """
 
 from __future__ import annotations
@@ -27,16 +28,21 @@ class Vendor(NamedTuple):
     package: str
     module: str  # the slow import, which is done once
     half_precision: bool = False
+    simulated: bool = False  # so a run of a real model takes minutes
+    device: str = ""  # the usual one, if another can be named
+    files: tuple[str, ...] = ()  # the suffixes of what its converter writes
 
 
 VENDORS = {
-    "mnn": Vendor("MNN", "MNN"),
-    "ncnn": Vendor("ncnn", "ncnn"),
+    "mnn": Vendor("MNN", "MNN", files=(".mnn", ".mnn.weight")),
+    "ncnn": Vendor("ncnn", "ncnn", files=(".ncnn.param", ".ncnn.bin")),
     "opencv": Vendor("opencv-python-headless", "cv2"),
-    "openvino": Vendor("openvino", "openvino"),
-    "qnn": Vendor("onnxruntime-qnn", "onnxruntime", half_precision=True),
-    "rknn": Vendor("rknn-toolkit2", "rknn.api", half_precision=True),
-    "tract": Vendor("tract", "tract"),
+    "openvino": Vendor("openvino", "openvino", device="CPU", files=(".xml", ".bin")),
+    "qnn": Vendor(
+        "onnxruntime-qnn", "onnxruntime", True, True, QNN_SETTINGS["soc_model"], (".context.onnx",)
+    ),
+    "rknn": Vendor("rknn-toolkit2", "rknn.api", True, True, "rk3588", (".rknn",)),
+    "tract": Vendor("tract", "tract", files=(".nnef.tar",)),
     "webgpu": Vendor("onnxruntime-ep-webgpu", "onnxruntime"),
 }
 
@@ -71,11 +77,11 @@ def _require_none_on_the_cpu(kinds: set[str]) -> None:
         raise RuntimeError(f"it leaves {', '.join(sorted(kinds))} to the CPU")
 
 
-def rknn(model: str, feed: Feed, outputs: list[str]) -> Any:
-    """Built for the RK3588 in float16, and simulated. Only the verbose log says where a layer runs."""
+def rknn(model: str, feed: Feed | None, outputs: list[str], device: str) -> Any:
+    """Built in float16, and simulated. Only the verbose log says where a layer runs."""
     toolkit = import_module("rknn.api").RKNN(verbose=True)
     toolkit.config(
-        target_platform="rk3588", remove_reshape=True
+        target_platform=device, remove_reshape=True
     )  # else an edge of another rank than 4 costs a CPU layer
     _require(toolkit.load_onnx(model) == 0, "it does not load")
     _require(toolkit.build(do_quantization=False) == 0, "it does not build")
@@ -87,12 +93,14 @@ def rknn(model: str, feed: Feed, outputs: list[str]) -> Any:
     _require_none_on_the_cpu(
         {row["kind"] for row in table if row["unit"] != "NPU" and row["kind"] not in edges}
     )
+    if feed is None:
+        return _require(toolkit.export_rknn("net.rknn") == 0, "it is not exported")
     _require(toolkit.init_runtime() == 0, "its simulator does not start")
     arrays = [each.astype(np.float32) if each.dtype == np.float64 else each for each in feed.values()]
     return toolkit.inference(arrays, data_format=["nchw" for _ in arrays])
 
 
-def ncnn(model: str, feed: Feed, outputs: list[str]) -> Any:
+def ncnn(model: str, feed: Feed | None, outputs: list[str], device: str) -> Any:
     """Converted by pnnx, and run in float32. pnnx leaves what it cannot convert as layers that ncnn lacks."""
     runtime, converter = import_module("ncnn"), util.find_spec("pnnx")
     assert converter and converter.origin, "pnnx is not installed"
@@ -107,6 +115,8 @@ def ncnn(model: str, feed: Feed, outputs: list[str]) -> Any:
     _require(
         net.load_param("net.ncnn.param") == 0 and net.load_model("net.ncnn.bin") == 0, "it does not load"
     )
+    if feed is None:
+        return None
     sample = Path("net_ncnn.py").read_text()
 
     def batch_axis(blob: str) -> int:
@@ -131,13 +141,15 @@ def ncnn(model: str, feed: Feed, outputs: list[str]) -> Any:
     return results
 
 
-def mnn(model: str, feed: Feed, outputs: list[str]) -> Any:
+def mnn(model: str, feed: Feed | None, outputs: list[str], device: str) -> Any:
     """Through the converter's library: its command installs a package and reports each use."""
     runtime = import_module("MNN")
     import_module("_tools").mnnconvert(
         ["mnnconvert", "-f", "ONNX", "--modelFile", model, "--MNNModel", "net.mnn"]
     )
     _require(Path("net.mnn").is_file(), "it does not convert")
+    if feed is None:
+        return None
     expr, variables = runtime.expr, runtime.expr.load_as_dict("net.mnn")
     dtypes = {expr.float: "float32", expr.int: "int32", expr.int8: "int8", expr.uint8: "uint8"}
     fed = {
@@ -154,19 +166,23 @@ def mnn(model: str, feed: Feed, outputs: list[str]) -> Any:
     return results
 
 
-def opencv(model: str, feed: Feed, outputs: list[str]) -> Any:
+def opencv(model: str, feed: Feed | None, outputs: list[str], device: str) -> Any:
     """OpenCV's own engine, not the onnxruntime that it can hand a model to."""
     cv2 = import_module("cv2")
     net = cv2.dnn.readNetFromONNX(model, cv2.dnn.ENGINE_OPENCV)
     _require(not net.empty(), "it does not load")
+    if feed is None:
+        return None
     for name, array in feed.items():
         net.setInput(cv2.Mat(array, wrap_channels=False), name)  # or three axes would be read as an image
     return net.forward(outputs)
 
 
-def tract(model: str, feed: Feed, outputs: list[str]) -> Any:
+def tract(model: str, feed: Feed | None, outputs: list[str], device: str) -> Any:
     runtime = import_module("tract")
     typed = runtime.onnx().load(model).into_model()
+    if feed is None:
+        return runtime.nnef().write_model_to_tar(typed, "net.nnef.tar")
     arrays = [feed[typed.input_name(slot)] for slot in range(typed.input_count())]
 
     def as_array(value: Any) -> Any:
@@ -178,16 +194,22 @@ def tract(model: str, feed: Feed, outputs: list[str]) -> Any:
     return [as_array(each) for each in typed.into_runnable().run(arrays)]
 
 
-def openvino(model: str, feed: Feed, outputs: list[str]) -> Any:
-    """On the CPU, in float32."""
-    net = import_module("openvino").Core().compile_model(model, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
+def openvino(model: str, feed: Feed | None, outputs: list[str], device: str) -> Any:
+    """On the CPU it is held to float32."""
+    runtime = import_module("openvino")
+    core = runtime.Core()
+    net = core.compile_model(model, device, {"INFERENCE_PRECISION_HINT": "f32"} if device == "CPU" else {})
+    if feed is None:
+        return runtime.save_model(core.read_model(model), "net.xml", compress_to_fp16=False)
     by_name = [next((feed[name] for name in port.names if name in feed), None) for port in net.inputs]
     renamed = any(each is None for each in by_name)  # as an input is that goes straight to an output
     return net(list(feed.values()) if renamed else by_name).to_tuple()
 
 
-def plugin_session(plugin: Any, settings: dict[str, str], model: str | bytes) -> tuple[Any, list[str]]:
-    """A session on a provider that is a plugin, and the ops that it leaves to the CPU."""
+def plugin_session(
+    plugin: Any, settings: dict[str, str], model: str | bytes, context: str = ""
+) -> tuple[Any, list[str]]:
+    """A session on a provider that is a plugin, and the ops that it leaves to the CPU. It saves a compiled `context`."""
     runtime, provider = import_module("onnxruntime"), plugin.get_ep_name()
     if all(each.ep_name != provider for each in runtime.get_ep_devices()):
         runtime.register_execution_provider_library(provider, plugin.get_library_path())
@@ -197,25 +219,31 @@ def plugin_session(plugin: Any, settings: dict[str, str], model: str | bytes) ->
     options = runtime.SessionOptions()
     options.add_provider_for_devices(devices[:1], settings)
     options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
+    if context:
+        for key, item in (("enable", "1"), ("embed_mode", "1"), ("file_path", context)):
+            options.add_session_config_entry(f"ep.context_{key}", item)
     session = runtime.InferenceSession(model, options, enable_fallback=False)
     elsewhere = (part for part in session.get_provider_graph_assignment_info() if part.ep_name != provider)
     return session, [node.op_type for part in elsewhere for node in part.get_nodes()]
 
 
-def qnn_session(model: str | bytes) -> tuple[Any, list[str]]:
+def qnn_session(
+    model: str | bytes, device: str = QNN_SETTINGS["soc_model"], context: str = ""
+) -> tuple[Any, list[str]]:
     plugin = import_module("onnxruntime_qnn")
-    return plugin_session(plugin, QNN_SETTINGS | {"backend_path": plugin.get_qnn_htp_path()}, model)
+    settings = QNN_SETTINGS | {"backend_path": plugin.get_qnn_htp_path(), "soc_model": device}
+    return plugin_session(plugin, settings, model, context)
 
 
-def qnn(model: str, feed: Feed, outputs: list[str]) -> Any:
-    session, left = qnn_session(model)
+def qnn(model: str, feed: Feed | None, outputs: list[str], device: str) -> Any:
+    session, left = qnn_session(model, device, "net.context.onnx" if feed is None else "")
     _require_none_on_the_cpu(set(left))
-    return session.run(outputs, feed)
+    return None if feed is None else session.run(outputs, feed)
 
 
-def webgpu(model: str, feed: Feed, outputs: list[str]) -> Any:
+def webgpu(model: str, feed: Feed | None, outputs: list[str], device: str) -> Any:
     """A software Vulkan driver counts as a device."""
     os.environ.setdefault("ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER", "1")
     session, left = plugin_session(import_module("onnxruntime_ep_webgpu"), {}, model)
     _require_none_on_the_cpu(set(left))
-    return session.run(outputs, feed)
+    return None if feed is None else session.run(outputs, feed)

@@ -113,12 +113,21 @@ def main(source: str, name: str) -> None:
     def serve(request: dict[str, Any]) -> Answer:
         if not built_in:
             return answered(function, request)
-        names = request["outputs"]
+        names, device = request["outputs"], request["device"]
 
         def call(model: Path, feed: dict[str, Any]) -> dict[str, Any]:
-            return dict(zip(names, function(str(model), feed, names) or (), strict=False))
+            return dict(zip(names, function(str(model), feed, names, device) or (), strict=False))
 
-        return apart(lambda: answered(call, request))
+        def convert() -> Answer:
+            try:
+                function(request["model"], None, names, device)
+            except (Exception, SystemExit) as error:
+                return refusal(error)
+            for file in Path().glob("net.*"):
+                shutil.move(file, Path(request["folder"], file.name))
+            return {}
+
+        return apart(lambda: answered(call, request) if "inputs" in request else convert())
 
     for line in requests:
         send(serve(json.loads(line)))

@@ -11,6 +11,7 @@ from onnxlower.ir import (
     Value,
     axis_of,
     integers,
+    padded,
     parameter_operand,
     product,
     reduced_axes,
@@ -214,3 +215,27 @@ def aligned_planes(op: Op, _: IsConstant) -> bool:
     return all(size % PLANE_ALIGNMENT == 0 for size in planes) or (
         1 in planes and max(planes) % PLANE_ALIGNMENT == 0
     )
+
+
+@condition(
+    "it needs a trip count, a condition that is passed through, and no stacked results", contextual=True
+)
+def counts_its_trips(op: Op, _: IsConstant) -> bool:
+    body = op.attrs["body"]
+    going, maker = body.inputs[1], body.producer(body.outputs[0])
+    passed = body.outputs[0] is going or (
+        maker is not None and maker.code == "Identity" and maker.input is going
+    )
+    return op.optional(0) is not None and passed and len(op.outputs) == len(op.inputs) - 2
+
+
+@condition("it broadcasts only a value for each channel, or for each sample")
+def broadcasts_by_channel(op: Op, _: IsConstant) -> bool:
+    full = op.output.shape
+    shapes = (padded(each.shape, len(full)) for each in op.operands)
+    return all(shape == full or all(size == 1 for size in shape[2:]) for shape in shapes)
+
+
+@condition("the first axis has to keep its size")
+def keeps_batch(op: Op, _: IsConstant) -> bool:
+    return op.input.shape[:1] == op.output.shape[:1]

@@ -53,6 +53,8 @@ class RuntimeHandler(BackendHandler):
     name = "onnxruntime"
     description = "The CPU provider of the installed onnxruntime"
     checked = True
+    sparse_initializers = True
+    misreads_defaults = False
     fuses = False  # its own optimiser does, in any opset
 
     def __init__(self) -> None:

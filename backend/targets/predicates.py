@@ -48,7 +48,7 @@ _CLAUSE = re.compile(
 _OF_THE_OP = ("opset", "operands", "results", "works_on")
 _OF_A_ROLE = ("dtype", "rank", "shape", "size", "min", "max", "source")
 _STATES = ("constant", "variable", "absent", "given")
-_SPELLINGS = ("omitted", "negative")
+_SPELLINGS = ("omitted", "written", "negative")
 _AXES = ("axis", "axes", "works_on")
 
 
@@ -108,7 +108,7 @@ class Measure(NamedTuple):
             case "min" | "max":
                 return (scene.around.bounds(value)[self.part == "max"],)
             case "source":
-                return (getattr(scene.around.producer(value), "code", None),)
+                return (getattr(scene.around.producer(value), "code", "nothing"),)
         if shape is None or (self.part == "shape" and not -len(shape) <= self.axis < len(shape)):
             return ()
         size = (
@@ -129,7 +129,8 @@ def _spelling(op: Op, name: str) -> tuple[str, ...]:
     if name not in op.attrs and parameter_operand(op, name) is None:
         return ("omitted",) if name in op.kind.attribute_types or name in op.kind.slots else ()
     items = np.ravel(parameter(op, name)).tolist()
-    return ("negative",) if any(isinstance(each, int) and each < 0 for each in items) else ()
+    negative = any(isinstance(each, int) and each < 0 for each in items)
+    return ("written", "negative") if negative else ("written",)
 
 
 class Clause(NamedTuple):

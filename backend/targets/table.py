@@ -6,6 +6,7 @@ import math
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache, cached_property, partial
+from pathlib import Path
 from typing import Any
 
 from onnxlower.ir import DType, Formal, Op, TensorType, Trait, Value, every_version, is_parameter
@@ -43,9 +44,12 @@ class TableHandler(BackendHandler):
     description: str = ""
     checked: bool = False
     provenance: str = ""
+    runtime: str = ""
+    file: Path | None = None  # that it was read from
     layout: Layout = field(default_factory=Layout)
     opsets: tuple[int, int] = BackendHandler.opsets
     static_shapes: bool = False
+    open_dimensions: bool = False
     has_fallback: bool = False
     mixed_precision: bool = True
     adapters: frozenset[str] = frozenset()
@@ -63,6 +67,7 @@ class TableHandler(BackendHandler):
     empty_tensors: bool = False
     constant_outputs: bool = True
     bare_outputs: bool = True
+    sparse_initializers: bool = False
     max_ir_version: int | None = None
     half_precision: bool = False
     groups: Groups | None = None
@@ -176,8 +181,12 @@ class TableHandler(BackendHandler):
         for role, value in roles(op):
             if not is_parameter(op, role):
                 yield from self.shape_refusals(role, value, value in constants)
-            elif self.static_shapes and value not in constants:
+            elif self.static_shapes and value not in constants and not self._holds_sizes(value):
                 yield Refusal(Cause.FORM, f"{role} has to be a constant", role=role)
+
+    def _holds_sizes(self, value: Value) -> bool:
+        """Whether it is computed from shapes alone, which a backend with open dimensions follows."""
+        return self.open_dimensions and value.content is not None and None not in value.content
 
     def _overflows(self, op: Op, around: Surroundings) -> Iterator[Refusal]:
         for role, value in roles(op):

@@ -27,6 +27,7 @@ from onnxlower.ir import (
 
 from ..refusals import Limit, Span
 from ..routing import CompileClass
+from ..runtime.vendors import VENDORS
 from .conditions import CONDITIONS
 from .forms import Form, form_from
 from .groups import Groups
@@ -73,7 +74,9 @@ def target_from(document: dict[str, Any], path: Path, extended_by: tuple[Path, .
             with _at("extends"):
                 base = _parent(_typed(document.pop("extends"), str), (*extended_by, path.resolve()))
         # What was checked of the parent says nothing of the child.
-        return _Document(document, path.parent).handler(replace(base, name=path.stem, checked=False))
+        return _Document(document, path.parent).handler(
+            replace(base, name=path.stem, checked=False, runtime="", file=path.resolve())
+        )
 
 
 def _parent(name: str, children: tuple[Path, ...]) -> TableHandler:
@@ -274,6 +277,7 @@ class _Document:
         )
         readers |= {
             "opsets": _opsets,
+            "runtime": _one_of("runtime", VENDORS),
             "layout": lambda item: replace(base.layout, **self.layout(item)),
             "casts": lambda item: {**(base.casts or {}), **self.by_dtype(item, self.dtypes)},
             "computed_as": lambda item: self.by_dtype(item, lambda name: DType.parse(_typed(name, str))),

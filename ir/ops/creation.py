@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import numpy as np
 
 from ..definition import Param, Trait, define
-from ..dims import Shape, Symbolic, static, unknown
+from ..dims import Dim, Shape, Symbolic, static, unknown
 from ..drawing import Draw, Instance
 from ..dtypes import FLOAT, DType
 from ..errors import require
@@ -60,6 +61,9 @@ define(
 )
 
 
+_DRIFT_ULPS = 4  # of the largest element: between adding up a step and multiplying it
+
+
 def _range_shape(op: Op) -> Shape:
     start, limit, step = (v.content[0] if v.content else v.scalar for v in op.operands)
     if isinstance(limit, Symbolic) and (start, step) == (0, 1):
@@ -68,7 +72,17 @@ def _range_shape(op: Op) -> Shape:
         isinstance(each, int | float) and float(each).is_integer() for each in (start, limit, step)
     ):
         return (max(0, -int((start - limit) // step)),)  # type: ignore[operator]
-    return (unknown(),)  # with fractions, the count depends on the precision of the division
+    if step and isinstance(start, float) and isinstance(limit, float) and isinstance(step, float):
+        return (_fractional_count(start, limit, step, op.input.dtype),)
+    return (unknown(),)
+
+
+def _fractional_count(start: float, limit: float, step: float, dtype: DType) -> Dim:
+    """It is known only where the precision of the division does not change it."""
+    kinds = (dtype.numpy.type, np.float32, np.float64)
+    with np.errstate(all="ignore"):
+        counts = {float(np.ceil(one(two(limit) - two(start)) / one(step))) for one in kinds for two in kinds}
+    return max(0, int(count)) if len(counts) == 1 and math.isfinite(count := counts.pop()) else unknown()
 
 
 def _counted_entries(op: Op, shape: tuple[int, ...]) -> list[int] | None:
@@ -83,7 +97,18 @@ def _counted_entries(op: Op, shape: tuple[int, ...]) -> list[int] | None:
 def _counted(op: Op, start: Array, limit: Array, step: Array) -> Any:
     reach = max(abs(start.item()), abs(limit.item()))
     require(reach <= op.output.dtype.exact_bounds[1], "runtimes add up the steps, and round as they go")
-    return start.item() + np.arange(static(op.output.shape)[0]) * step.item()
+    (count,) = static(op.output.shape)
+    exact = start.item() + np.arange(count) * step.item()
+    if op.output.dtype.is_float and count and not float(step.item()).is_integer():
+        added = np.cumsum(
+            np.array([start.item(), *[step.item()] * (count - 1)], start.dtype), dtype=start.dtype
+        )
+        drift = np.abs(added - exact).max()
+        require(
+            drift <= _DRIFT_ULPS * op.output.dtype.epsilon * reach,
+            "runtimes add up the steps, and round as they go",
+        )
+    return exact
 
 
 def _counted_range(op: Op, of: Lookup) -> Range:

@@ -219,6 +219,12 @@ def parser() -> ArgumentParser:
         "--repair", action="store_true", help="avoid each form that the executor refuses or gets wrong"
     )
     command.add_argument(
+        "--keep-converted",
+        type=Path,
+        metavar="DIR",
+        help="keep the files that the executor's converter writes",
+    )
+    command.add_argument(
         "--adapt-io", action="store_true", help="leave the edge Casts and Reshapes to the caller"
     )
     command.add_argument(
@@ -238,6 +244,9 @@ def parser() -> ArgumentParser:
     )
     _target_flag(command, required=True)
     _rewrite_flags(command, "DIR")
+    command.add_argument(
+        "--host", action="append", default=[], metavar="OP_OR_NODE", help="keep these nodes on the host"
+    )
     command.add_argument("--fp16", action="store_true", help="compute in float16")
 
     command = add("extract", "splitting:extract", "cut out the part between named tensors")

@@ -22,7 +22,10 @@ _SECONDS, _SECONDS_IF_LARGE = 60, 1  # to shrink a reproducer; a segment is smal
 
 
 def compile_model(arguments: Namespace) -> int:
-    own = {name: getattr(arguments, name) for name in ("fp16", "adapt_io", "repair", "allow_illegal")}
+    own = {
+        name: getattr(arguments, name)
+        for name in ("fp16", "adapt_io", "repair", "allow_illegal", "keep_converted")
+    }
     return _rewrite(arguments, own)
 
 
@@ -36,8 +39,7 @@ def _rewrite(arguments: Namespace, options: dict[str, Any]) -> int:
     except CompileError as error:
         _explain(error, arguments, can_allow=not (options["allow_illegal"] or options.get("repair")))
         return 1
-    _print_report(result, arguments)
-    print(f"wrote {arguments.output}")
+    _print_report(result, arguments, f"wrote {arguments.output}")
     return 0
 
 
@@ -71,13 +73,18 @@ def _compiled(arguments: Namespace, options: dict[str, Any]) -> Result:
             command=arguments.line,
             before_each=progress.set_description,
             after_each=after_each,
+            progress=lambda text: progress.write(printable(text), sys.stderr),
         )
 
 
-def _print_report(result: Result, arguments: Namespace) -> None:
+def _print_report(result: Result, arguments: Namespace, news: str = "") -> None:
+    """The verdict on a target stays the last line."""
     if arguments.timings:
         print(timings(result.report))
-    print(result.report.to_text(arguments.verbose))
+    lines = result.report.to_text(arguments.verbose).split("\n")
+    if news:
+        lines.insert(len(lines) - bool(result.report.target), news)
+    print(*lines, sep="\n")
 
 
 def _explain(error: CompileError, arguments: Namespace, can_allow: bool) -> None:

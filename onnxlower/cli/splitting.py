@@ -58,7 +58,7 @@ def split(arguments: Namespace) -> int:
         return 1
     choices = {"rules": arguments.rules, "disable": listed(arguments.disable), "opset": arguments.opset}
     try:
-        made = splitting.split(module, handler, fp16=arguments.fp16, **choices)
+        made = splitting.split(module, handler, host=listed(arguments.host), fp16=arguments.fp16, **choices)
     except OpsetUnreachable as unreachable:
         print(printable(str(unreachable)), file=sys.stderr)
         return 1

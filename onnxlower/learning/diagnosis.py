@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from .. import api
 from ..backend import BackendHandler, Clause, Denial, Denying, Measure, roles
@@ -74,20 +74,30 @@ def _candidates(case: Case) -> Iterator[tuple[Op, tuple[Clause, ...]]]:
                     ),
                 )
     for op in ops:
-        data = dict(
-            each for each in roles(op) if not is_parameter(op, each[0]) and each[1].known_shape is not None
-        )
-        clauses = [
-            Clause(Measure(role, "dtype"), "==", value.dtype) for role, value in list(data.items())[-2:]
+        yield op, _in_its_shapes(op)
+
+
+def _in_its_shapes(op: Op) -> tuple[Clause, ...]:
+    data = dict(
+        each for each in roles(op) if not is_parameter(op, each[0]) and each[1].known_shape is not None
+    )
+    clauses = [Clause(Measure(role, "dtype"), "==", value.dtype) for role, value in list(data.items())[-2:]]
+    for role, value in list(data.items())[:1]:
+        clauses += [Clause(Measure(role, "rank"), "==", value.rank)]
+        clauses += [
+            Clause(Measure(role, "shape", axis), "==", size)
+            for axis, size in enumerate(value.shape)
+            if isinstance(size, int)
         ]
-        for role, value in list(data.items())[:1]:
-            clauses += [Clause(Measure(role, "rank"), "==", value.rank)]
-            clauses += [
-                Clause(Measure(role, "shape", axis), "==", size)
-                for axis, size in enumerate(value.shape)
-                if isinstance(size, int)
-            ]
-        yield op, tuple(clauses)
+    return tuple(clauses)
+
+
+def narrowed(finding: Diagnosis) -> Diagnosis:
+    """One node is no ground to deny a whole op, which the rest of a model may need."""
+    op = next((each for each in finding.case.module.graph.ops if each.code == finding.code), None)
+    if finding.denial.clauses or op is None:
+        return finding
+    return replace(finding, denial=Denial(_in_its_shapes(op), finding.denial.why))
 
 
 def _gets_round(finding: Diagnosis, prober: Prober, handler: BackendHandler) -> bool:

@@ -2,14 +2,30 @@
 
 from __future__ import annotations
 
+import hashlib
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import tomlkit
+
 from .. import api
-from ..backend import BackendHandler, Denying, ExecutionError, Executor, Feed, Target, get_target
+from ..backend import (
+    BUILT_IN_FOLDER,
+    BackendHandler,
+    Denying,
+    ExecutionError,
+    Executor,
+    Feed,
+    TableHandler,
+    Target,
+    adapt,
+    atomic_file,
+    get_target,
+    io_recipe,
+)
 from ..ir import HALF, PLAIN, Module, giving_up
 from ..testing.cases import Case
 from ..validation import (
@@ -21,7 +37,7 @@ from ..validation import (
     conformed,
     draw_feeds,
 )
-from .diagnosis import Diagnosis, diagnose
+from .diagnosis import Diagnosis, diagnose, narrowed
 from .operator_search import OperatorSearch
 from .prober import Prober, expected, with_timeout
 from .probes import Probe, ProbeSpace
@@ -29,7 +45,7 @@ from .writing import deny_lines
 
 MAX_ROUNDS = 40  # each denies one form; a backend with more faults than that needs `learn`
 _SHRINKING_SECONDS = 600  # for one reproducer, since each step of the reduction runs the backend
-_RUNS_IN_A_VALIDATION = 30  # about; `timeout` is for one
+RUNS_IN_A_VALIDATION = 30  # about; `timeout` is for one
 
 
 def repair(
@@ -47,68 +63,85 @@ def repair(
     The report has the last validation, which is a match if it succeeded, and in `denied` each form that it
     had to avoid. Their reproducers are saved in `folder`.
     """
-    return repaired(
-        module,
-        get_target(target),
-        executor,
-        lambda handler: api.lower(module, handler, **options),
-        inputs,
-        seed,
+    handler, runtime = get_target(target), with_timeout(executor, None)
+    original = giving_up(module, [HALF]) if handler.half_precision else module
+    checking = Options(as_feeds(inputs), seed, executor=runtime, locates=False)
+    result, validation = repaired(
+        handler,
+        runtime,
+        lambda denying: api.lower(module, denying, **options),
+        lambda lowered: compare_models(original, lowered, checking),
+        checking,
         folder,
     )
+    return result if validation is None else result.with_report(result.report.with_validation(validation))
 
 
 def repaired(
-    module: Module,
     target: BackendHandler,
-    executor: str | Executor,
+    executor: Executor,
     lower: Callable[[BackendHandler], api.Result],
-    inputs: Feed | Sequence[Feed] | None,
-    seed: int,
+    validate: Callable[[Module], Validation],
+    options: Options,
     folder: str | os.PathLike[str] | None,
-    timeout: float | None = None,
-) -> api.Result:
-    prober, findings = Prober(with_timeout(executor, timeout), seconds=timeout), list[Diagnosis]()
+    progress: Callable[[str], object] = len,
+) -> tuple[api.Result, Validation | None]:
+    """The last result, and its validation if it is legal."""
+    prober, findings = (
+        Prober(with_timeout(executor, options.timeout), seconds=options.timeout),
+        list[Diagnosis](),
+    )
     prober.half |= target.half_precision
-    original = giving_up(module, [HALF]) if prober.half else module
-    seconds = timeout and _RUNS_IN_A_VALIDATION * timeout
-    options = Options(as_feeds(inputs), seed, executor=prober.executor, timeout=seconds, locates=False)
     while True:
-        handler = Denying(target, [(each.code, each.denial) for each in findings])
-        result, validation = lower(handler), None
-        if not result.report.legal:
+        denied = [(each.code, each.denial) for each in findings]
+        handler = Denying(target, denied) if denied else target
+        result = lower(handler)
+        validation = validate(result.module) if result.report.legal else None
+        if validation is None or validation or len(findings) == MAX_ROUNDS:
             break
-        validation = compare_models(original, result.module, options)
-        if (
-            validation
-            or len(findings) == MAX_ROUNDS
-            or (feed := _telling_feed(result.module, validation, inputs, seed)) is None
-        ):
+        if (feed := _telling_feed(result.module, validation, options)) is None:
             break
-        found = diagnose(
-            Case(result.module, (feed,)),
-            prober,
-            handler,
-            _searches(prober, handler, result.module),
-            _SHRINKING_SECONDS,
-        )
+        progress(f"repair {len(findings) + 1}: looking for the cause of this: {validation.cause}")
+        case, searches = Case(result.module, (feed,)), _searches(prober, handler, result.module)
+        found = diagnose(case, prober, handler, searches, _SHRINKING_SECONDS)
         prober.confirm()
-        if found is None or (found.code, found.denial) in handler.denied:
+        if found is None or ((found := narrowed(found)).code, found.denial) in denied:
             break
+        progress(f"repair {len(findings) + 1}: lowering again without {found.code} when {found.denial}")
         findings.append(found)
-    denied = [_record(each, number, folder, prober.executor.name) for number, each in enumerate(findings, 1)]
-    report = replace(result.report, denied=denied)
-    return result.with_report(report if validation is None else report.with_validation(validation))
+    records = [_record(each, number, folder, prober.executor.name) for number, each in enumerate(findings, 1)]
+    report = replace(result.report, denied=records, repaired_target=_kept(target, findings, folder))
+    return result.with_report(report), validation
 
 
-def _telling_feed(
-    result: Module, validation: Validation, inputs: Feed | Sequence[Feed] | None, seed: int
-) -> Feed | None:
+def _kept(
+    target: BackendHandler, findings: Sequence[Diagnosis], folder: str | os.PathLike[str] | None
+) -> str:
+    """Write a target file with the findings, for the next model."""
+    if not findings or folder is None or not isinstance(target, TableHandler) or target.file is None:
+        return ""
+    base = target.name if target.file.parent == BUILT_IN_FOLDER.resolve() else str(target.file)
+    header = {"format": 1, "name": target.name, "extends": base} | (
+        {"runtime": target.runtime} if target.runtime else {}
+    )
+    denials = [deny_lines(each.code, each.denial) for each in findings]
+    path = Path(folder, "target.toml")
+    if target.file == path.resolve():  # it is the file of an earlier repair
+        parts = [path.read_text(encoding="utf-8"), *denials]
+        path = path.with_name(f"target-{hashlib.sha256(''.join(parts).encode()).hexdigest()[:6]}.toml")
+    else:
+        parts = [tomlkit.dumps(header), *denials]
+    with atomic_file(path) as file:
+        file.write("\n".join(parts).encode())
+    return str(path)
+
+
+def _telling_feed(result: Module, validation: Validation, options: Options) -> Feed | None:
     """The one that differs, or any on which the model runs, if the backend refuses it whole."""
-    if validation.feed is not None:
-        return validation.feed
-    given = as_feeds(inputs)
-    feeds = [conformed(result, each) for each in given] if given else draw_feeds(result, STYLES[0], seed)
+    given, recipe = [validation.feed] if validation.feed is not None else options.feeds, io_recipe(result)
+    feeds: Iterable[Feed] = draw_feeds(result, STYLES[0], options.seed)
+    if given:
+        feeds = [conformed(result, adapt(recipe["inputs"], each) if recipe else each) for each in given]
     try:
         return next((each for each in feeds if expected(result, each) is not None), None)
     except ExecutionError:

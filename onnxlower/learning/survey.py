@@ -27,6 +27,7 @@ from ..ir import (
     PLAIN,
     Declined,
     DType,
+    GraphBuilder,
     InputError,
     Value,
 )
@@ -76,6 +77,7 @@ class Survey:
         opsets = self._opsets()
         self.bounds = ProbeSpace(opsets, self._layout(), self._dtypes())
         self._edges()
+        self._open_dimensions()
         self._arithmetic()
         for source, destination in product(self.bounds.dtypes, repeat=2):
             if source is not destination:
@@ -196,6 +198,21 @@ class Survey:
             for (code, role), build in ways.items():
                 if self._verdict(build, self._sample()).failed:
                     self.denials.append((code, Denial((Clause(Measure(role, "state"), "==", "constant"),))))
+
+    def _open_dimensions(self) -> None:
+        """A batch and a length, with a Reshape by sizes that it has to read at run time."""
+        b = GraphBuilder(dialect_with("", self.opset))
+        x = b.input("x0", self.real, ("batch", "length", 4))
+        try:
+            mixed = b.op("MatMul", b.op("Sigmoid", x), self._sample((4, 6)))
+            sizes = b.op("Slice", b.op("Shape", x), starts=[0], ends=[2])
+            heads = b.op("Reshape", mixed, b.op("Concat", sizes, [2, 3], axis=0))
+            module = b.module({"y": b.op("Softmax", b.op("Transpose", heads, perm=(0, 2, 3, 1)), axis=3)})
+        except Declined:
+            return
+        cases = (Case(module, ({"x0": self._sample(shape)},)) for shape in ((3, 5, 4), (1, 2, 4)))
+        if all(self.prober(each).right for each in cases):
+            self.settings["open_dimensions"] = True
 
     def _arithmetic(self) -> None:
         """Integers that are computed in a narrower type, or as floats."""

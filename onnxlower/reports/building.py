@@ -77,6 +77,7 @@ def make_report(original: Module, module: Module, run: Run, passes: str) -> Repo
         after=summarise(module),
         pipeline=passes,
         target=handler.name if handler else None,
+        runtime=handler.runtime if handler else "",
         target_checked=bool(handler and handler.checked),
         illegal=[
             surroundings.leftover(each, _next_step(each, unpinned, bool(passes), beside)) for each in illegal

@@ -55,6 +55,11 @@ class ReportData:
     io: dict[str, Any] | None = None
     validation: dict[str, Any] | None = None
     denied: list[dict[str, str]] = field(default_factory=list)  # the forms that a repair had to avoid
+    repaired_target: str = ""  # a target file that denies those
+    asked: dict[str, str] = field(
+        default_factory=dict
+    )  # the `runtime`, and whether it was asked `to` run or compile
+    runtime: str = ""  # the extra with which the target's own could be asked
     model: str = ""  # its file, or else its graph's name
     command: str = ""
     versions: dict[str, str] = field(default_factory=dict)

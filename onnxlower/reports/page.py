@@ -106,7 +106,7 @@ def _verdicts(body: Element, report: ReportData) -> None:
             f"Validation: {validation['summary']}",
             class_="good" if validation["outcome"] == "match" else "bad",
         )
-        _list(body, "Feeds set aside", validation["set_aside"])
+        _list(body, "Set aside", validation["set_aside"])
         _list(
             body,
             "Largest errors",

@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from ..ir import printable
+from ..ir import flag, printable
 from .data import Leftover, ReportData, Summary
 
 _SHOWN = 5
 _GROUPS_SHOWN = 12
 NOTE_TITLES = {
+    "overruled": "The table was overruled",
     "nan-guard": "NaN guards removed",
     "saturated": "Constants saturated",
     "overflow": "May overflow in float16",
@@ -105,13 +106,27 @@ def headline(group: Sequence[Leftover], target: str | None) -> str:
 
 
 def verdict(report: ReportData) -> str:
-    basis = f"{'' if report.target_checked else 'not '}checked against the real backend"
-    count = len(report.illegal)
-    state = (
-        "every node is legal" if report.legal else f"{count} node{'s are' if count > 1 else ' is'} not legal"
+    """What was checked, and on what."""
+    count, asked, validation = len(report.illegal), report.asked, report.validation
+    if not report.legal:
+        return f"{report.target}: {count} node{'s are' if count > 1 else ' is'} not legal"
+    pitfalls = (
+        ", but see the known pitfalls" if any(note["topic"] == "pitfall" for note in report.notes) else ""
     )
-    pitfalls = report.legal and any(note["topic"] == "pitfall" for note in report.notes)
-    return f"{report.target} ({basis}): {state}" + (", but see the known pitfalls" if pitfalls else "")
+    right = validation is not None and validation["outcome"] == "match"
+    if asked and not right:
+        return f"{report.target}: the table allows every node, but the result is not shown to be right on {asked['runtime']}"
+    if asked and asked["to"] == "run":
+        return f"{report.target}: it runs on {asked['runtime']}, and gives the right results there{pitfalls}"
+    if asked:
+        return f"{report.target}: {asked['runtime']} compiles all of it{pitfalls}. Its results were checked only in onnxruntime"
+    basis = "" if report.target_checked else ", which is derived from documents"
+    how = (
+        f'; for the runtime, pip install ".[{report.runtime}]" or give --executor {report.runtime}@PYTHON'
+        if report.runtime
+        else ""
+    )
+    return f"{report.target}: every node is legal{pitfalls}. Only the table was asked{basis}{how}"
 
 
 def pieces_line(report: ReportData) -> str:
@@ -192,7 +207,9 @@ def _lines(report: ReportData, verbose: bool) -> Iterator[str]:
         yield f"denied {denial_line(each)}"
         if each["reproducer"]:
             yield f"  reproducer: {each['reproducer']}"
-    if report.denied:
+    if report.repaired_target:
+        yield f"To keep these for the next model, give {flag('--target', report.repaired_target)}"
+    elif report.denied:
         yield "To keep these, add to the target file:\n\n" + "\n".join(
             each["lines"] for each in report.denied
         )
@@ -204,7 +221,7 @@ def _lines(report: ReportData, verbose: bool) -> Iterator[str]:
             "cut by", [", ".join(piece["cut_by"][:4]) for piece in report.pieces if piece["cut_by"]]
         )
     if report.validation:
-        yield from _some("Feeds set aside", report.validation["set_aside"])
+        yield from _some("Set aside", report.validation["set_aside"])
         yield from _some(
             "Largest errors",
             [f"{o['name']!r}: {float(o['absolute']):.2g}" for o in report.validation["outputs"]],

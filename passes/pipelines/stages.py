@@ -40,6 +40,7 @@ from ..rules.layout.placement import layout_of, placements
 from ..rules.simplify import BRIDGES, FUSE, composites, identities
 from ..transforms import promotion
 from ..transforms.opsets import keeps_calls, with_opset, without_unused_functions
+from ..transforms.spelling import plainly_spelt
 from .built_in import BEFORE_LAYOUT, PASSES, built_in
 from .checking import with_its_facts
 from .composition import Pipeline, Step
@@ -263,9 +264,9 @@ def legalise_layout(module: Module, run: Run) -> Module:
 
 @built_in("finish")
 def finish(module: Module, run: Run) -> Module:
-    """Give each output a value of its own, order the ops as the target asks, and store the facts."""
-    handler, graph = _target(run), module.graph
-    b = Builder(run.dialect, run)
+    """Spell each op plainly, give each output a value of its own, order the ops as the target asks, and store the facts."""
+    handler = _target(run)
+    graph, b = (module := plainly_spelt(module, handler, run)).graph, Builder(run.dialect, run)
     inputs, outputs = {value: value.name for value in graph.inputs}, []
     for port, value in zip(graph.ports, graph.outputs, strict=True):
         aliased = value in outputs or inputs.get(value, port.name) != port.name

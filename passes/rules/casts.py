@@ -178,7 +178,7 @@ def route_cast(op: Op, b: Builder) -> Value | None:
     return None
 
 
-@rule("Cast(x)", mends=Cause.DTYPE, last_resort=True)
+@rule("Cast(x)", mends=(Cause.DTYPE, Cause.OP), last_resort=True)
 def cast_as_lookup(op: Op, x: Value, b: Builder) -> Value | None:
     """For a target that reads an integer type only as indices: look each of its few values up."""
     if x.dtype not in (INT32, INT64) or op.output.dtype not in PLAIN:
@@ -188,4 +188,11 @@ def cast_as_lookup(op: Op, x: Value, b: Builder) -> Value | None:
     if high - low >= _MAX_LOOKUP:
         raise Declined(f"{x.name!r} is {found}, too many values for a table", b.range_hint(x))
     from_both_ends = np.array([*range(high + 1), *range(low, 0)])
-    return b.op("Gather", b.constant(from_both_ends.astype(op.output.dtype.numpy)), x, axis=0)
+    table = b.constant(from_both_ends.astype(op.output.dtype.numpy))
+    looked_up = b.op("Gather", table, x)
+    if any((each.role, each.cause) == ("data", Cause.LAYOUT) for each in b.refusals_of(looked_up)):
+        # As the rows of an embedding, which may be all that the target looks up.
+        return b.reshape(
+            b.op("Gather", b.reshape(table, (len(from_both_ends), 1)), b.unreshaped(x)), op.output.shape
+        )
+    return looked_up

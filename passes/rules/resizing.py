@@ -81,6 +81,9 @@ def _axes(op: Op) -> list[_Axis]:
     return [_Axis(*row) for row in zip(before, after, scales, regions.values(), strict=True)]
 
 
+_NEAR_A_STEP = 1e-4  # of a pixel
+
+
 def _transformation(op: Op) -> str:
     return str(op.attr("coordinate_transformation_mode", "asymmetric"))
 
@@ -108,6 +111,12 @@ def _coordinates(op: Op, axis: _Axis) -> Array:
 def _nearest(op: Op, axis: _Axis) -> Array:
     x = _coordinates(op, axis).astype(np.float64)
     mode = op.attr("nearest_mode", "ceil" if axis.scale < 1 else "floor")  # the latter before opset 11
+    if _transformation(op) == "half_pixel_symmetric" and axis.scale * axis.size != axis.length:
+        steps = x + 0.5 * mode.startswith("round")
+        require(
+            np.abs(steps - np.rint(steps)).min(initial=1) > _NEAR_A_STEP,
+            "runtimes round its shift either way",
+        )
     found = {
         "floor": np.floor(x),
         "ceil": np.ceil(x),

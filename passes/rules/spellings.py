@@ -9,7 +9,19 @@ from typing import Any
 import numpy as np
 
 from onnxlower.backend import CONDITIONS, PLANE_ALIGNMENT, Cause
-from onnxlower.ir import Op, Trait, Value, padded, parameter, parameter_operand, reduced_axes, static
+from onnxlower.ir import (
+    Declined,
+    Op,
+    Trait,
+    Value,
+    axis_of,
+    is_default,
+    padded,
+    parameter,
+    parameter_operand,
+    reduced_axes,
+    static,
+)
 
 from ..engine import Builder, rule
 from . import bounded
@@ -17,6 +29,7 @@ from .facts import refuses_for, refuses_operand
 from .tables import gathered, require_table
 
 _MAX_SEARCHED_RANK = 4
+_OF_ONE_MODE = {"nearest_mode": "nearest", "cubic_coeff_a": "cubic"}  # PyTorch writes them for every mode
 
 
 def _default(op: Op, name: str) -> Any:
@@ -67,6 +80,36 @@ def defaults_spelt_out(op: Op, b: Builder) -> list[Value] | None:
         name: item for name in named if _is_omitted(op, name) and (item := _default(op, name)) is not None
     }
     return _with_settings(b, op, changes) if changes and not op.attrs.graphs else None
+
+
+@rule(mends=Cause.FORM)
+def defaults_left_out(op: Op, b: Builder) -> list[Value] | None:
+    """For a backend that knows an op only as exporters write it."""
+    idle = {
+        each.attribute for each in b.refusals if each.attribute in op.attrs and _is_idle(op, each.attribute)
+    }
+    return b.like(op, *op.inputs, **dict.fromkeys(idle)) if idle and not op.attrs.graphs else None
+
+
+def _is_idle(op: Op, name: str) -> bool:
+    """Whether the op means the same without the attribute."""
+    if op.code == "Resize" and name in _OF_ONE_MODE:
+        return bool(op.attr("mode") != _OF_ONE_MODE[name]) or is_default(op, name)
+    return name not in op.kind.required_attributes and is_default(op, name)
+
+
+@rule("Gather(const(table), indices)", mends=Cause.FORM, ignores="axis")
+def table_with_spare_rows(op: Op, table: Value, indices: Value, b: Builder) -> list[Value] | None:
+    """For a converter that tries a lookup on indices of its own, which a short table does not have."""
+    limits = [each.limit for each in b.refusals if (each.role, each.axis) == ("data", 0)]
+    rows = max((int(each[0]) for each in limits if isinstance(each, tuple)), default=0)
+    if axis_of(op) or table.tensor is None or rows <= table.tensor.shape[0]:
+        return None
+    if b.range(indices).low < 0:
+        raise Declined("an index may count from the end", b.range_hint(indices))
+    require_table(rows * math.prod(table.tensor.shape[1:]))
+    spare = [(0, rows - table.tensor.shape[0]), *[(0, 0)] * (table.rank - 1)]
+    return b.like(op, b.constant(np.pad(table.tensor.array(), spare), table.dtype), indices)
 
 
 @rule(mends=Cause.FORM)

@@ -27,6 +27,7 @@ from onnxlower.ir import (
 )
 
 _FLOATS = (FLOAT, FLOAT16, BFLOAT16, DOUBLE)
+_LARGE_WEIGHT = 1 << 22  # elements
 # A perturbed model has one more input, of numbers from 0 to 1. Its length is a prime, so that no axis lines up with it.
 NOISE, NOISE_LENGTH = "onnxlower noise", 8191
 
@@ -74,6 +75,15 @@ def without_calls(module: Module) -> Module:
     return with_each_op(module, inlined) if module.dialect.functions else module
 
 
+def _large_weights(module: Module) -> set[Value]:
+    """With what is made of them alone. Each copy that rounding them made would take much memory."""
+    found = {value for value in module.graph.captures if value.tensor and value.tensor.size >= _LARGE_WEIGHT}
+    for op in module.graph.ops:
+        if not found.isdisjoint(op.operands) and all(value.tensor or value in found for value in op.operands):
+            found.update(op.results)
+    return found
+
+
 class Instrumenter(GraphBuilder):
     """A subclass says what happens to the float operands and results of each op."""
 
@@ -81,6 +91,7 @@ class Instrumenter(GraphBuilder):
         super().__init__(module.dialect)
         self.original, self.rng = module, Random(seed)
         self.changes = 0
+        self.weights = _large_weights(module)
         self._noise = Value(NOISE, TensorType(FLOAT, (NOISE_LENGTH,)))
         self._tables: dict[tuple[DType, float, float], Value] = {}
         self._prelude: list[Op] = []
@@ -156,7 +167,7 @@ class Instrumenter(GraphBuilder):
 
 class _Stored(Instrumenter):
     def result(self, op: Op, own: Value, value: Value) -> Value:
-        return self.stored(value) if value.dtype is FLOAT16 else value
+        return self.stored(value) if value.dtype is FLOAT16 and own not in self.weights else value
 
 
 def rounding_each_op(module: Module) -> Module:

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
+from threading import Lock
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from onnxlower.backend import (
     ExecutionError,
     Executor,
     Feed,
+    OnnxRuntime,
     Runner,
     capabilities,
     has_own_ops,
@@ -45,6 +47,8 @@ from ..bounds.instrument import is_setting
 _FED_DTYPES = (FLOAT, FLOAT16, DOUBLE, INT8, UINT8, INT32)  # of weights that the runtime reads in place
 _SHARED_BYTES = 1 << 12  # a session that holds a larger constant serves one slice
 _MAX_SESSIONS = 512
+_HUGE = 1 << 23  # elements
+_ONE_HUGE_AT_A_TIME = Lock()
 
 
 class Unloadable(ExecutionError):
@@ -75,6 +79,12 @@ class Slice:
     @cached_property
     def segment(self) -> Segment:
         return Segment.cut(self.module, self.ops, self.reads, self.makes)
+
+    @cached_property
+    def is_huge(self) -> bool:
+        """Whether it unpacks weights that take much memory."""
+        constants = (value.tensor for op in self.ops for value in op.operands if value.tensor)
+        return any(each.size >= _HUGE and each.dtype.bits <= 8 for each in constants)
 
     def feed(self, operands: Sequence[Any]) -> dict[str, Any]:
         """For the module of its `segment`."""
@@ -151,8 +161,11 @@ class Sessions:
         weights = [tensor for value in part.form.weights if (tensor := self._stored.get(value, value.tensor))]
         arrays = [*operands, *(tensor.array() for tensor in weights)]
         try:
-            runner = self._runner(part, arrays, self._sessions if part.form.shareable else own)
-            results = runner({f"read {place}": array for place, array in enumerate(arrays)})
+            with _ONE_HUGE_AT_A_TIME if part.is_huge else nullcontext():
+                kept = None if part.is_huge else self._sessions if part.form.shareable else own
+                results = self._runner(part, arrays, kept)(
+                    {f"read {place}": each for place, each in enumerate(arrays)}
+                )
         except ExecutionError as error:
             raise (Unloadable(str(error), True) if error.unsupported else error) from None
         finally:
@@ -167,7 +180,7 @@ class Sessions:
         types = tuple(_type_of(*pair) for pair in zip(reads, arrays, strict=True))
         if (found := kept.get(key := (part.form.key, types))) is None:
             try:
-                found = self._loaded(_bare(part, reads), arrays)
+                found = self._loaded(_bare(part, reads), arrays, part.is_huge)
             except ExecutionError as error:
                 found = Unloadable(str(error), error.unsupported)
             if len(kept) >= _MAX_SESSIONS:
@@ -177,7 +190,7 @@ class Sessions:
             raise found
         return found
 
-    def _loaded(self, module: Module, arrays: Sequence[Any]) -> Runner:
+    def _loaded(self, module: Module, arrays: Sequence[Any], huge: bool) -> Runner:
         if has_own_ops(module):
             return opened(module, self.executor, ExitStack())
         proto = to_proto(module)
@@ -188,7 +201,10 @@ class Sessions:
             if _is_tensor(array, formal):
                 sizes = [None] * array.ndim
                 formal.type.CopyFrom(onnx.helper.make_tensor_type_proto(DType.of(array.dtype), sizes))
-        return self.executor.open(proto.SerializeToString())
+        executor = self.executor
+        if huge and isinstance(executor, OnnxRuntime):
+            executor = replace(executor, pooled=False)
+        return executor.open(proto.SerializeToString())
 
 
 def _is_tensor(array: Any, formal: onnx.ValueInfoProto) -> bool:

@@ -16,6 +16,7 @@ from onnxlower.ir import (
     padded,
     padding,
     parameter,
+    permutation,
     static,
 )
 
@@ -179,3 +180,22 @@ def one_scale_for_a_product(
     if right.rank != second.output.rank or not all(_LEAST_SCALE <= abs(each.scalar) <= 1 for each in (p, q)):
         return None
     return b.op("MatMul", b.mul(left, b.mul(p, b.reshape(q, ()))), right)
+
+
+@rule("MatMul(x, const(weights))", ignores="perm allowzero")
+def product_before_repetition(op: Op, x: Value, weights: Value, b: Builder) -> Value | None:
+    """Rows that are only repeated are multiplied once."""
+    view = b.producer(x, "Transpose", "Reshape")
+    repeated = b.producer(view.input if view else x, "Expand", "Tile")
+    if repeated is None or weights.rank != 2 or b.is_shared(x) or b.is_shared(repeated.output):
+        return None
+    after = static(repeated.output.shape)
+    before, order = (
+        padded(repeated.input.shape, len(after)),
+        permutation(view) if view and view.code == "Transpose" else (),
+    )
+    whole_rows = before[-1:] == after[-1:] == x.shape[-1:] and order[-1:] in ((), (len(after) - 1,))
+    if not whole_rows or any(old not in (1, new) for old, new in zip(before, after, strict=True)):
+        return None
+    made = b.expand(b.op("MatMul", repeated.input, weights), (*after[:-1], weights.shape[1]))
+    return b.transpose(made, order) if order else b.reshape(made, op.output.shape)

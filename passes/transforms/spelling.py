@@ -1,0 +1,53 @@
+"""Writes each op as the fewest runtimes misread it: with the defaults that they take otherwise, and no idle operand."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from onnxlower.backend import BackendHandler
+from onnxlower.ir import Attributes, Graph, Module, Op, Sparse, Value, parameter_operand
+
+from ..engine import Run
+
+# OpenCV splits along another axis if none is given, and MNN drops the axes that it reduces.
+_WRITTEN_OUT = ("axis", "keepdims")
+
+
+def plainly_spelt(module: Module, handler: BackendHandler, run: Run) -> Module:
+    """An op stays as it is where the target refuses the other spelling."""
+    run.focus(module)
+
+    def respelt(op: Op) -> Op:
+        if op.attrs.graphs:
+            return op.rewired(op.inputs, None, op.attrs.with_graphs(convert))
+        plain = _without_idle_fill(_with_defaults(op)) if op.kind.standard else op
+        return op if plain is op or any(handler.refusals(plain, run)) else plain
+
+    def convert(graph: Graph) -> Graph:
+        ops = tuple(map(respelt, graph.ops))
+        return graph if ops == graph.ops else replace(graph, ops=ops)
+
+    graph = convert(module.graph) if handler.misreads_defaults else module.graph
+    return module.with_graph(graph if handler.sparse_initializers else _dense(graph))
+
+
+def _with_defaults(op: Op) -> Op:
+    defaults = op.kind.defaults
+    missing = {name: defaults[name] for name in _WRITTEN_OUT if name in defaults and name not in op.attrs}
+    if not missing or op.code.endswith("izeLinear"):  # their axis means nothing beside a single scale
+        return op
+    return op.rewired(op.inputs, None, Attributes({**op.attrs, **missing}))
+
+
+def _without_idle_fill(op: Op) -> Op:
+    """tract fills with the constant if one is given, whatever the mode."""
+    if op.code != "Pad" or op.attr("mode") == "constant" or parameter_operand(op, "value") is None:
+        return op
+    inputs = [*op.inputs[:2], None, *op.inputs[3:]]
+    return op.rewired(inputs if any(inputs[3:]) else inputs[:2])
+
+
+def _dense(graph: Graph) -> Graph:
+    sparse = {v: v.tensor for v in graph.captures if v.tensor and isinstance(v.tensor.payload, Sparse)}
+    dense = {value: Value.constant(tensor.cast(tensor.dtype), value.name) for value, tensor in sparse.items()}
+    return graph.substituted(dense) if dense else graph
