@@ -6,6 +6,7 @@ from .export.destinations import atomic_file, claim, require_ours, require_writa
 from .export.exporter import Exporter, to_proto
 from .export.facts import stored_facts, with_facts
 from .export.naming import UniqueNames, exported_names
+from .export.padding import BoundExceeded, Padding, corner
 from .export.plain import plain
 from .export.regions import extract
 from .export.writer import drafted, save
@@ -34,6 +35,7 @@ from .runtime.external import External, external_executor
 from .runtime.importing import newest_loaded_opset, onnxruntime
 from .runtime.onnxruntime import OnnxRuntime
 from .runtime.own_ops import has_own_ops
+from .runtime.padded import execute_padded
 from .runtime.process import Child, Copy, Died, can_fork, contained, end_children, isolated
 from .runtime.reference import misevaluated
 from .runtime.streaming import run_file
@@ -56,6 +58,7 @@ __all__ = [
     "VENDORS",
     "Attribute",
     "BackendHandler",
+    "BoundExceeded",
     "Capabilities",
     "Cause",
     "Chain",
@@ -82,6 +85,7 @@ __all__ = [
     "OnnxRuntime",
     "Operand",
     "Outputs",
+    "Padding",
     "Piece",
     "Plan",
     "Refusal",
@@ -103,11 +107,13 @@ __all__ = [
     "capabilities",
     "claim",
     "contained",
+    "corner",
     "data_file",
     "drafted",
     "edge_adapters",
     "end_children",
     "execute",
+    "execute_padded",
     "exported_names",
     "external_executor",
     "extract",

@@ -1,5 +1,7 @@
 """The immutable, typed SSA form of a model, and what each operator means. It imports no other layer."""
 
+from typing import TYPE_CHECKING
+
 from . import intervals, ops, protos
 from .analysis.counting import Counting
 from .analysis.precision import Precision, may_use_double
@@ -53,6 +55,7 @@ from .errors import (
     NeedsOpset,
     Notice,
     NotText,
+    Unbounded,
     require,
     require_text,
     unknown_name,
@@ -64,6 +67,7 @@ from .infer import infer, is_disputed, refined
 from .intervals import Range
 from .module import (
     ASSUMPTIONS,
+    EXCEEDED,
     FINITE,
     HALF,
     HALF_THROUGHOUT,
@@ -128,12 +132,16 @@ from .types import ContainerType, TensorType, Type, contradict, element_dtype, m
 from .verifier import verify
 from .versions import only_gains_dtypes, restated
 
+if TYPE_CHECKING:  # it is imported when it is first needed
+    from . import bounding
+
 __all__ = [
     "ASSUMPTIONS",
     "BFLOAT16",
     "BOOL",
     "DEFINITIONS",
     "DOUBLE",
+    "EXCEEDED",
     "FINITE",
     "FLOAT",
     "FLOAT16",
@@ -211,12 +219,14 @@ __all__ = [
     "Transposed",
     "Transposes",
     "Type",
+    "Unbounded",
     "Use",
     "Value",
     "Verbatim",
     "Window",
     "attribute_names",
     "axis_of",
+    "bounding",
     "broadcast",
     "collector_paused",
     "command_line",

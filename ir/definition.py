@@ -150,6 +150,8 @@ class OpDef:
     ranges: Callable[[Op, Callable[[Value], Range]], Range | list[Range]] | None = None
     # The axes of the first operand along which elements meet or move. Along the rest, slices stay apart.
     coupled_axes: Callable[[Op], Collection[int]] | None = None
+    # Its static form for operands that are padded up to their bounds. The rules are in `bounding.rules`.
+    padding: Callable[..., Any] | None = None
     # How many terms are summed for each element of the result.
     terms: Callable[[Op], Dim] | None = None
     draw: Callable[[Draw], Instance] | None = None

@@ -1,7 +1,9 @@
 """The two ways in which onnxlower says no."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from difflib import get_close_matches
+
+from .quoting import flag
 
 
 class InputError(ValueError):
@@ -23,6 +25,20 @@ class Declined(Exception):
 
 class NeedsOpset(Declined):
     """A rewrite needs an op, attribute or dtype that the model's opset lacks."""
+
+
+class Unbounded(Declined):
+    """Some sizes have no bound, or one that is too large. `proved` has that by the name that `--bound` takes."""
+
+    def __init__(self, proved: Mapping[str, float]) -> None:
+        sizes = (
+            f"{name} has no bound" if high > 2**31 else f"{name} may reach {high}, which is too much work"
+            for name, high in proved.items()
+        )
+        super().__init__(
+            "; ".join(sizes), "give " + " ".join(flag("--bound", f"{name}=N") for name in proved)
+        )
+        self.names = list(proved)
 
 
 def unknown_name(what: str, name: str, known: Iterable[str]) -> InputError:

@@ -1,9 +1,10 @@
 """The public names, which `__init__` loads on first use. A release keeps every one of them working."""
 
-from .api import Result, best_of, check, lower, partition, plan, run
+from .api import Result, best_of, check, lower, pad, partition, plan, run
 from .backend import (
     Attribute,
     BackendHandler,
+    BoundExceeded,
     Cause,
     CompileClass,
     ExecutionError,
@@ -14,6 +15,7 @@ from .backend import (
     NodeResult,
     Operand,
     Outputs,
+    Padding,
     Piece,
     Plan,
     Refusal,
@@ -24,6 +26,7 @@ from .backend import (
     Target,
     Traits,
     execute,
+    execute_padded,
     extract,
     get_target,
     save,
@@ -83,6 +86,7 @@ __all__ = [
     "Attribute",
     "Attributes",
     "BackendHandler",
+    "BoundExceeded",
     "Builder",
     "Cause",
     "CompileClass",
@@ -111,6 +115,7 @@ __all__ = [
     "Origin",
     "Outcome",
     "Outputs",
+    "Padding",
     "Pass",
     "Piece",
     "Pipeline",
@@ -146,6 +151,7 @@ __all__ = [
     "compile",
     "define_op",
     "execute",
+    "execute_padded",
     "extract",
     "get_target",
     "learn",
@@ -153,6 +159,7 @@ __all__ = [
     "lower",
     "lowering_pipeline",
     "module_pass",
+    "pad",
     "parameter",
     "partition",
     "pipeline",

@@ -16,6 +16,7 @@ from .passes import (
     configured,
     illegal_ops,
     lowering_pipeline,
+    padded,
     pipeline,
     real_dtype,
 )
@@ -75,6 +76,16 @@ def passes_for(handler: BackendHandler, fp16: bool = False, adapt_io: bool = Fal
     return steps >> pipeline("adapt-io") if adapt_io else steps
 
 
+def pad(module: Module, bounds: Mapping[str, int] | None = None) -> Module:
+    """One static module that gives this one's results at every size up to the `bounds`, as `--pad` and `--bound` do.
+
+    It raises Declined, with the bounds to add as its hint, if one is missing or an op cannot be padded.
+    """
+    _require_module(module)
+    with collector_paused():
+        return padded(module, bounds or {})
+
+
 def lower(
     module: Module,
     target: Target,
@@ -87,16 +98,20 @@ def lower(
     rules: RuleSource | Iterable[RuleSource] = (),
     disable: Iterable[str] = (),
     opset: int | None = None,
+    pad: bool = False,
+    bounds: Mapping[str, int] | None = None,
 ) -> Result:
     """Rewrite a module for a target. Illegal ops are reported, not raised, and nothing is executed.
 
     `rules` are your own, or files of them, and compete with the built-in ones that are not in `disable`.
     With `opset` the result has exactly that one, or an InputError names the op that cannot.
+    With `pad` or `bounds` it is first made static: see `pad`.
     """
     _require_module(module)
     handler = get_target(target)
     passes = passes_for(handler, fp16, adapt_io)
     granted = module.granting(ranges, assume, exact)
+    granted = padded(granted, bounds or {}) if pad or bounds else granted
     return run(granted, passes, target=handler, rules=rules, disable=disable, opset=opset)
 
 

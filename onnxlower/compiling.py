@@ -10,15 +10,18 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
+from . import api
 from .api import Observer, Result, passes_for, run
 from .backend import (
     VENDORS,
     BackendHandler,
+    BoundExceeded,
     ExecutionError,
     Executor,
     External,
     Feed,
     OnnxRuntime,
+    Padding,
     Target,
     atomic_file,
     capabilities,
@@ -30,13 +33,15 @@ from .backend import (
     serialised,
 )
 from .frontend import ModelSource, load
-from .ir import InputError, Module, one_command, verify
+from .ir import Declined, InputError, Module, one_command, verify
 from .passes import OpsetUnreachable, PassLike, Pipeline, RuleSource, configured, pipeline, rules_from
+from .reports import summarise
 from .validation import (
     Options,
     Outcome,
     Source,
     Validation,
+    after_padding,
     checker_fault,
     compare_models,
     conformed,
@@ -70,6 +75,8 @@ def compile(
     fix: Mapping[str, Any] | None = None,
     layouts: Mapping[str, Any] | None = None,
     freeze_weights: bool = False,
+    pad: bool = False,
+    bounds: Mapping[str, int] | None = None,
     ranges: Mapping[str, tuple[float, float]] | None = None,
     assume: Iterable[str] = (),
     exact: bool = False,
@@ -126,6 +133,8 @@ def compile(
             options, real_feeds=True, source=source_of(model, module, shapes, dims, fix, layouts)
         )
         job = _Job(module, steps, options, check_each, before_each, after_each)
+        if pad or bounds:
+            job.pad(bounds or {})
         result = job.lowered(handler)
         if handler and backend and (repair or (by_default and (result.report.legal or not allow_illegal))):
             plainer = [
@@ -135,10 +144,11 @@ def compile(
             result = job.asked(
                 result, handler, backend, plainer, by_default and not repair, f"{output}.denied", progress
             )
-        result = result.with_report(replace(result.report, command=command))
+        result = result.with_report(replace(result.report, command=command, before=summarise(module)))
         try:
             job.require_fit(result, allow_illegal and not repair)
             draft = stack.enter_context(drafted(result.module, Path(output), external_data))
+            result = job.with_padding_validated(result) if validate else result
             if validate and result.report.validation is None:
                 result = job.validated(result, draft.file)
             converted = _converted(converter, result, draft.file)
@@ -286,6 +296,35 @@ class _Job:
     ) -> None:
         self.module, self.steps, self.options = module, steps, options
         self.check_each, self.before_each, self.after_each = check_each, before_each, after_each
+        self.unpadded: tuple[Module, Options] | None = None
+        self.padding: Validation | None = None
+
+    def pad(self, bounds: Mapping[str, int]) -> None:
+        """From here on, the padded module is the one to lower, and to hold the result to."""
+        try:
+            static = api.pad(self.module, bounds)
+            record = Padding.of(static.metadata)
+            feeds = [record.pad(each) for each in self.options.feeds if record]
+        except Declined as declined:
+            raise CompileError("; ".join(filter(None, (declined.reason, declined.hint)))) from None
+        except BoundExceeded as error:
+            raise CompileError(f"the given inputs show that a bound is false: {error}") from None
+        self.unpadded, self.module = (self.module, self.options), static
+        self.options = replace(self.options, feeds=feeds, source=None, original_file=None)
+
+    def with_padding_validated(self, result: Result) -> Result:
+        if self.unpadded is None:
+            return result
+        original, options = self.unpadded
+        options = replace(options, executor=None, other_kernels=False, half_backend=False)
+        self.padding = found = compare_models(original, self.module, options)
+        if not found:
+            raise CompileError(
+                str(found),
+                result.with_report(result.report.with_validation(found)),
+                replace(found, feed=None),
+            )
+        return result
 
     def lowered(self, handler: BackendHandler | None, steps: Pipeline | None = None) -> Result:
         try:
@@ -336,7 +375,8 @@ class _Job:
         report = result.report
         if not report.legal and not allow_illegal:
             raise CompileError(f"{report.target} refuses {len(report.illegal)} of the result's ops", result)
-        if fault := checker_fault(self.options.original_file or self.module, result.module):
+        original, options = self.unpadded or (self.module, self.options)
+        if fault := checker_fault(options.original_file or original, result.module):
             raise CompileError(f"the result fails the ONNX checker: {fault}")
         if report.validation and report.validation["outcome"] != Outcome.MATCH:
             raise CompileError("no form was found that the executor gets right", result)
@@ -348,7 +388,7 @@ class _Job:
         found = compare_models(
             self.module, result.module, replace(self.options, result_file=None if on_a_backend else file)
         )
-        report = result.report.with_validation(found)
+        report = result.report.with_validation(after_padding(self.padding, found) if self.padding else found)
         if self.options.executor is not None and capabilities(get_executor(self.options.executor)).contained:
             from .asking import what_was_asked
 

@@ -69,6 +69,12 @@ def split(module: Module, target: Target, *, host: Iterable[str] = (), **options
     `host` names op types or nodes that stay on the host. The host's parts hold the module's own nodes, not their lowerings.
     """
     handler, hosted = get_target(target), _named(module, [host] if isinstance(host, str) else host)
+    original, bounds = module, options.pop("bounds", None)
+    if options.pop("pad", False) or bounds:
+        granted = module.granting(
+            options.pop("ranges", None), options.get("assume", ()), options.get("exact", False)
+        )
+        module = api.pad(granted, bounds)
     first = lowered = api.lower(module, Hosting(handler, hosted) if hosted else handler, **options)
     for _ in range(_ROUNDS):
         parts = _parts(lowered.module, handler, hosted)
@@ -83,7 +89,7 @@ def split(module: Module, target: Target, *, host: Iterable[str] = (), **options
         parts = _parts(lowered.module, handler, hosted)
     # Only the first lowering tried to make those nodes legal, and knows why it could not.
     why = {name: getattr(first.report, name) for name in ("illegal", "dynamic")}
-    return Split(parts, module, lowered.with_report(replace(lowered.report, **why)))
+    return Split(parts, original, lowered.with_report(replace(lowered.report, **why)))
 
 
 def _named(module: Module, names: Iterable[str]) -> set[str]:

@@ -24,6 +24,7 @@ from .pipelines.pitfalls import pitfalls
 from .pipelines.stages import OpsetUnreachable, lowering_pipeline
 from .rules.catalogue import ALL_RULES
 from .transforms.opsets import with_opset
+from .transforms.padding import padded
 
 __all__ = [
     "ALL_RULES",
@@ -54,6 +55,7 @@ __all__ = [
     "lowering_pipeline",
     "module_pass",
     "outside_pass_names",
+    "padded",
     "pipeline",
     "pitfalls",
     "precision_lost",

@@ -10,7 +10,7 @@ from .inputs.files import as_feeds, conformed, read_arrays, read_feed, read_inpu
 from .options import Options, slack_of
 from .source import Source
 from .trace import inner_values, leaves_half, outside_ranges
-from .validator import compare_models, validate
+from .validator import after_padding, compare_models, validate
 from .verdict import Outcome, Place, Validation
 
 __all__ = [
@@ -24,6 +24,7 @@ __all__ = [
     "Source",
     "Tolerance",
     "Validation",
+    "after_padding",
     "as_feeds",
     "checker_fault",
     "compare",

@@ -12,10 +12,8 @@ from onnxlower.backend import (
     Executor,
     Feed,
     Runner,
-    adapt,
     capabilities,
     get_executor,
-    io_recipe,
     misevaluated,
     newest_loaded_opset,
     opened,
@@ -23,12 +21,9 @@ from onnxlower.backend import (
 from onnxlower.ir import DEFINITIONS, Module, Op, is_seeded
 
 from .bounds.instrument import half_results, rounding_each_op
+from .interfaces import Incompatible, Interface
 from .options import Options
 from .timeout import Doing, Timeout
-
-
-class Incompatible(Exception):
-    """The result cannot stand in for the original: it has another interface, or fails where that runs."""
 
 
 class Refused(ExecutionError):
@@ -53,7 +48,7 @@ class Session:
             clock,
         )
         self.names = [port.name for port in original.graph.ports]
-        self.recipe = added_recipe(original, result)
+        self.interface = Interface(original, result)
         self.seeded = any(is_seeded(op) for each in (original, result) for op in each.graph.ops)
         try:
             self.baseline, self.run_original = self._original_loaded()
@@ -120,20 +115,11 @@ class Session:
         for runner in self._runners:
             try:
                 with self.clock.doing(Doing.RESULT):
-                    results = runner(adapt(self.recipe["inputs"], feed) if self.recipe else feed)
+                    results = runner(self.interface.fed(feed))
             except ExecutionError as error:
                 raise self._failure("fails", error) from None
-            runs.append(self.as_the_original_lists(results))
+            runs.append(self.interface.read(results))
         return runs
-
-    def as_the_original_lists(self, results: list[Any]) -> list[Any]:
-        named = dict(zip((port.name for port in self.result.graph.ports), results, strict=True))
-        named = adapt(self.recipe["outputs"], named) if self.recipe else named
-        return [named[name] for name in self.names]
-
-
-def added_recipe(original: Module, result: Module) -> dict[str, Any] | None:
-    return io_recipe(result) if io_recipe(original) != io_recipe(result) else None
 
 
 def is_too_new(original: Module, result: Module) -> bool:
@@ -151,18 +137,6 @@ def may_lack_kernels(ops: Iterable[Op], options: Options) -> bool:
         return True
     own = (each for op in ops for each in op.walk() if not each.kind.standard and each.code in DEFINITIONS)
     return any(op.definition.fold is None and op.kind.function is None for op in own)
-
-
-def require_same_interface(original: Module, result: Module) -> None:
-    """Inputs are fed by name, but outputs come back as a list."""
-    if added_recipe(original, result):
-        return
-    old, new = ([value.name for value in each.graph.inputs] for each in (original, result))
-    if set(old) != set(new):
-        raise Incompatible(f"the inputs are {new}, expected {old}")
-    old, new = ([port.name for port in each.graph.ports] for each in (original, result))
-    if old != new:
-        raise Incompatible(f"the outputs are {new}, expected {old}")
 
 
 def why_unreliable(model: Module, used: Executor, asked: object) -> str:

@@ -22,14 +22,16 @@ from onnxlower.backend import (
 )
 from onnxlower.ir import HALF, HALF_THROUGHOUT, NO_SIGNED_ZEROS, Module, giving_up
 
+from .bounded import feeds_within_bounds
 from .compare import Tolerance, worst
 from .effort import is_heavy
 from .fidelity import is_its_file
 from .inputs.files import as_feeds, conformed
+from .interfaces import Incompatible, Interface
 from .lockstep.trial import Lockstep
 from .options import Options, capabilities_of, takes_segments
 from .preparing import comparable, shared_seeds
-from .session import Incompatible, Refused, require_same_interface
+from .session import Refused
 from .source import Source
 from .timeout import Doing, Timeout, default_seconds
 from .verdict import Outcome, Validation
@@ -94,6 +96,16 @@ def compare_models(original: Module, result: Module, options: Options) -> Valida
         return _cut_short(ending, clock)
 
 
+def after_padding(padding: Validation, found: Validation) -> Validation:
+    """One verdict for both steps."""
+    if not found:
+        return found
+    earlier = {each.name: each for each in padding.outputs}
+    outputs = tuple(worst([each, earlier.get(each.name, each)]) for each in found.outputs)
+    set_aside = (*padding.set_aside, *found.set_aside)
+    return replace(found, outputs=outputs, feeds=padding.feeds + found.feeds, set_aside=set_aside)
+
+
 def _cut_short(ending: BaseException, clock: Timeout) -> Validation:
     crashed = isinstance(ending, Died) and not ending.timed_out
     if crashed:
@@ -119,7 +131,10 @@ def _compared(original: Module, result: Module, options: Options, clock: Timeout
         options, feeds=[conformed(original, feed) for feed in options.feeds], tolerance=tolerance
     )
     try:
-        require_same_interface(original, result)
+        (interface := Interface(original, result)).require_same_names()
+        if interface.padding:
+            feeds = feeds_within_bounds(interface, interface.padding, options, clock)
+            options = replace(options, feeds=feeds, real_feeds=options.real_feeds and bool(options.feeds))
         if takes_segments(options.baseline) and takes_segments(options.executor):
             found = _in_onnxruntime(original, result, options, clock)
         else:
@@ -155,7 +170,7 @@ def _prepared(
 def _in_onnxruntime(original: Module, result: Module, options: Options, clock: Timeout) -> Validation:
     file, source, as_read = options.original_file, options.source, original
     original, result, options = _prepared(original, result, options)
-    if not is_heavy(original):
+    if not is_heavy(result if Interface(original, result).padding else original):
         with ExitStack() as stack:
             try:
                 small = Small(original, result, options, clock, stack)

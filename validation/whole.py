@@ -12,16 +12,17 @@ from typing import Any
 
 import numpy as np
 
-from onnxlower.backend import Chain, ExecutionError, Executor, Feed, adapt, get_executor
+from onnxlower.backend import Chain, ExecutionError, Executor, Feed, get_executor
 from onnxlower.ir import FLOAT16, HALF, Module, Trait, giving_up, live
 
 from .bounds.estimate import MARGIN, ErrorBound
 from .bounds.instrument import half_results
 from .compare import Comparison, Difference, Tolerance, distance, worst
+from .interfaces import Incompatible
 from .lockstep.replay import Replay, replayed
 from .lockstep.trial import Lockstep
 from .options import Options, slack_of, takes_segments
-from .session import Incompatible, NoKernel, Refused, Session
+from .session import NoKernel, Refused, Session
 from .timeout import Timeout
 from .trace import require_fit, unrepeatable_values
 from .trial import Mismatch, Trial
@@ -96,8 +97,7 @@ class Whole(Trial):
 
     def replay(self, feed: Feed) -> Replay:
         assert self.options.executor is not None
-        recipe, result = self.session.recipe, giving_up(self.result, self.original.grants.precision)
-        fed = adapt(recipe["inputs"], feed) if recipe else feed
+        fed, result = self.session.interface.fed(feed), giving_up(self.result, self.original.grants.precision)
         return replayed(
             result, fed, get_executor(self.options.executor), self.slack, self.options, self.clock
         )
@@ -242,7 +242,7 @@ class Large(Whole):
         if replay.place or self.options.tolerance:
             return found
         # Each segment was right. But a cut may have undone a fusion that is at fault, and then this run is nearer.
-        rows = zip(found, expected, actual, self.session.as_the_original_lists(replay.outputs), strict=True)
+        rows = zip(found, expected, actual, self.session.interface.read(replay.outputs), strict=True)
         return [_excused(*row, open_=bool(replay.unproven)) for row in rows]
 
     def object(self, feed: Feed, mismatch: Mismatch) -> None:

@@ -163,6 +163,14 @@ def _rewrite_flags(command: ArgumentParser, output: str = "OUT") -> None:
     command.add_argument("--exact", action="store_true", help="refuse rewrites that may change rounding")
     command.add_argument("--opset", type=_positive, metavar="N", help="give the result exactly this opset")
     repeated: dict[str, Any] = {"action": "append", "default": []}
+    command.add_argument("--pad", action="store_true", help="make every shape static, up to its bound")
+    command.add_argument(
+        "--bound",
+        type=_dim,
+        metavar="DIM=N",
+        help="the most that a size can be, also as TENSOR:AXIS=N or TENSOR:trips=N; implies --pad",
+        **repeated,
+    )
     command.add_argument("--rules", metavar="FILE.py", help="rules and operators of your own", **repeated)
     command.add_argument(
         "--disable", metavar="RULE", help="turn a rule off; see `onnxlower passes --rules`", **repeated

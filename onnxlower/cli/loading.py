@@ -21,9 +21,7 @@ from ..validation import Outcome, Source, Validation
 def model_options(arguments: Namespace) -> dict[str, Any]:
     """The flags that say how to read a model and what is granted, as arguments of `compile`."""
     for flag in ("shape", "dim", "range", "fix", "layout"):
-        given = getattr(arguments, flag)
-        if twice := next((name for name, item in given if dict(given)[name] != item), None):
-            raise InputError(f"--{flag} is given twice for {twice!r}")
+        _require_once(arguments, flag)
     fixed = {name: _value(name, text) for name, text in arguments.fix}
     return {
         "shapes": dict(arguments.shape),
@@ -35,6 +33,17 @@ def model_options(arguments: Namespace) -> dict[str, Any]:
         "assume": listed(arguments.assume),
         "exact": getattr(arguments, "exact", False),
     }
+
+
+def padding_options(arguments: Namespace) -> dict[str, Any]:
+    _require_once(arguments, "bound")
+    return {"pad": arguments.pad, "bounds": dict(arguments.bound)}
+
+
+def _require_once(arguments: Namespace, flag: str) -> None:
+    given = getattr(arguments, flag)
+    if twice := next((name for name, item in given if dict(given)[name] != item), None):
+        raise InputError(f"--{flag} is given twice for {twice!r}")
 
 
 def open_model(arguments: Namespace, path: Path) -> Module:

@@ -16,7 +16,7 @@ from ..compiling import CompileError, compile
 from ..ir import InputError, Module, printable
 from ..reports.text import timings
 from ..validation import Validation, is_heavy
-from .loading import listed, model_options, tell_why_not_validated
+from .loading import listed, model_options, padding_options, tell_why_not_validated
 
 _SECONDS, _SECONDS_IF_LARGE = 60, 1  # to shrink a reproducer; a segment is small already
 
@@ -66,6 +66,7 @@ def _compiled(arguments: Namespace, options: dict[str, Any]) -> Result:
             arguments.model,
             arguments.output,
             **model_options(arguments),
+            **padding_options(arguments),
             **{name: getattr(arguments, name) for name in same},
             **options,
             disable=listed(arguments.disable),

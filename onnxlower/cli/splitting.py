@@ -8,11 +8,19 @@ from dataclasses import replace
 
 from .. import backend, splitting
 from ..backend import claim, exported_names, get_target, is_part_of_a_split, save
-from ..ir import InputError, Module, printable
+from ..ir import Declined, InputError, Module, printable
 from ..passes import OpsetUnreachable, rules_from
 from ..reports.text import table
 from ..validation import checker_fault
-from .loading import changed_source, given_feeds, listed, open_model, refutes_a_grant, tell_why_not_validated
+from .loading import (
+    changed_source,
+    given_feeds,
+    listed,
+    open_model,
+    padding_options,
+    refutes_a_grant,
+    tell_why_not_validated,
+)
 
 
 def extract(arguments: Namespace) -> int:
@@ -57,10 +65,14 @@ def split(arguments: Namespace) -> int:
     if refutes_a_grant(module, feeds):
         return 1
     choices = {"rules": arguments.rules, "disable": listed(arguments.disable), "opset": arguments.opset}
+    choices |= padding_options(arguments)
     try:
         made = splitting.split(module, handler, host=listed(arguments.host), fp16=arguments.fp16, **choices)
     except OpsetUnreachable as unreachable:
         print(printable(str(unreachable)), file=sys.stderr)
+        return 1
+    except Declined as declined:
+        print(printable("; ".join(filter(None, (declined.reason, declined.hint)))), file=sys.stderr)
         return 1
     if any(_fails_the_checker(module, each.module) for each in made.parts):
         return 1

@@ -1,7 +1,13 @@
 """What was done to a model, and what is left: as data, as text and as a page."""
 
-from .building import make_report
+from .building import make_report, summarise
 from .data import Leftover, Summary
 from .report import Report
 
-__all__ = ["Leftover", "Report", "Summary", "make_report"]
+__all__ = [
+    "Leftover",
+    "Report",
+    "Summary",
+    "make_report",
+    "summarise",
+]

@@ -8,20 +8,48 @@ from collections.abc import Sequence
 from contextlib import suppress
 from functools import cache
 from importlib import metadata
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
 
 from .._version import __version__
-from ..backend import Cause, by_source, exported_names, io_recipe, peak_bytes, stages, stored_bytes, workload
-from ..ir import MODEL, Graph, Module, Op, Value, element_dtype, flag, shape_operands
-from ..passes import Illegal, Run, dynamic_sources, illegal_ops, pitfalls
+from ..backend import (
+    Cause,
+    Padding,
+    by_source,
+    exported_names,
+    io_recipe,
+    peak_bytes,
+    source_node,
+    stages,
+    stored_bytes,
+    workload,
+)
+from ..ir import (
+    MODEL,
+    Declined,
+    Graph,
+    Module,
+    Op,
+    Trait,
+    Unbounded,
+    Value,
+    element_dtype,
+    flag,
+    shape_operands,
+)
+from ..passes import Illegal, Run, dynamic_sources, illegal_ops, padded, pitfalls
 from .data import Leftover, Summary
 from .report import Report
 
 _NEIGHBOURS = 4
 _NOTABLE, _SMALL, _SHARE = 4, 16, 0.01
+
+
+class _Cure(NamedTuple):
+    step: str = ""
+    first: bool = False  # until it is taken, most other refusals are only its consequences
 
 
 def summarise(module: Module) -> Summary:
@@ -45,7 +73,7 @@ def summarise(module: Module) -> Summary:
 def _grown(original: Module, module: Module) -> list[dict[str, Any]]:
     """The source nodes that now cost several times as much, if that shows in the whole."""
     before, after = by_source(original.graph), by_source(module.graph)
-    codes = {op.label: op.code for op in original.graph.walk()}
+    codes = {source_node(op): op.code for op in original.graph.walk()}
     totals = [max(sum(column), 1) for column in zip(*after.values(), strict=True)]
 
     def rise(node: str) -> float:
@@ -70,7 +98,7 @@ def make_report(original: Module, module: Module, run: Run, passes: str) -> Repo
     surroundings = _Surroundings(graph, names)
     refused = {each.op for each in illegal}
     runs = stages(graph, handler, refused) if handler and handler.has_fallback else []
-    dynamic, unpinned = _dynamic_places(graph, illegal, surroundings)
+    dynamic, cure = _dynamic_places(graph, illegal, surroundings), _cure(original, graph, illegal)
     beside = {value for op in refused if not _adapts(op) for value in (*op.operands, *op.results)}
     return Report(
         before=summarise(original),
@@ -80,7 +108,7 @@ def make_report(original: Module, module: Module, run: Run, passes: str) -> Repo
         runtime=handler.runtime if handler else "",
         target_checked=bool(handler and handler.checked),
         illegal=[
-            surroundings.leftover(each, _next_step(each, unpinned, bool(passes), beside)) for each in illegal
+            surroundings.leftover(each, _next_step(each, cure, bool(passes), beside)) for each in illegal
         ],
         pieces=[
             {
@@ -99,20 +127,43 @@ def make_report(original: Module, module: Module, run: Run, passes: str) -> Repo
         io=io_recipe(module),
         model=next((each.path.name for each in original.files if each.what == MODEL), original.graph.name),
         versions=dict(_versions()),
+        sizes=list(map(dict, padding.sizes)) if (padding := Padding.of(module.metadata)) else [],
         grown=_grown(original, module) if module is not original else [],
     )
 
 
-def _dynamic_places(
-    graph: Graph, illegal: Sequence[Illegal], surroundings: _Surroundings
-) -> tuple[list[str], Value | None]:
-    """Where shapes stop being static, if an op is refused for that, and the first input to pin."""
+def _dynamic_places(graph: Graph, illegal: Sequence[Illegal], surroundings: _Surroundings) -> list[str]:
+    """Where shapes stop being static, if an op is refused for that."""
     if not any(each.refusals[0].cause is Cause.DYNAMIC for each in illegal):
-        return [], None
+        return []
     inputs, ops = dynamic_sources(graph)
     places = [f"input {value.name!r} is {value.type}" for value in inputs]
-    places += [f"{op.code} {surroundings.label(op)!r}{_misfit(op)}" for op in ops]
-    return places, next(iter(inputs), None)
+    return places + [f"{op.code} {surroundings.label(op)!r}{_misfit(op)}" for op in ops]
+
+
+def _cure(original: Module, graph: Graph, illegal: Sequence[Illegal]) -> _Cure:
+    """The flags that make the shapes static. Padding is tried, so that it is suggested only where it works."""
+    refused = any(
+        each.refusals[0].cause is Cause.DYNAMIC or each.op.has(Trait.CONTROL_FLOW) for each in illegal
+    )
+    if not refused or Padding.of(original.metadata):
+        return _Cure()
+    try:
+        padded(original, {})
+        step = "give --pad, which makes every shape static"
+    except Declined as declined:
+        step = (
+            f"{declined.hint}, for one static model that serves every size up to N"
+            if isinstance(declined, Unbounded)
+            else ""
+        )
+    if inputs := dynamic_sources(graph)[0]:
+        pin = f"pin the input with {flag('--shape', inputs[0].name + '=D0,D1,...')}, or its dimensions with --dim"
+        return _Cure(
+            "; or ".join(filter(None, (pin, step))),
+            first=any(each.refusals[0].cause is Cause.DYNAMIC for each in illegal),
+        )
+    return _Cure(step)
 
 
 def _notes(module: Module, run: Run) -> list[dict[str, str]]:
@@ -156,16 +207,18 @@ def _adapts(op: Op) -> bool:
     return bool(op.origin) and op.code in ("Cast", "Reshape")
 
 
-def _next_step(illegal: Illegal, unpinned: Value | None, lowered: bool, beside_illegal: set[Value]) -> str:
+def _next_step(illegal: Illegal, cure: _Cure, lowered: bool, beside_illegal: set[Value]) -> str:
     op = illegal.op
-    if unpinned is not None:  # until then, most other refusals are only its consequences
-        return f"pin the input with {flag('--shape', unpinned.name + '=D0,D1,...')}, or its dimensions with --dim"
+    if cure.first or (cure.step and illegal.refusals[0].cause is Cause.DYNAMIC):
+        return cure.step
     if illegal.refusals[0].cause is Cause.DYNAMIC:
         return "see where shapes stop being static: check the pinned sizes, or run this part on the host"
     if not lowered:
         return "run `onnxlower compile`, which may legalise it"
     if hint := next((each.hint for each in illegal.declines if each.hint), ""):
         return hint
+    if cure.step and op.has(Trait.CONTROL_FLOW):
+        return cure.step
     if _adapts(op) and not beside_illegal.isdisjoint((*op.operands, *op.results)):
         return "it only adapts a neighbour that is not legal: start with that one"
     return "run it on the host (--allow-illegal), or write a rule for it (docs/writing-a-pass.md)"

@@ -63,6 +63,7 @@ class ReportData:
     model: str = ""  # its file, or else its graph's name
     command: str = ""
     versions: dict[str, str] = field(default_factory=dict)
+    sizes: list[dict[str, Any]] = field(default_factory=list)  # the bounded ones
     grown: list[dict[str, Any]] = field(default_factory=list)  # the source nodes whose cost rose most
 
     @property

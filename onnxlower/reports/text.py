@@ -50,6 +50,17 @@ def growth_lines(report: ReportData) -> list[str]:
     ]
 
 
+def size_lines(report: ReportData) -> list[str]:
+    def line(size: Mapping[str, Any]) -> str:
+        largest = f", in tensors of up to {_count(size['elements'])} elements" if size["elements"] else ""
+        return f"{size['name']}: at most {size['bound']} ({size['basis']}){largest}"
+
+    return [
+        line(each)
+        for each in sorted(report.sizes, key=lambda each: (each["basis"] == "proved", -each["elements"]))
+    ]
+
+
 def _counts(counts: Mapping[str, int]) -> str:
     return " ".join(f"{key}:{count}" for key, count in counts.items()) or "-"
 
@@ -193,6 +204,7 @@ def _refusals(report: ReportData, verbose: bool) -> Iterator[str]:
 def _lines(report: ReportData, verbose: bool) -> Iterator[str]:
     yield from table(summary_rows(report))
     yield from _some("Grew most", growth_lines(report))
+    yield from _some("Bounded sizes", size_lines(report))
     if report.assumptions:
         yield f"relies on: {', '.join(report.assumptions)}"
     if report.rounding:

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from onnxlower.backend import Feed
+from onnxlower.backend import Feed, Padding
 from onnxlower.ir import (
     FINITE,
     PLAIN,
@@ -54,6 +54,11 @@ class FeedSource:
         # A speed or scale near zero could make a result too large for memory.
         self.ranges: dict[str, Bounds] = {v.name: _NEAR_ONE for v in self.sizing if _is_few_floats(v)}
         self.ranges |= module.grants.ranges
+        # In a padded model, the first feed fills every tensor.
+        padding = Padding.of(module.metadata)
+        sizes = {f"{dim}.size": most for dim, most in padding.bounds.items()} if padding else {}
+        self.ranges |= {name: (0, most) for name, most in sizes.items()}
+        self.full = {name: (most, most) for name, most in sizes.items()}
         self.tables = _table_sizes(module)
         self.masks = {v.name for v in _counted_masks(module) if self.ranges.get(v.name, (0, 1)) == (0, 1)}
         self.divides = any(
@@ -88,6 +93,8 @@ class FeedSource:
 
     def _bounds(self, value: Value, style: str) -> Bounds | None:
         dtype = element_dtype(value.type)
+        if style == "plain" and value.name in self.full:
+            return self.full[value.name]
         if value.name in self.ranges or dtype is None or not dtype.is_integer:
             return self.ranges.get(value.name)
         low, high = dtype.bounds

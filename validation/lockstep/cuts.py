@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from onnxlower.backend import adapt
+from onnxlower.backend import adapt, corner
 from onnxlower.ir import (
     Array,
     DType,
@@ -39,6 +39,16 @@ class Cut:
     is_public: bool = False  # so it has to have the same type and shape too
     adapter: Mapping[str, Any] | None = None  # the steps that `--adapt-io` left to the caller
     transposes: Transposes = ()
+    is_padded: bool = False  # so the original's value may be only a corner of the result's
+
+    def _is_corner(self, want: Any, got: Any) -> bool:
+        arrays = self.is_padded and isinstance(want, np.ndarray) and isinstance(got, np.ndarray)
+        return (
+            arrays
+            and want.ndim == got.ndim
+            and want.size < got.size
+            and all(np.less_equal(want.shape, got.shape))
+        )
 
     def find_layout(self, want: Any, got: Any) -> None:
         if not self.is_public and _have_one_size(want, got):
@@ -47,7 +57,9 @@ class Cut:
     def aligned(self, want: Any, got: Any) -> Any:
         """What the result gave, in the original's form. It stays as it is where it cannot be the same value."""
         if self.adapter:
-            return adapt([self.adapter], {self.adapter["from"]: got})[self.adapter["name"]]
+            got = adapt([self.adapter], {self.adapter["from"]: got})[self.adapter["name"]]
+        if self._is_corner(want, got):
+            got = got[corner(want.shape)]
         if self.is_public or not _have_one_size(want, got):
             return got
         ordered = in_original_order(got, self.transposes, want.shape)
@@ -59,6 +71,10 @@ class Cut:
 
     def fed(self, want: Any, got: Any) -> Any:
         """The original's value in the form of the result's. What that type cannot hold stays as the result has it."""
+        if self._is_corner(want, got):
+            whole = got.copy()
+            whole[corner(want.shape)] = want
+            return whole
         if not _have_one_size(want, got):
             return want if isinstance(want, list) and isinstance(got, list) and _are_alike(want, got) else got
         if (want.shape, want.dtype, self.transposes) == (got.shape, got.dtype, ()):

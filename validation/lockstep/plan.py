@@ -6,10 +6,10 @@ from collections.abc import Collection, Hashable, Iterable, Sequence
 from functools import cached_property
 from typing import Any
 
-from onnxlower.backend import Feed, adapt, exported_names
+from onnxlower.backend import Feed, exported_names
 from onnxlower.ir import Module, Value
 
-from ..session import added_recipe
+from ..interfaces import Interface
 from .cuts import Cut, corresponding
 from .edges import cheapest_of_each
 from .segments import SegmentPair, Side, segment_pairs
@@ -19,19 +19,23 @@ from .slices import inputs_of
 class Plan:
     def __init__(self, original: Module, result: Module) -> None:
         self.original, self.result = original, result
-        self._recipe = added_recipe(original, result)
+        self._interface = Interface(original, result)
+        self._padded = self._interface.padding is not None
         self._cuts: dict[tuple[Value, Value], Cut] = {}
         self._dropped: set[Cut] = set()
         self._pairs: list[SegmentPair] | None = None
         self.with_edges: dict[SegmentPair, Hashable] = {}  # those that stand for all that behave as they do
         mine, theirs = original.graph, result.graph
-        inputs, entries = {value.name: value for value in mine.inputs}, self._recipe or {}
+        inputs, entries = {value.name: value for value in mine.inputs}, self._interface.recipe or {}
         sources = {each["name"]: each["from"] for each in entries.get("inputs", ())}
-        self.inputs = [Cut(inputs[sources.get(v.name, v.name)], v, v.name) for v in theirs.inputs]
+        pairs = ((inputs.get(sources.get(value.name, value.name)), value) for value in theirs.inputs)
+        self.inputs = [Cut(own, value, value.name, is_padded=self._padded) for own, value in pairs if own]
         outputs = {port.name: value for port, value in zip(theirs.ports, theirs.outputs, strict=True)}
         adapters = {each["name"]: each for each in entries.get("outputs", ())}
         self.outputs = [
-            Cut(value, outputs[each["from"] if each else name], name, True, True, each)
+            Cut(
+                value, outputs[each["from"] if each else name], name, True, True, each, is_padded=self._padded
+            )
             for (name, _), value in zip(mine.ports, mine.outputs, strict=True)
             for each in [adapters.get(name)]
         ]
@@ -42,8 +46,7 @@ class Plan:
 
     def start(self, feed: Feed) -> tuple[dict[Value, Any], dict[Value, Any]]:
         """The inputs of the original and of the result."""
-        adapted = adapt(self._recipe["inputs"], feed) if self._recipe else feed
-        return inputs_of(self.original, feed), inputs_of(self.result, adapted)
+        return inputs_of(self.original, feed), inputs_of(self.result, self._interface.fed(feed))
 
     @property
     def pairs(self) -> list[SegmentPair]:
@@ -75,7 +78,9 @@ class Plan:
     def cut(self, mine: Value, theirs: Value) -> Cut:
         if (mine, theirs) not in self._cuts:
             recorded = theirs.transposes if theirs is not mine and not mine.transposes else ()
-            self._cuts[mine, theirs] = Cut(mine, theirs, mine.name, transposes=recorded)
+            self._cuts[mine, theirs] = Cut(
+                mine, theirs, mine.name, transposes=recorded, is_padded=self._padded
+            )
         return self._cuts[mine, theirs]
 
     def drop(self, cuts: Iterable[Cut]) -> bool:

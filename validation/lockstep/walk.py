@@ -21,7 +21,8 @@ from onnxlower.ir import (
 )
 
 from ..compare import Difference, distance
-from ..session import Incompatible, may_lack_kernels
+from ..interfaces import Incompatible
+from ..session import may_lack_kernels
 from ..trace import require_fit
 from ..verdict import Place
 from .branches import has_branches, with_branches_taken

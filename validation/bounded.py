@@ -1,0 +1,186 @@
+"""The feeds for a result of bounded shapes. Each is first used to check what the result says of its sizes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from onnxlower.backend import BoundExceeded, ExecutionError, Feed, Padding, Runner, get_executor, opened
+from onnxlower.ir import (
+    EXCEEDED,
+    HALF,
+    INT64,
+    Graph,
+    Module,
+    Port,
+    Symbolic,
+    Tensor,
+    TensorType,
+    Value,
+    draws_random,
+    unknown,
+)
+
+from .effort import has_open_loop, is_heavy
+from .inputs.feeds import FeedSource
+from .interfaces import Incompatible, Interface
+from .options import Options
+from .timeout import Doing, Timeout
+from .trace import BrokenGrant
+
+_STYLES = ("plain", "ties", "edges", "negative", "wide", "positive")
+_FEEDS_IF_HEAVY, _MIXED_SIZES = 4, 6
+
+
+def _size_plans(padding: Padding, seed: int) -> list[dict[str, int]]:
+    """The bounds, one less, 1 and 0, and then sizes in between."""
+    bounds, rng = padding.bounds, np.random.default_rng(seed)
+    plans = [
+        dict(bounds),
+        {dim: max(most - 1, 1) for dim, most in bounds.items()},
+        dict.fromkeys(bounds, 1),
+        dict.fromkeys(bounds, 0),
+    ]
+    mixed = [
+        {dim: int(rng.integers(1, most + 1)) for dim, most in bounds.items()} for _ in range(_MIXED_SIZES)
+    ]
+    plans[2:2] = mixed[:1]
+    plans += [{**bounds, dim: size} for dim in bounds for size in (1, 0)] + mixed[1:]
+    plans += [
+        dict.fromkeys(bounds, size)
+        for size in (min(bounds.values(), default=0), 2)
+        if size <= min(bounds.values(), default=0)
+    ]
+    return list({tuple(each.values()): each for each in plans}.values())
+
+
+def _drawn(original: Module, padding: Padding, seed: int, heavy: bool) -> Iterator[Iterator[Feed]]:
+    """For each style and size, feeds to be tried until the original takes one."""
+    source = FeedSource(original)
+    names = {
+        dim: name
+        for value in original.graph.inputs
+        for dim, name in zip(value.shape, padding.inputs[value.name], strict=True)
+        if isinstance(dim, Symbolic) and isinstance(name, str)
+    }
+    plans = [{dim: each[name] for dim, name in names.items()} for each in _size_plans(padding, seed)]
+    # These know which sizes go together, as those of a cache and its mask do.
+    plans += [
+        each
+        for each in source.plans[:3]
+        if all(size <= padding.bounds[names[dim]] for dim, size in each.items()) and each not in plans
+    ]
+    styles = (
+        ("plain", "wide")
+        if heavy or has_open_loop(original) or HALF in original.grants.precision
+        else _STYLES
+    )
+    return (
+        source.feeds(style, [seed, number], sizes) for style in styles for number, sizes in enumerate(plans)
+    )
+
+
+def _watched(module: Module, grants: Mapping[str, int]) -> Module | None:
+    """With an output for each granted size. None if one lies in a body."""
+    ops, outputs = list(module.graph.ops), list(module.graph.outputs)
+    for key in grants:
+        name, _, axis = key.rpartition(":")
+        found = next(((i, v) for i, op in enumerate(ops) for v in op.results if v.name == name), None)
+        if found is None:
+            return None
+        place, value = found
+        if axis == "trips":
+            value, one = (
+                Value(key, TensorType(INT64, (unknown(),))),
+                Value.constant(Tensor.of(1, INT64), "one"),
+            )
+
+            def counting(body: Graph, one: Value = one) -> Graph:
+                return replace(body, outputs=(*body.outputs, one), ports=(*body.ports, Port("trip")))
+
+            ops[place] = ops[place].rewired(
+                ops[place].inputs, [*ops[place].outputs, value], ops[place].attrs.with_graphs(counting)
+            )
+        outputs.append(value)
+    ports = (*module.graph.ports, *(Port(f"{key}.watched") for key in grants))
+    return module.with_graph(replace(module.graph, ops=tuple(ops), outputs=tuple(outputs), ports=ports))
+
+
+def _runner(module: Module, stack: ExitStack) -> Runner:
+    try:
+        return opened(module, get_executor("onnxruntime"), stack)
+    except ExecutionError:
+        return opened(module, get_executor("reference"), stack)
+
+
+class _Checker:
+    def __init__(self, interface: Interface, padding: Padding, stack: ExitStack, clock: Timeout) -> None:
+        self.interface, self.padding, self.clock = interface, padding, clock
+        self.watched = _watched(interface.original, padding.grants)
+        self.original = _runner(self.watched or interface.original, stack)
+        self.result = _runner(interface.result, stack)
+        # Where the result rounds more coarsely, a count may well be another.
+        self.is_exact = not interface.result.grants.precision and not any(
+            map(draws_random, interface.original.graph.ops)
+        )
+
+    def is_within_the_grants(self, feed: Feed, want: list[Any]) -> bool:
+        try:
+            with self.clock.doing(Doing.RESULT):
+                results = self.result(self.interface.fed(feed))
+        except ExecutionError as error:
+            raise Incompatible(f"the result fails: {error}") from None
+        grants = self.padding.grants
+        raised = bool(grants and np.any(self.interface.named(results)[EXCEEDED]))
+        if self.watched and grants:
+            axes = (key.rpartition(":")[2].replace("trips", "0") for key in grants)
+            sizes = [np.shape(each)[int(axis)] for each, axis in zip(want[-len(grants) :], axes, strict=True)]
+            exceeds = any(size > bound for size, bound in zip(sizes, grants.values(), strict=True))
+            if exceeds != raised and self.is_exact:
+                raise Incompatible(f"{EXCEEDED} is {int(raised)} for sizes of {sizes}")
+            raised |= exceeds
+        if raised:
+            return False
+        for port, mine, theirs in zip(
+            self.interface.original.graph.ports, want, self.interface.read(results), strict=False
+        ):
+            if np.shape(mine) != np.shape(theirs) and self.is_exact:
+                raise Incompatible(
+                    f"{port.name!r} is said to have shape {np.shape(theirs)}, expected {np.shape(mine)}"
+                )
+        return True
+
+
+def feeds_within_bounds(
+    interface: Interface, padding: Padding, options: Options, clock: Timeout
+) -> list[Feed]:
+    """Raises Incompatible if the result is wrong about a size, and ExecutionError if there is no feed to compare."""
+    heavy, kept, why = is_heavy(interface.result), list[Feed](), ""
+    attempts = [iter([each]) for each in options.feeds] or _drawn(
+        interface.original, padding, options.seed, heavy
+    )
+    with ExitStack() as stack:
+        checker = _Checker(interface, padding, stack, clock)
+        for feeds in attempts:
+            for feed in feeds:
+                try:
+                    padding.pad(feed)
+                    if checker.is_within_the_grants(feed, checker.original(feed)):
+                        kept.append(feed)
+                        break
+                    raise BoundExceeded("a size is larger than was granted")
+                except ExecutionError as error:
+                    why = why or f"the original does not run: {error}"
+                except BoundExceeded as error:
+                    if options.feeds:
+                        raise BrokenGrant(f"the given inputs show that a bound is false: {error}") from None
+                    why = f"on each drawn feed, {error}"
+            if not options.feeds and kept and (clock.is_short or (heavy and len(kept) >= _FEEDS_IF_HEAVY)):
+                break
+    if not kept:
+        raise ExecutionError(f"{why} (try --inputs or --range)")
+    return kept
