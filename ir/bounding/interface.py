@@ -20,7 +20,7 @@ from ..shapes.sizes import Size, constants, variables_of
 from ..types import TensorType
 from .emitter import zero_of
 from .values import Held, Padded
-from .walk import TRIPS, Missing, NoRule, Place, Restart, Walk
+from .walk import TRIPS, Ledger, Missing, NoRule, Place, Restart, Walk
 
 
 class SizeBound(NamedTuple):
@@ -51,7 +51,7 @@ def open_dimensions(module: Module) -> dict[str, list[str | int]]:
 
 def with_padding(module: Module, bounds: Mapping[str, int], grants: Mapping[Place, int]) -> Bounded:
     """`bounds` are those of the open dimensions. Raises Unbounded, or NoRule for an op."""
-    shapes, granted = open_dimensions(module), dict(grants)
+    shapes, granted, ceilings = open_dimensions(module), dict(grants), dict[Value, int]()
     for value in module.graph.inputs:
         require(value.name in shapes, f"the input {value.name!r} is no tensor of a known rank")
         if value in module.graph.defaults and not has_static_shape(value):
@@ -63,7 +63,9 @@ def with_padding(module: Module, bounds: Mapping[str, int], grants: Mapping[Plac
         raise Unbounded(dict.fromkeys(lacking, math.inf))
     while True:
         try:
-            return _Attempt(module, {name: bounds[name] for name in names}, granted).bounded()
+            return _Attempt(
+                module, {name: bounds[name] for name in names}, Ledger(granted, ceilings)
+            ).bounded()
         except Restart:
             continue
 
@@ -73,7 +75,7 @@ def place_name(place: Place) -> str:
 
 
 class _Attempt:
-    def __init__(self, module: Module, bounds: Mapping[str, int], grants: dict[Place, int]) -> None:
+    def __init__(self, module: Module, bounds: Mapping[str, int], ledger: Ledger) -> None:
         self.module, self.bounds, self.shapes = module, bounds, open_dimensions(module)
         self.inputs = {value: self._static(value) for value in module.graph.inputs}
         self.size_inputs = {name: Value(f"{name}.size", TensorType(INT64, (1,))) for name in bounds}
@@ -90,7 +92,7 @@ class _Attempt:
         self.start = replace(
             module, graph=graph, grants=replace(module.grants, ranges=FrozenMap(ranges)), source=None
         )
-        self.p = Walk(self.start, grants)
+        self.p = Walk(self.start, module.graph, ledger)
         self.sizes = {name: self.p.variable(value, name) for name, value in self.size_inputs.items()}
 
     def _static(self, value: Value) -> Value:

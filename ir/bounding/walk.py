@@ -11,10 +11,12 @@ from typing import NamedTuple
 from ..definition import Trait
 from ..errors import Declined, IllTyped, InputError, require
 from ..graph import Graph, Op, Origin, Value
+from ..intervals import Range
 from ..module import Module
 from ..ordering import live
 from ..predicates import has_static_shape
 from ..shapes.sizes import Polynomial, Size, lone
+from .ceilings import conversions_below
 from .entries import followed, is_followed
 from .padder import Padder
 from .uncoupled import along_other_axes
@@ -41,7 +43,7 @@ class Missing(Exception):
 
 
 class Restart(Exception):
-    """A grant was moved to an earlier tensor."""
+    """A grant was found to bound something that came earlier."""
 
 
 class Appearance(NamedTuple):
@@ -54,15 +56,16 @@ class Ledger:
     """The sizes that a walk met, each with the place where it first did."""
 
     grants: dict[Place, int]
+    ceilings: dict[Value, int]  # for the results of Casts from floats
     first: dict[Size, Appearance] = field(default_factory=dict)
     missing: dict[Place, float] = field(default_factory=dict)  # with the bound that was proved
     granted: set[Size] = field(default_factory=set)
 
 
 class Walk(Padder):
-    def __init__(self, start: Module, grants: dict[Place, int]) -> None:
+    def __init__(self, start: Module, original: Graph, ledger: Ledger) -> None:
         super().__init__(start)
-        self.ledger = Ledger(grants)
+        self.original, self.ledger = original, ledger
         self.held: ChainMap[Value, Held] = ChainMap()
         self.namesakes: dict[Value, tuple[Op, Value]] = {}
 
@@ -102,10 +105,10 @@ class Walk(Padder):
 
     def _step(self, op: Op) -> None:
         made, unbounded = len(self.ops), len(self.unbounded)
-        results = self.results(op, [value and self.get(value) for value in op.inputs])
+        results = self.results(op, self._operands(op))
         if self._applies_grants(op, results):
             del self.unbounded[unbounded:]
-            results = self.results(op, [value and self.get(value) for value in op.inputs])
+            results = self.results(op, self._operands(op))
         fresh = (
             {value for each in self.ops[made:] for value in each.results}
             if len(self.held.maps) == 1
@@ -122,6 +125,12 @@ class Walk(Padder):
             place = self.ledger.first[size].place if size in self.ledger.first else (op.results[0], 0)
             self.ledger.missing.setdefault(place, self.solver.high(size))
         del self.unbounded[unbounded:]
+
+    def _operands(self, op: Op) -> list[Held | None]:
+        operands = [value and self.get(value) for value in op.inputs]
+        if op.code == "Cast" and op.output in self.ledger.ceilings and isinstance(x := operands[0], Padded):
+            return [x.holding(self.op("Min", x.value, self.ledger.ceilings[op.output]))]
+        return operands
 
     def _note(self, value: Value, x: Padded) -> None:
         for axis in x.padded_axes:
@@ -233,12 +242,45 @@ class Walk(Padder):
             ):
                 self.ledger.grants[earlier.place] = most
                 raise Restart
-        just_above = self.clip(self.tensor(size), int(max(low, 0)), bound + 1)
+        just_above = self._just_above(_inner(size), int(max(low, 0)), bound)
         self.exceeded_if(self.op("Less", bound, just_above))
         clamped = self.variable(self.op("Min", just_above, bound), "", max(low, 0), bound)
         self.solver.alias(size, clamped)
         self.ledger.granted.add(clamped)
         return True
+
+    def _just_above(self, size: Size, low: int, bound: int) -> Value:
+        """A backend without integers needs a range for each, so the float that one comes from is clamped."""
+        value = self.tensor(size)
+        source = self.ranges.first_producer(value)
+        source = self.ranges.first_producer(source.input) if source and source.code == "Reshape" else source
+        if self.live is None and source is not None:
+            self._lower_ceilings(source.output, bound + 1)
+        if source and source.code == "Cast" and source.input.dtype.is_float:
+            value = self.reshape(self.cast(self.clip(source.input, low, bound + 1), value.dtype), [1])
+        return self.clip(value, low, bound + 1)
+
+    def _lower_ceilings(self, made: Value, ceiling: int) -> None:
+        def ranges(value: Value) -> Range:
+            x = self.get(value)
+            assert isinstance(x, Padded)
+            return self.ranges[x.value]
+
+        sources = [value for value, x in self.held.items() if isinstance(x, Padded) and x.value is made]
+        casts = (op for value in sources for op in conversions_below(value, self.original.producer, ranges))
+        if fresh := [
+            op.output
+            for op in casts
+            if op.output not in self.ledger.ceilings and ranges(op.input).high > ceiling
+        ]:
+            self.ledger.ceilings.update(dict.fromkeys(fresh, ceiling))
+            raise Restart
+
+
+def _inner(size: Polynomial) -> Size:
+    """Without the maximum with 0 that makes a size of a number."""
+    atom = size.atom
+    return atom.arguments[0] if atom and atom.name == "max" and atom.arguments[1:] == (0,) else size
 
 
 def _solved(size: Polynomial, bound: int) -> tuple[Size, int]:

@@ -21,6 +21,7 @@ from onnxlower.ir import (
     NeedsOpset,
     Op,
     OpKind,
+    Symbolic,
     Trait,
     Value,
     element_dtype,
@@ -143,7 +144,8 @@ class _Search:
         told = op.kind.standard and not op.has(Trait.CONTROL_FLOW)
         if told and any(each.cause is Cause.DYNAMIC for each in everything):
             return []
-        if handler and handler.static_shapes and any(value.content is not None for value in op.results):
+        entries = (entry for value in op.results for entry in value.content or ())
+        if handler and handler.static_shapes and any(isinstance(entry, Symbolic) for entry in entries):
             return []  # it computes with a dynamic shape, so it belongs with the ops that have one
         if any(each.cause is Cause.OP for each in refusals):  # what replaces it gets a layout of its own
             return [each for each in refusals if each.cause is not Cause.LAYOUT]

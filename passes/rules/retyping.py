@@ -56,6 +56,8 @@ def prove_retyping(op: Op, variable: str, dtype: DType, b: Builder, rounds_back:
             b.rounds()
     elif op.has(Trait.COMPARES) and dtype.is_float and not source.is_float:
         _prove_order(operands, dtype, b)
+    elif op.code == "Clip" and len(operands) == 3 and dtype.is_float and not source.is_float:
+        b.require_fit(dtype, *operands[1:])  # rounding moves no integer across a bound that is exact
     elif source.is_float and not dtype.is_float:
         raise Declined(f"{source} is not carried in an integer")
     else:

@@ -109,10 +109,8 @@ def quantizer(op: Op, p: Padder, x: Padded, *others: Padded | None) -> Padded:
     """Scales for each slice or block are laid out from the corner, as the data is."""
     scale: Value = op.operands[1]
     if scale.rank and scale.shape != (1,):
-        require(
-            not op.attr("block_size") or not any(each and each.padded_axes for each in (x, *others)),
-            "it has a scale for each block of a padded tensor",
-        )
+        padded = any(each and each.padded_axes for each in (x, *others))
+        require(not (op.attr("block_size") and padded), "it has a scale for each block of a padded tensor")
         axis = op.attr("axis") % x.rank
         if not op.attr("block_size"):
             size = p.agreed(x.sizes[axis], *(each.sizes[0] for each in others if each))

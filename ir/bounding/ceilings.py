@@ -1,0 +1,39 @@
+"""Finds the floats from which a granted size is made. Clamped just above the bound, they give integers with a range."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+
+from ..definition import Trait
+from ..graph import Op, Value
+from ..intervals import Range
+
+
+def conversions_below(
+    value: Value, producer: Callable[[Value], Op | None], ranges: Callable[[Value], Range]
+) -> Iterator[Op]:
+    """The Casts from floats of which no element is greater than the greatest of `value`."""
+    op = producer(value)
+    if op is None:
+        return
+    if op.code == "Cast" and op.input.dtype.is_float:
+        yield op
+        return
+    for operand in _dominated(op, producer, ranges):
+        yield from conversions_below(operand, producer, ranges)
+
+
+def _dominated(
+    op: Op, producer: Callable[[Value], Op | None], ranges: Callable[[Value], Range]
+) -> list[Value]:
+    if op.has(Trait.RESHAPES) or op.code in ("Identity", "ReduceMax", "Transpose"):
+        return [op.input]
+    if op.code == "Cast":
+        return [op.input] if op.output.dtype.holds(op.input.dtype) else []
+    if op.code == "ReduceSum":
+        return [op.input] if ranges(op.input).low >= 0 else []
+    totals = producer(op.input) if op.code == "Gather" and op.operands[1].scalar == -1 else None
+    if totals and totals.code == "CumSum" and not (totals.attr("reverse") or totals.attr("exclusive")):
+        along_one = sum(size != 1 for size in totals.input.known_shape or (0, 0)) <= 1
+        return [totals.input] if along_one and ranges(totals.input).low >= 0 else []
+    return []
