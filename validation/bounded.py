@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
@@ -33,6 +32,8 @@ from .timeout import Doing, Timeout
 from .trace import BrokenGrant
 
 _STYLES = ("plain", "ties", "edges", "negative", "wide", "positive")
+_FACTORS = (1, 0.7, 0.5, 0.35, 0.25, 0.15, 0.05, 2, 4)
+_JITTER, _JITTERS = 1e-3, 3
 _FEEDS_IF_HEAVY, _MIXED_SIZES = 4, 6
 
 
@@ -123,15 +124,30 @@ class _Checker:
         self.watched = _watched(interface.original, padding.grants)
         self.original = _runner(self.watched or interface.original, stack)
         self.result = _runner(interface.result, stack)
-        # Where the result rounds more coarsely, a count may well be another.
+        # Where the result rounds more coarsely, or draws other numbers, a count may well be another.
         self.is_exact = not interface.result.grants.precision and not any(
             map(draws_random, interface.original.graph.ops)
         )
 
-    def is_within_the_grants(self, feed: Feed, want: list[Any]) -> bool:
+    def require_comparable(self, feed: Feed) -> None:
+        """A size may hang on a tie, which rounding breaks either way. So a fault has to outlast a change of the feed."""
+        if not (fault := self._fault(feed)):
+            return
+        nearby = (_scaled(self.interface.original, feed, 1, _JITTER, seed) for seed in range(_JITTERS))
+        if self.is_exact and all(map(self._fault, nearby)):
+            raise Incompatible(fault)
+        raise ExecutionError(f"a size hangs on rounding: {fault}")
+
+    def _fault(self, feed: Feed) -> str:
+        """In what the result says of its sizes. Raises BoundExceeded if it rightly says so."""
+        fed = self.interface.fed(feed)
+        try:
+            want = self.original(feed)
+        except ExecutionError as error:
+            raise ExecutionError(f"the original does not run: {error}") from None
         try:
             with self.clock.doing(Doing.RESULT):
-                results = self.result(self.interface.fed(feed))
+                results = self.result(fed)
         except ExecutionError as error:
             raise Incompatible(f"the result fails: {error}") from None
         grants = self.padding.grants
@@ -139,48 +155,76 @@ class _Checker:
         if self.watched and grants:
             axes = (key.rpartition(":")[2].replace("trips", "0") for key in grants)
             sizes = [np.shape(each)[int(axis)] for each, axis in zip(want[-len(grants) :], axes, strict=True)]
-            exceeds = any(size > bound for size, bound in zip(sizes, grants.values(), strict=True))
-            if exceeds != raised and self.is_exact:
-                raise Incompatible(f"{EXCEEDED} is {int(raised)} for sizes of {sizes}")
-            raised |= exceeds
+            if raised != any(size > bound for size, bound in zip(sizes, grants.values(), strict=True)):
+                return f"{EXCEEDED} is {int(raised)} for sizes of {sizes}"
         if raised:
-            return False
-        for port, mine, theirs in zip(
-            self.interface.original.graph.ports, want, self.interface.read(results), strict=False
-        ):
-            if np.shape(mine) != np.shape(theirs) and self.is_exact:
-                raise Incompatible(
-                    f"{port.name!r} is said to have shape {np.shape(theirs)}, expected {np.shape(mine)}"
-                )
-        return True
+            raise BoundExceeded("a size is larger than was granted")
+        rows = zip(
+            self.interface.original.graph.ports,
+            map(np.shape, want),
+            map(np.shape, self.interface.read(results)),
+            strict=False,
+        )
+        return next(
+            (
+                f"{port.name!r} is said to have shape {got}, expected {due}"
+                for port, due, got in rows
+                if got != due
+            ),
+            "",
+        )
+
+
+def _scaled(module: Module, feed: Feed, factor: float, jitter: float = 0, seed: int = 0) -> Feed:
+    """Its floats, as far as their ranges allow."""
+    rng, changed = np.random.default_rng(seed), dict(feed)
+    for name, array in feed.items():
+        if isinstance(array, np.ndarray) and array.dtype.kind == "f":
+            moved = array * factor + jitter * rng.standard_normal(array.shape) * np.maximum(np.abs(array), 1)
+            changed[name] = np.asarray(
+                np.clip(moved, *module.grants.ranges.get(name, (-np.inf, np.inf))), array.dtype
+            )
+    return changed
+
+
+def _tamed(module: Module, feeds: Iterator[Feed], padding: Padding) -> Iterator[Feed]:
+    """With smaller floats, and then larger ones, since a drawn feed may exceed a grant that real ones keep."""
+    factors = _FACTORS if padding.grants else _FACTORS[:1]
+    return (feed if factor == 1 else _scaled(module, feed, factor) for feed in feeds for factor in factors)
 
 
 def feeds_within_bounds(
     interface: Interface, padding: Padding, options: Options, clock: Timeout
 ) -> list[Feed]:
     """Raises Incompatible if the result is wrong about a size, and ExecutionError if there is no feed to compare."""
-    heavy, kept, why = is_heavy(interface.result), list[Feed](), ""
-    attempts = [iter([each]) for each in options.feeds] or _drawn(
-        interface.original, padding, options.seed, heavy
-    )
+    heavy, kept, reasons = is_heavy(interface.result), list[Feed](), list[str]()
     with ExitStack() as stack:
         checker = _Checker(interface, padding, stack, clock)
-        for feeds in attempts:
-            for feed in feeds:
-                try:
-                    padding.pad(feed)
-                    if checker.is_within_the_grants(feed, checker.original(feed)):
-                        kept.append(feed)
-                        break
-                    raise BoundExceeded("a size is larger than was granted")
-                except ExecutionError as error:
-                    why = why or f"the original does not run: {error}"
-                except BoundExceeded as error:
-                    if options.feeds:
-                        raise BrokenGrant(f"the given inputs show that a bound is false: {error}") from None
-                    why = f"on each drawn feed, {error}"
-            if not options.feeds and kept and (clock.is_short or (heavy and len(kept) >= _FEEDS_IF_HEAVY)):
+        if options.feeds:
+            return [_given(checker, feed) for feed in options.feeds]
+        for feeds in _drawn(interface.original, padding, options.seed, heavy):
+            kept += _first_comparable(checker, _tamed(interface.original, feeds, padding), reasons)
+            if kept and (clock.is_short or (heavy and len(kept) >= _FEEDS_IF_HEAVY)):
                 break
     if not kept:
-        raise ExecutionError(f"{why} (try --inputs or --range)")
+        raise ExecutionError(f"on each drawn feed, {reasons[0]} (try --inputs or --range)")
     return kept
+
+
+def _given(checker: _Checker, feed: Feed) -> Feed:
+    try:
+        checker.require_comparable(feed)
+    except BoundExceeded as error:
+        raise BrokenGrant(f"the given inputs show that a bound is false: {error}") from None
+    return feed
+
+
+def _first_comparable(checker: _Checker, feeds: Iterator[Feed], reasons: list[str]) -> list[Feed]:
+    for feed in feeds:
+        try:
+            checker.require_comparable(feed)
+        except (ExecutionError, BoundExceeded) as error:
+            reasons.append(str(error))
+        else:
+            return [feed]
+    return []

@@ -50,5 +50,12 @@ def legacy_ops(model: onnx.ModelProto) -> list[Any]:
         each.domain in ("", "ai.onnx") and each.version < _FIRST_WITH_NUMPY_RULES
         for each in model.opset_import
     ):
-        return []
+        # Its own PRelu multiplies a zero by the slope too, which may be infinite.
+        return [
+            type(
+                "PRelu",
+                (OpRun,),
+                {"op_domain": "", "_run": lambda _, x, slope: (_BINARY["PRelu"](x, slope),)},
+            )
+        ]
     return [type(name, (OpRun,), {"op_domain": "", "_run": run}) for name in _BINARY]

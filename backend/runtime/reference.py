@@ -53,6 +53,7 @@ _MISEVALUATED = {
     "MaxPool",
     "OptionalGetElement",
     "QLinearConv",
+    "QuantizeLinear",  # of an infinity, which it does not saturate
     "ReduceSumSquare",
 }
 

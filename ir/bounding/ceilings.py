@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from ..definition import Trait
 from ..graph import Op, Value
 from ..intervals import Range
+from ..parameters import axis_of
 
 
 def conversions_below(
@@ -30,10 +31,28 @@ def _dominated(
         return [op.input]
     if op.code == "Cast":
         return [op.input] if op.output.dtype.holds(op.input.dtype) else []
+    if (
+        op.code == "Gather"
+        and op.input.known_shape
+        and op.input.shape[axis_of(op)] == 1
+        and op.operands[1].tensor
+    ):
+        return [op.input]
     if op.code == "ReduceSum":
-        return [op.input] if ranges(op.input).low >= 0 else []
+        return [op.input] if _is_never_negative(op.input, producer, ranges) else []
     totals = producer(op.input) if op.code == "Gather" and op.operands[1].scalar == -1 else None
     if totals and totals.code == "CumSum" and not (totals.attr("reverse") or totals.attr("exclusive")):
         along_one = sum(size != 1 for size in totals.input.known_shape or (0, 0)) <= 1
-        return [totals.input] if along_one and ranges(totals.input).low >= 0 else []
+        return [totals.input] if along_one and _is_never_negative(totals.input, producer, ranges) else []
     return []
+
+
+def _is_never_negative(
+    value: Value, producer: Callable[[Value], Op | None], ranges: Callable[[Value], Range]
+) -> bool:
+    """An integer from a float that may not fit has no range, but the sign of that float."""
+    op = producer(value)
+    converts = op is not None and op.code == "Cast" and op.input.dtype.is_float
+    if op is not None and ranges(value).low < 0 and (converts or op.has(Trait.REARRANGES)):
+        return _is_never_negative(op.input, producer, ranges)
+    return ranges(value).low >= 0

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Sequence
 
 import numpy as np
 
 from onnxlower.backend import Cause
-from onnxlower.ir import Op, Value, ops, product, require, resized, static
+from onnxlower.ir import Declined, Op, Value, ops, product, require, resized, static
 
 from ..engine import Builder, rule
 from .facts import refuses_for
-from .precision import widened
+from .precision import is_half, largest, widened
 from .tables import MAX_BRANCHES, require_table
 from .windows import folded, geometry, patches, taps_of, with_padding
 
@@ -207,7 +208,11 @@ def channels_in_halves(op: Op, b: Builder) -> Value | None:
     if filters > 1 and long & {("Y", 1), ("B", 0), ("W", op.code != "Conv")}:
         return b.concat([_on_channels(b, op, (0, channels), half, 1) for half in _halves(filters)], 1)
     if channels > 1 and long & {("X", 1), ("W", op.code == "Conv")}:
-        return b.add(*(_on_channels(b, op, half, (0, filters), 1) for half in _halves(channels)))
+        wide = op.rewired(
+            [each and widened(b, each) for each in op.inputs]
+        )  # a part may be larger than the sum
+        parts = (_on_channels(b, wide, half, (0, filters), 1) for half in _halves(channels))
+        return b.cast(b.add(*parts), op.input.dtype)
     return None
 
 
@@ -275,9 +280,18 @@ def transposed_conv_as_matmul(
         op.output.shape[:2],
     )
     channels, depth = static([x.shape[1], product(weights.shape[1:])])
-    pixels = b.reshape(x, (batch, groups, channels // groups, math.prod(counts)))
-    taps = b.transpose(b.reshape(weights, (groups, channels // groups, depth)), (0, 2, 1))
+    pixels = b.reshape(
+        widened(b, x), (batch, groups, channels // groups, math.prod(counts))
+    )  # a tap may exceed the sum
+    taps = b.transpose(b.reshape(widened(b, weights), (groups, channels // groups, depth)), (0, 2, 1))
     columns = b.reshape(
         b.op("MatMul", taps, pixels), (batch, filters, math.prod(found.kernel), math.prod(counts))
     )
-    return _with_bias(b, folded(b, columns, found, counts, static(op.output.shape[2:])), bias)
+    if (
+        any(map(operator.gt, found.reach, found.strides))
+        and is_half(b, columns)
+        and b.range(columns).magnitude > largest(b, columns)
+    ):
+        raise Declined("a tap's product may overflow half precision where the sum does not", b.range_hint(x))
+    total = folded(b, columns, found, counts, static(op.output.shape[2:]))
+    return b.cast(_with_bias(b, total, bias and widened(b, bias)), x.dtype)

@@ -134,7 +134,9 @@ def test_a_partition_runs_piece_by_piece(case, target):
 
 
 def test_pieces_are_few_and_convex():
-    module = model("float[1,2,2,2] x", "a=Relu(x) l=Log(a) b=Tanh(a) m=Log(b) s=Add(l,m) y=Add(s,a)")
+    module = model(
+        "float[1,2,2,2] x", "a=Relu(x) l=Log(a) b=Tanh(a) m=Log(b) s=Add(l,m) y=Add(s,a)", opset=17
+    )
     pieces = onnxlower.partition(module, "dla-orin")
     assert [(each.on_target, each.module.op_counts().total()) for each in pieces] == [
         (True, 2),

@@ -71,7 +71,9 @@ def test_products_of_low_accuracy_excuse_nothing(decoder, factor, outcome):
 def test_a_fixed_condition_leaves_one_branch(tmp_path, cli):
     (path := tmp_path / "m.onnxtxt").write_text(MERGED)
     dims = [f"--dim={name}={size}" for name, size in LATER.items()]
-    status, printed = cli("compile", path, "-o", tmp_path / "o.onnx", "--target", "qnn", *dims)
+    status, printed = cli(
+        "compile", path, "-o", tmp_path / "o.onnx", "--target", "qnn", "--executor=onnxruntime", *dims
+    )
     assert status == 1 and "--fix later=1" in printed
     status, printed = cli(
         "compile", path, "-o", tmp_path / "o.onnx", "--target", "qnn", *dims, "--fix", "later=1"

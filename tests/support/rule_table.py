@@ -27,6 +27,7 @@ FLAT = 'y=onnxlower.FlatGather(x,i) FUNCTIONS <domain:"onnxlower", opset_import:
 
 GROUP = "a=DequantizeLinear(x,step,zp) b=DequantizeLinear({0},step,zp) m={1} y=QuantizeLinear(m,step,zp)"
 RULES = {
+    "zero_product": (X, "y = Mul(x, #0)", {"assume": ["finite", "no-signed-zeros"]}),
     "inverse_root_as_power": (X, "a = Exp(x) r = Sqrt(a) y = Reciprocal(r)", {}),
     "transpose_in_steps": ("float[2,3,4] x", "y = Transpose<perm=[1,0,2]>(x)", {"target": limiting("Transpose", 'unless = "perm[2] == 2"')}),
     "shuffle_as_gather": ("float[2,6,2,2] x", "r = Reshape(x, [2,2,3,4]) t = Transpose<perm=[0,2,1,3]>(r) y = Reshape(t, [2,6,2,2])", {}),

@@ -198,7 +198,10 @@ class _Planner:
                 return False
             if value in read or value in original.sizes or (reader and reader.has(Trait.READS_ONLY_SHAPE)):
                 return True
-            return value in self.at_cuts and not original.descends(value, read)
+            left_out = (
+                original.ops[original.places[value]].code == "QuantizeLinear"
+            )  # if the result has no use for it
+            return value in self.at_cuts and not left_out and not original.descends(value, read)
 
         return _Draft(cuts, original.behind((cut.original for cut in cuts), stops), theirs, sources)
 

@@ -47,7 +47,9 @@ def _axis(op: Op, p: Padder, size: Size, number: int) -> _Axis:
         count = s.quotient_up(size + before + after - reach, stride) + 1
         count = s.least(count, s.quotient_up(size + before, stride))
     else:
-        count = s.quotient(size + before + after - reach, stride) + 1
+        count = s.quotient(room := size + before + after - reach, stride) + 1
+        if "Pool" in op.code:  # onnxruntime rounds toward zero, so a window that nearly fits is one
+            count = s.greatest(count, s.less(-stride, room)) if s.low(room) < 0 and stride > 1 else count
     s.assume(count, 1 if "Conv" in op.code else 0)
     return _Axis(size, before, after, s.greatest(count, 0), (count - 1) * stride + reach - before - size)
 

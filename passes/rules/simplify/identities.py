@@ -13,6 +13,7 @@ from onnxlower.ir import (
     broadcast,
     having,
     integers,
+    is_static,
     ops,
     padding,
     parameter_operand,
@@ -83,6 +84,16 @@ def neutral_zero(op: Op, x: Value, zero: Value, b: Builder) -> Value | None:
 def neutral_one(op: Op, x: Value, one: Value, b: Builder) -> Value | None:
     """x 1 and its kin."""
     return x if x.shape == op.output.shape and uniform(one) == 1 else None
+
+
+@rule("Mul(x, const(zero))")
+def zero_product(op: Op, x: Value, zero: Value, b: Builder) -> Value | None:
+    """x 0 = 0 for a finite x, such as noise that is scaled by 0. The sign of that zero needs a grant."""
+    if not x.dtype.is_float or zero.scalar != 0 or not is_static(op.output.shape):
+        return None
+    if not b.assumes(NO_SIGNED_ZEROS) or not b.range(x).finite:
+        return None
+    return b.expand(zero, op.output.shape)
 
 
 @rule("Not(Not(x)) | Neg(Neg(x)) | BitwiseNot(BitwiseNot(x))")

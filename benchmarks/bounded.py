@@ -1,0 +1,66 @@
+"""Whether a model of varying sizes runs right on runtimes, as it is and padded: bounded.py MODEL.onnx RUNTIME,... FLAG...
+
+MODEL.npz is a feed within the bounds. The flags are those of `onnxlower compile`, such as --bound.
+"""
+
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+
+import onnxlower
+
+TOLERANCE = 1e-2  # of the peak
+SECONDS = 240
+
+
+def is_right(want, run):
+    try:
+        got = run()
+    except (onnxlower.ExecutionError, onnxlower.BoundExceeded):
+        return False
+    return all(
+        np.size(a) == np.size(b)
+        and np.allclose(
+            a, np.reshape(b, np.shape(a)), 0, TOLERANCE * np.abs(a).max(initial=0) * (a.dtype.kind == "f")
+        )
+        for a, b in zip(want, got, strict=True)
+    )
+
+
+def cell(path, runtime, flags):
+    module, feed = onnxlower.load(path), dict(np.load(path.with_suffix(".npz")))
+    want = onnxlower.execute(module, feed)
+    before = is_right(want, lambda: onnxlower.execute(module, feed, runtime))
+    with tempfile.TemporaryDirectory() as folder:
+        out = Path(folder, "out.onnx")
+        command = [
+            sys.executable,
+            "-m",
+            "onnxlower",
+            "compile",
+            path,
+            "-o",
+            out,
+            "--target",
+            runtime,
+            "--pad",
+            "--no-validate",
+        ]
+        if subprocess.run([*command, *flags], capture_output=True, timeout=SECONDS).returncode:
+            after = "refused"
+        else:
+            padded = onnxlower.load(out)
+            given = {value.name: feed[value.name] for value in padded.graph.inputs if value.name in feed}
+            after = (
+                "yes" if is_right(want, lambda: onnxlower.execute_padded(padded, given, runtime)) else "no"
+            )
+    return f"{'yes' if before else 'no'}, {after}"
+
+
+if __name__ == "__main__":
+    model, runtimes, *given_flags = sys.argv[1:]
+    cells = (cell(Path(model), each, given_flags) for each in runtimes.split(","))
+    print("|", " | ".join([Path(model).stem, *cells]), "|")
