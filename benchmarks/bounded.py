@@ -21,13 +21,12 @@ def is_right(want, run):
         got = run()
     except (onnxlower.ExecutionError, onnxlower.BoundExceeded):
         return False
-    return all(
-        np.size(a) == np.size(b)
-        and np.allclose(
-            a, np.reshape(b, np.shape(a)), 0, TOLERANCE * np.abs(a).max(initial=0) * (a.dtype.kind == "f")
-        )
-        for a, b in zip(want, got, strict=True)
-    )
+    return all(map(is_close, want, got))
+
+
+def is_close(want, got):
+    slack = TOLERANCE * np.abs(want).max(initial=0) if want.dtype.kind == "f" else 0
+    return want.size == np.size(got) and np.allclose(want, np.reshape(got, want.shape), 0, slack)
 
 
 def cell(path, runtime, flags):

@@ -136,7 +136,7 @@ def compile(
         if pad or bounds:
             job.pad(bounds or {})
         result = job.lowered(handler)
-        if handler and backend and (repair or (by_default and (result.report.legal or not allow_illegal))):
+        if handler and backend and _is_worth_asking(result, repair, by_default, allow_illegal):
             plainer = [
                 configured(pipeline(each), rules, disable, opset)
                 for each in _plainer(fp16, adapt_io, bool(layouts))
@@ -148,19 +148,13 @@ def compile(
         try:
             job.require_fit(result, allow_illegal and not repair)
             draft = stack.enter_context(drafted(result.module, Path(output), external_data))
-            result = job.with_padding_validated(result) if validate else result
-            if validate and result.report.validation is None:
-                result = job.validated(result, draft.file)
+            result = job.validated(result, draft.file) if validate else result
             converted = _converted(converter, result, draft.file)
         except CompileError as error:
             _save_report(error.result, report)
             raise
         _save_report(result, report)
-        for suffix, content in converted.items():
-            assert keep_converted is not None
-            Path(keep_converted).mkdir(parents=True, exist_ok=True)
-            with atomic_file(Path(keep_converted, Path(output).stem + suffix)) as file:
-                file.write(content)
+        _keep(converted, keep_converted, Path(output).stem)
         draft.put()
     return result
 
@@ -173,6 +167,10 @@ def _backend(
         runtime = installed_runtime(handler.runtime) if handler else None
         return runtime, runtime is not None
     return (None if executor == OnnxRuntime.name and not repair else get_executor(executor)), False
+
+
+def _is_worth_asking(result: Result, repair: bool, by_default: bool, allow_illegal: bool) -> bool:
+    return repair or (by_default and (result.report.legal or not allow_illegal))
 
 
 def _plainer(fp16: bool, adapt_io: bool, has_layouts: bool) -> list[str]:
@@ -201,6 +199,14 @@ def _converted(converter: External | None, result: Result, file: Path | None) ->
             return converter.convert(model)
     except ExecutionError as error:
         raise CompileError(f"the converter of {converter.name} fails: {error}") from None
+
+
+def _keep(files: Mapping[str, bytes], folder: FilePath | None, stem: str) -> None:
+    for suffix, content in files.items():
+        assert folder is not None
+        Path(folder).mkdir(parents=True, exist_ok=True)
+        with atomic_file(Path(folder, stem + suffix)) as file:
+            file.write(content)
 
 
 def _save_report(result: Result | None, path: FilePath | None) -> None:
@@ -297,7 +303,6 @@ class _Job:
         self.module, self.steps, self.options = module, steps, options
         self.check_each, self.before_each, self.after_each = check_each, before_each, after_each
         self.unpadded: tuple[Module, Options] | None = None
-        self.padding: Validation | None = None
 
     def pad(self, bounds: Mapping[str, int]) -> None:
         """From here on, the padded module is the one to lower, and to hold the result to."""
@@ -312,19 +317,19 @@ class _Job:
         self.unpadded, self.module = (self.module, self.options), static
         self.options = replace(self.options, feeds=feeds, source=None, original_file=None)
 
-    def with_padding_validated(self, result: Result) -> Result:
+    def _padding_validated(self, result: Result) -> Validation | None:
         if self.unpadded is None:
-            return result
+            return None
         original, options = self.unpadded
         options = replace(options, executor=None, other_kernels=False, half_backend=False)
-        self.padding = found = compare_models(original, self.module, options)
+        found = compare_models(original, self.module, options)
         if not found:
             raise CompileError(
                 str(found),
                 result.with_report(result.report.with_validation(found)),
                 replace(found, feed=None),
             )
-        return result
+        return found
 
     def lowered(self, handler: BackendHandler | None, steps: Pipeline | None = None) -> Result:
         try:
@@ -384,11 +389,14 @@ class _Job:
     def validated(self, result: Result, file: Path | None) -> Result:
         if self.before_each:
             self.before_each("validate")
+        padding = self._padding_validated(result)
+        if result.report.validation is not None:  # the runtime was asked
+            return result
         on_a_backend = self.options.executor is not None
         found = compare_models(
             self.module, result.module, replace(self.options, result_file=None if on_a_backend else file)
         )
-        report = result.report.with_validation(after_padding(self.padding, found) if self.padding else found)
+        report = result.report.with_validation(after_padding(padding, found) if padding else found)
         if self.options.executor is not None and capabilities(get_executor(self.options.executor)).contained:
             from .asking import what_was_asked
 

@@ -115,12 +115,7 @@ def _parts(module: Module, handler: BackendHandler, hosted: Collection[str]) -> 
             for piece in pieces
             if piece.on_target
         }
-        light = (
-            op
-            for piece in pieces[1:-1]
-            if piece.on_target and _is_light(piece)
-            for op in piece.module.graph.ops
-        )
+        light = (op for piece in filter(_is_light, pieces[1:-1]) for op in piece.module.graph.ops)
         more = {makers[v] for op in chain(*left.values(), light) for v in op.results if v in makers} - on_host
         if not more:
             return tuple(
@@ -131,4 +126,6 @@ def _parts(module: Module, handler: BackendHandler, hosted: Collection[str]) -> 
 
 
 def _is_light(piece: Piece) -> bool:
-    return not any(op.has(Trait.CONTRACTS) or op.has(Trait.RECURRENT) for op in piece.module.graph.walk())
+    return piece.on_target and not any(
+        op.has(Trait.CONTRACTS) or op.has(Trait.RECURRENT) for op in piece.module.graph.walk()
+    )

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -15,12 +16,14 @@ from onnxlower.ir import (
     INT64,
     Graph,
     Module,
+    Op,
     Port,
     Symbolic,
     Tensor,
     TensorType,
     Value,
     draws_random,
+    live,
     unknown,
 )
 
@@ -32,7 +35,7 @@ from .timeout import Doing, Timeout
 from .trace import BrokenGrant
 
 _STYLES = ("plain", "ties", "edges", "negative", "wide", "positive")
-_FACTORS = (1, 0.7, 0.5, 0.35, 0.25, 0.15, 0.05, 2, 4)
+_FACTORS = (1, 0.7, 2, 0.5, 0.35, 4, 0.25, 0.15, 0.05)
 _JITTER, _JITTERS = 1e-3, 3
 _FEEDS_IF_HEAVY, _MIXED_SIZES = 4, 6
 
@@ -86,8 +89,8 @@ def _drawn(original: Module, padding: Padding, seed: int, heavy: bool) -> Iterat
 
 
 def _watched(module: Module, grants: Mapping[str, int]) -> Module | None:
-    """With an output for each granted size. None if one lies in a body."""
-    ops, outputs = list(module.graph.ops), list(module.graph.outputs)
+    """With just an output for each granted size. None if one lies in a body."""
+    ops, outputs = list(module.graph.ops), list[Value]()
     for key in grants:
         name, _, axis = key.rpartition(":")
         found = next(((i, v) for i, op in enumerate(ops) for v in op.results if v.name == name), None)
@@ -107,8 +110,14 @@ def _watched(module: Module, grants: Mapping[str, int]) -> Module | None:
                 ops[place].inputs, [*ops[place].outputs, value], ops[place].attrs.with_graphs(counting)
             )
         outputs.append(value)
-    ports = (*module.graph.ports, *(Port(f"{key}.watched") for key in grants))
-    return module.with_graph(replace(module.graph, ops=tuple(ops), outputs=tuple(outputs), ports=ports))
+    return _giving(module, ops, outputs)
+
+
+def _giving(module: Module, ops: Sequence[Op], outputs: Sequence[Value]) -> Module:
+    ports = tuple(Port(f"watched {number}") for number in range(len(outputs)))
+    return module.with_graph(
+        replace(module.graph, ops=tuple(live(ops, outputs)), outputs=tuple(outputs), ports=ports)
+    )
 
 
 def _runner(module: Module, stack: ExitStack) -> Runner:
@@ -121,9 +130,13 @@ def _runner(module: Module, stack: ExitStack) -> Runner:
 class _Checker:
     def __init__(self, interface: Interface, padding: Padding, stack: ExitStack, clock: Timeout) -> None:
         self.interface, self.padding, self.clock = interface, padding, clock
-        self.watched = _watched(interface.original, padding.grants)
-        self.original = _runner(self.watched or interface.original, stack)
-        self.result = _runner(interface.result, stack)
+        original, result = interface.original, interface.result
+        self.original, self.result = _runner(original, stack), _runner(result, stack)
+        # Only as much as tells whether a grant holds, since many drawn feeds may exceed one.
+        watched = _watched(original, padding.grants) if padding.grants else None
+        self.sizes = _runner(watched, stack) if watched else None
+        flag = _giving(result, result.graph.ops, result.graph.outputs[-1:])
+        self.flag = _runner(flag, stack) if padding.grants else None
         # Where the result rounds more coarsely, or draws other numbers, a count may well be another.
         self.is_exact = not interface.result.grants.precision and not any(
             map(draws_random, interface.original.graph.ops)
@@ -140,39 +153,40 @@ class _Checker:
 
     def _fault(self, feed: Feed) -> str:
         """In what the result says of its sizes. Raises BoundExceeded if it rightly says so."""
-        fed = self.interface.fed(feed)
-        try:
-            want = self.original(feed)
-        except ExecutionError as error:
-            raise ExecutionError(f"the original does not run: {error}") from None
-        try:
-            with self.clock.doing(Doing.RESULT):
-                results = self.result(fed)
-        except ExecutionError as error:
-            raise Incompatible(f"the result fails: {error}") from None
-        grants = self.padding.grants
-        raised = bool(grants and np.any(self.interface.named(results)[EXCEEDED]))
-        if self.watched and grants:
+        fed, grants = self.interface.fed(feed), self.padding.grants
+        watched = self._expected(self.sizes, feed) if self.sizes else None
+        raised = self.flag is not None and bool(np.any(self._actual(self.flag, fed)[0]))
+        if watched is not None:
             axes = (key.rpartition(":")[2].replace("trips", "0") for key in grants)
-            sizes = [np.shape(each)[int(axis)] for each, axis in zip(want[-len(grants) :], axes, strict=True)]
+            sizes = [np.shape(each)[int(axis)] for each, axis in zip(watched, axes, strict=True)]
             if raised != any(size > bound for size, bound in zip(sizes, grants.values(), strict=True)):
                 return f"{EXCEEDED} is {int(raised)} for sizes of {sizes}"
         if raised:
             raise BoundExceeded("a size is larger than was granted")
-        rows = zip(
-            self.interface.original.graph.ports,
-            map(np.shape, want),
-            map(np.shape, self.interface.read(results)),
-            strict=False,
-        )
+        want = self._expected(self.original, feed)
+        got = self.interface.read(self._actual(self.result, fed))
+        rows = zip(self.interface.original.graph.ports, map(np.shape, want), map(np.shape, got), strict=True)
         return next(
             (
-                f"{port.name!r} is said to have shape {got}, expected {due}"
-                for port, due, got in rows
-                if got != due
+                f"{port.name!r} is said to have shape {said}, expected {due}"
+                for port, due, said in rows
+                if said != due
             ),
             "",
         )
+
+    def _expected(self, run: Runner, feed: Feed) -> list[Any]:
+        try:
+            return run(feed)
+        except ExecutionError as error:
+            raise ExecutionError(f"the original does not run: {error}") from None
+
+    def _actual(self, run: Runner, fed: Feed) -> list[Any]:
+        try:
+            with self.clock.doing(Doing.RESULT):
+                return run(fed)
+        except ExecutionError as error:
+            raise Incompatible(f"the result fails: {error}") from None
 
 
 def _scaled(module: Module, feed: Feed, factor: float, jitter: float = 0, seed: int = 0) -> Feed:
@@ -188,7 +202,7 @@ def _scaled(module: Module, feed: Feed, factor: float, jitter: float = 0, seed: 
 
 
 def _tamed(module: Module, feeds: Iterator[Feed], padding: Padding) -> Iterator[Feed]:
-    """With smaller floats, and then larger ones, since a drawn feed may exceed a grant that real ones keep."""
+    """With smaller floats and larger ones, since a drawn feed may exceed a grant that real ones keep."""
     factors = _FACTORS if padding.grants else _FACTORS[:1]
     return (feed if factor == 1 else _scaled(module, feed, factor) for feed in feeds for factor in factors)
 

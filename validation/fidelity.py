@@ -16,14 +16,7 @@ def is_its_file(module: Module, file: Path) -> bool:
     (proto, weights), graph = open_model(file, mapped=True), module.graph
     if proto.functions or any(op.attrs.graphs for op in graph.ops):
         return False
-    stored, nodes = {each.name: each for each in proto.graph.initializer}, []
-    for node in proto.graph.node:
-        if node.op_type == "Constant" and [each.name for each in node.attribute] == ["value"]:
-            stored[node.output[0]] = node.attribute[0].t
-        elif node.op_type != "Constant":
-            nodes.append(node)
-        else:
-            stored[node.output[0]] = _listed(node.attribute[0])
+    stored, nodes = _constants_and_nodes(proto.graph)
     constants = {value.name: value.tensor for value in graph.captures if value.tensor}
     opsets = {each.domain.removesuffix("ai.onnx"): each.version for each in proto.opset_import}
     return (
@@ -33,6 +26,14 @@ def is_its_file(module: Module, file: Path) -> bool:
         and len(constants) == len(graph.captures)
         and all(name in stored and _are_same(weights(stored[name]), each) for name, each in constants.items())
     )
+
+
+def _constants_and_nodes(graph: onnx.GraphProto) -> tuple[dict[str, onnx.TensorProto], list[onnx.NodeProto]]:
+    stored = {each.name: each for each in graph.initializer}
+    for node in (node for node in graph.node if node.op_type == "Constant"):
+        is_tensor = [each.name for each in node.attribute] == ["value"]
+        stored[node.output[0]] = node.attribute[0].t if is_tensor else _listed(node.attribute[0])
+    return stored, [node for node in graph.node if node.op_type != "Constant"]
 
 
 def _listed(attribute: onnx.AttributeProto) -> onnx.TensorProto:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -30,23 +30,34 @@ def run_file(path: Path, feed: Feed, dropped: str = "") -> list[Any]:
     last |= {each.name: len(stretches) for each in graph.output}
     known = dict(feed)
     for number, nodes in enumerate(stretches):
-        part = onnx.ModelProto(ir_version=max(4, model.ir_version), opset_import=model.opset_import)
-        part.functions.extend(model.functions)
-        part.graph.name = graph.name or "graph"
-        part.graph.node.extend(nodes)
-        _prepare(part.graph, weights, dropped)
         read = dict.fromkeys(_read_by(nodes))
-        part.graph.sparse_initializer.extend(
-            each for each in graph.sparse_initializer if each.values.name in read
-        )
+        part = _part_of(model, nodes, read)
+        _prepare(part.graph, weights, dropped)
         made = [name for node in nodes for name in node.output if name and last.get(name, 0) > number]
         results = _run(
             part, made, {n: known[n] for n in read if n in known}, {n: stored[n] for n in read if n in stored}
         )
         known = {name: each for name, each in known.items() if last.get(name, 0) > number} | results
+    return _outputs(graph, known, stored)
+
+
+def _outputs(graph: onnx.GraphProto, known: Mapping[str, Any], stored: Mapping[str, Tensor]) -> list[Any]:
     if missing := [each.name for each in graph.output if each.name not in known.keys() | stored.keys()]:
         raise ExecutionError(f"nothing makes {missing[0]!r}")
     return [known[each.name] if each.name in known else stored[each.name].array() for each in graph.output]
+
+
+def _part_of(
+    model: onnx.ModelProto, nodes: Sequence[onnx.NodeProto], read: Collection[str]
+) -> onnx.ModelProto:
+    part = onnx.ModelProto(ir_version=max(4, model.ir_version), opset_import=model.opset_import)
+    part.functions.extend(model.functions)
+    part.graph.name = model.graph.name or "graph"
+    part.graph.node.extend(nodes)
+    part.graph.sparse_initializer.extend(
+        each for each in model.graph.sparse_initializer if each.values.name in read
+    )
+    return part
 
 
 def _graphs(node: onnx.NodeProto) -> list[onnx.GraphProto]:

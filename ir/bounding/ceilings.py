@@ -6,13 +6,13 @@ from collections.abc import Callable, Iterator
 
 from ..definition import Trait
 from ..graph import Op, Value
-from ..intervals import Range
+from ..intervals import Lookup
 from ..parameters import axis_of
 
+Producer = Callable[[Value], Op | None]
 
-def conversions_below(
-    value: Value, producer: Callable[[Value], Op | None], ranges: Callable[[Value], Range]
-) -> Iterator[Op]:
+
+def conversions_below(value: Value, producer: Producer, ranges: Lookup) -> Iterator[Op]:
     """The Casts from floats of which no element is greater than the greatest of `value`."""
     op = producer(value)
     if op is None:
@@ -24,32 +24,26 @@ def conversions_below(
         yield from conversions_below(operand, producer, ranges)
 
 
-def _dominated(
-    op: Op, producer: Callable[[Value], Op | None], ranges: Callable[[Value], Range]
-) -> list[Value]:
+def _dominated(op: Op, producer: Producer, ranges: Lookup) -> list[Value]:
     if op.has(Trait.RESHAPES) or op.code in ("Identity", "ReduceMax", "Transpose"):
         return [op.input]
     if op.code == "Cast":
         return [op.input] if op.output.dtype.holds(op.input.dtype) else []
-    if (
-        op.code == "Gather"
-        and op.input.known_shape
-        and op.input.shape[axis_of(op)] == 1
-        and op.operands[1].tensor
-    ):
+    if op.code == "Gather" and op.input.known_shape and op.input.shape[axis_of(op)] == 1:
         return [op.input]
-    if op.code == "ReduceSum":
-        return [op.input] if _is_never_negative(op.input, producer, ranges) else []
+    terms = op.input if op.code == "ReduceSum" else _summed_up(op, producer)
+    return [terms] if terms and _is_never_negative(terms, producer, ranges) else []
+
+
+def _summed_up(op: Op, producer: Producer) -> Value | None:
+    """The vector of whose running totals the op takes the last."""
     totals = producer(op.input) if op.code == "Gather" and op.operands[1].scalar == -1 else None
-    if totals and totals.code == "CumSum" and not (totals.attr("reverse") or totals.attr("exclusive")):
-        along_one = sum(size != 1 for size in totals.input.known_shape or (0, 0)) <= 1
-        return [totals.input] if along_one and _is_never_negative(totals.input, producer, ranges) else []
-    return []
+    if totals is None or totals.code != "CumSum" or totals.attr("reverse") or totals.attr("exclusive"):
+        return None
+    return totals.input if sum(size != 1 for size in totals.input.known_shape or (0, 0)) <= 1 else None
 
 
-def _is_never_negative(
-    value: Value, producer: Callable[[Value], Op | None], ranges: Callable[[Value], Range]
-) -> bool:
+def _is_never_negative(value: Value, producer: Producer, ranges: Lookup) -> bool:
     """An integer from a float that may not fit has no range, but the sign of that float."""
     op = producer(value)
     converts = op is not None and op.code == "Cast" and op.input.dtype.is_float

@@ -220,9 +220,10 @@ def _renamed(
     for op in ops:
         sources = [namesakes[value] for value in op.results if value in namesakes]
         changes |= {v: replace(v, name=namesakes[v][1].name) for v in op.results if v in namesakes}
-        op = op.rewired(
-            *([value and changes.get(value, value) for value in side] for side in (op.inputs, op.outputs))
+        inputs, outputs = (
+            [value and changes.get(value, value) for value in side] for side in (op.inputs, op.outputs)
         )
+        op = op.rewired(inputs, outputs)
         if sources and (old := sources[0][0]).code == op.code:
             op = replace(op, name=old.name, origin=old.origin, notes=old.notes)
         made.append(op)

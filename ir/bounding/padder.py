@@ -55,7 +55,7 @@ class Padder(Emitter):
         """Another op, by its own rule."""
         plain = GraphBuilder(self.dialect)
         plain.op(code, *(each.value for each in operands), **parameters)
-        added = [value and Padded.whole(value) for value in plain.ops[-1].inputs[len(operands) :]]
+        added = [Padded.whole(value) if value else None for value in plain.ops[-1].inputs[len(operands) :]]
         (result,) = self.results(plain.ops[-1], [*operands, *added])
         assert isinstance(result, Padded)
         return result
@@ -100,7 +100,9 @@ class Padder(Emitter):
             return known
         if x.source and depth:
             op, operands = x.source
-            results = followed(op, [each and self.entries(each, depth - 1) for each in operands], self.solver)
+            results = followed(
+                op, [self.entries(each, depth - 1) if each else None for each in operands], self.solver
+            )
             if results is not None:
                 return results[op.results.index(x.value)]
         flat = self.reshape(x.value, [count := math.prod(x.capacities)])

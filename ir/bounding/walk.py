@@ -14,6 +14,7 @@ from ..graph import Graph, Op, Origin, Value
 from ..intervals import Range
 from ..module import Module
 from ..ordering import live
+from ..payloads import Array
 from ..predicates import has_static_shape
 from ..shapes.sizes import Polynomial, Size, lone
 from .ceilings import conversions_below
@@ -127,7 +128,7 @@ class Walk(Padder):
         del self.unbounded[unbounded:]
 
     def _operands(self, op: Op) -> list[Held | None]:
-        operands = [value and self.get(value) for value in op.inputs]
+        operands = [self.get(value) if value else None for value in op.inputs]
         if op.code == "Cast" and op.output in self.ledger.ceilings and isinstance(x := operands[0], Padded):
             return [x.holding(self.op("Min", x.value, self.ledger.ceilings[op.output]))]
         return operands
@@ -174,30 +175,33 @@ class Walk(Padder):
             if self.live is None or not op.definition.padding:
                 raise
             return None  # the original fails on this path, so any result will do
-        if not all(map(has_static_shape, typed.results)):
+        if not all(map(has_static_shape, typed.results)) or op.has(Trait.READS_ONLY_SHAPE):
             return None
-        if op.has(Trait.READS_ONLY_SHAPE):
-            return None
-        known = [x and self.known(x) for x in operands]
-        symbolic = any(x and x.entries is not None for x in operands)
-        complete = all(x is None or each is not None for x, each in zip(operands, known, strict=True))
-        if (
-            symbolic
-            and complete
-            and is_followed(typed, True)
-            and (found := followed(typed, known, self.solver))
-        ):
-            if not typed.output.dtype.is_float:
-                return [self.of_entries(*pair) for pair in zip(found, typed.results, strict=True)]
-            if self._is_safe(op):
-                pairs = zip(self.include(typed), found, strict=True)
-                return [Padded(value, entries.shape, entries=entries) for value, entries in pairs]
-            return [replace(self._by_rule(op, operands), entries=found[0])]
+        if (found := self._followed(typed, operands)) is not None:
+            return self._with_entries(typed, operands, found)
         if not self._is_safe(op):
             return [self._with_source(self._by_rule(op, operands), typed, operands)]
         values = self.include(typed)
         typed = typed.rewired(typed.inputs, values)
         return [self._with_source(Padded.whole(value), typed, operands) for value in values]
+
+    def _followed(self, op: Op, operands: Sequence[Padded | None]) -> list[Array] | None:
+        """The entries of its results, if they follow from sizes and constants."""
+        given = [x for x in operands if x]
+        if all(x.entries is None for x in given) or any(self.known(x) is None for x in given):
+            return None
+        return (
+            followed(op, [self.known(x) if x else None for x in operands], self.solver)
+            if is_followed(op, True)
+            else None
+        )
+
+    def _with_entries(self, op: Op, operands: Sequence[Padded | None], entries: list[Array]) -> list[Held]:
+        """Integers are computed anew from their simplest formulas."""
+        if not op.output.dtype.is_float:
+            return [self.of_entries(*pair) for pair in zip(entries, op.results, strict=True)]
+        values = self.include(op) if self._is_safe(op) else [self._by_rule(op, operands).value]
+        return [Padded(value, each.shape, entries=each) for value, each in zip(values, entries, strict=True)]
 
     def _is_safe(self, op: Op) -> bool:
         """Where the original would not run it, or a grant is exceeded, its operands may be anything."""

@@ -27,6 +27,10 @@ def _floor_quotient(whole: Array, part: Array) -> Any:
     return whole // np.maximum(part, 1)
 
 
+def _point(number: float) -> Bounds:
+    return number, number
+
+
 def _times(a: Bounds, b: Bounds) -> Bounds:
     corners = [x * y if x and y else 0 for x in a for y in b]
     return min(corners), max(corners)
@@ -122,8 +126,8 @@ class Solver:
         return self.bounds(size)[1]
 
     def _proved(self, size: Polynomial) -> Bounds:
-        terms = [
-            reduce(_times, (self._interval(atom, size) for atom in monomial), (factor, factor))
+        terms: list[Bounds] = [
+            reduce(_times, (self._interval(atom, size) for atom in monomial), _point(factor))
             for monomial, factor in size.terms.items()
         ]
         low, high = (sum(ends) for ends in zip(*terms, strict=True))

@@ -15,6 +15,7 @@ import onnx
 
 from .._version import __version__
 from ..backend import (
+    BackendHandler,
     Cause,
     Padding,
     by_source,
@@ -97,7 +98,6 @@ def make_report(original: Module, module: Module, run: Run, passes: str) -> Repo
     names = exported_names(graph)
     surroundings = _Surroundings(graph, names)
     refused = {each.op for each in illegal}
-    runs = stages(graph, handler, refused) if handler and handler.has_fallback else []
     dynamic, cure = _dynamic_places(graph, illegal, surroundings), _cure(original, graph, illegal)
     beside = {value for op in refused if not _adapts(op) for value in (*op.operands, *op.results)}
     return Report(
@@ -110,14 +110,7 @@ def make_report(original: Module, module: Module, run: Run, passes: str) -> Repo
         illegal=[
             surroundings.leftover(each, _next_step(each, cure, bool(passes), beside)) for each in illegal
         ],
-        pieces=[
-            {
-                "on_target": side,
-                "nodes": len(ops),
-                "cut_by": [surroundings.label(op) for op in ops if op in refused],
-            }
-            for side, ops in runs
-        ],
+        pieces=_pieces(graph, handler, refused, surroundings),
         dynamic=dynamic,
         assumptions={assumption: sorted(rules) for assumption, rules in sorted(journal.assumptions.items())},
         rounding=sorted(journal.rounding),
@@ -130,6 +123,20 @@ def make_report(original: Module, module: Module, run: Run, passes: str) -> Repo
         sizes=list(map(dict, padding.sizes)) if (padding := Padding.of(module.metadata)) else [],
         grown=_grown(original, module) if module is not original else [],
     )
+
+
+def _pieces(
+    graph: Graph, handler: BackendHandler | None, refused: set[Op], surroundings: _Surroundings
+) -> list[dict[str, Any]]:
+    runs = stages(graph, handler, refused) if handler and handler.has_fallback else []
+    return [
+        {
+            "on_target": side,
+            "nodes": len(ops),
+            "cut_by": [surroundings.label(op) for op in ops if op in refused],
+        }
+        for side, ops in runs
+    ]
 
 
 def _dynamic_places(graph: Graph, illegal: Sequence[Illegal], surroundings: _Surroundings) -> list[str]:

@@ -144,8 +144,7 @@ class _Search:
         told = op.kind.standard and not op.has(Trait.CONTROL_FLOW)
         if told and any(each.cause is Cause.DYNAMIC for each in everything):
             return []
-        entries = (entry for value in op.results for entry in value.content or ())
-        if handler and handler.static_shapes and any(isinstance(entry, Symbolic) for entry in entries):
+        if handler and handler.static_shapes and any(map(_holds_open_sizes, op.results)):
             return []  # it computes with a dynamic shape, so it belongs with the ops that have one
         if any(each.cause is Cause.OP for each in refusals):  # what replaces it gets a layout of its own
             return [each for each in refusals if each.cause is not Cause.LAYOUT]
@@ -408,3 +407,7 @@ class _Search:
         made.results = [value and aliases.get(value, value) for value in made.results]
         made.ops = live(ops, filter(None, made.results)) if made.inner_rules else ops
         return made
+
+
+def _holds_open_sizes(value: Value) -> bool:
+    return any(isinstance(entry, Symbolic) for entry in value.content or ())

@@ -94,7 +94,7 @@ def scheduled_feeds(
     plans: list[Sizes] = []
     failures: list[ExecutionError] = []
     for sizes in source.plans:
-        if len(plans) >= (1 if styles else _PLANS_IF_HEAVY if heavy else len(source.plans)):
+        if len(plans) >= _plans_wanted(source, styles, heavy):
             break
         if isinstance(sample := attempted(source.feeds(first, [seed], sizes), run), Sample):
             plans.append(sizes)
@@ -110,12 +110,26 @@ def scheduled_feeds(
         # Most styles get the first sizes, so that there are feeds of one shape to bisect between.
         sizes = plans[number // 3 % len(plans) if number % 3 == 2 else 0]
         feeds = source.feeds(style, [seed, number + 1], sizes)
-        if style in _DARING and HALF in original.grants.precision and not styles:
+        if not styles and _may_leave_half(original, style):
             feeds = (feed for feed in feeds if not leaves_half(original, feed, executor))
         if isinstance(sample := attempted(feeds, run), Sample):
             taken.append(sample.feed)
             yield sample
-    if not styles and not heavy and not has_open_loop(original):
-        with np.errstate(all="ignore"):
-            at_boundaries = list(boundary_inputs(original, taken, executor))
-        yield from (sample for feed in at_boundaries if isinstance(sample := attempted([feed], run), Sample))
+    if not styles and not heavy:
+        yield from _at_boundaries(original, taken, run, executor)
+
+
+def _may_leave_half(module: Module, style: str) -> bool:
+    return style in _DARING and HALF in module.grants.precision
+
+
+def _plans_wanted(source: FeedSource, styles: Sequence[str] | None, heavy: bool) -> int:
+    return 1 if styles else _PLANS_IF_HEAVY if heavy else len(source.plans)
+
+
+def _at_boundaries(
+    original: Module, taken: list[Feed], run: Callable[[Feed], Any], executor: Executor
+) -> Iterator[Sample]:
+    with np.errstate(all="ignore"):
+        feeds = [] if has_open_loop(original) else list(boundary_inputs(original, taken, executor))
+    return (sample for feed in feeds if isinstance(sample := attempted([feed], run), Sample))

@@ -169,7 +169,7 @@ class Sessions:
         except ExecutionError as error:
             raise (Unloadable(str(error), True) if error.unsupported else error) from None
         finally:
-            for tensor in weights:
+            for tensor in (*weights, *filter(None, (value.tensor for value in part.form.held))):
                 tensor.payload.release()
         return [np.asarray(each) if isinstance(each, np.generic) else each for each in results]
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -39,25 +39,29 @@ def shortened(p: Padder, size: Size) -> Size:
 
 
 def chosen(p: Padder, truth: Size, a: Held, b: Held) -> Held:
-    s = p.solver
-    if isinstance(truth := s.simplest(truth), int) or a is b:
+    if isinstance(truth := p.solver.simplest(truth), int) or a is b:
         return a if truth else b
-    if isinstance(a, Listed) and isinstance(b, Listed):
-        pairs = itertools.zip_longest(a.items, b.items)
-        items = tuple(chosen(p, truth, one or other, other or one) for one, other in pairs)
-        return Listed(items, shortened(p, s.select(truth, a.length, b.length)))
-    if isinstance(a, Listed) or isinstance(b, Listed):  # an optional, which is unwrapped on one side
-        return chosen(p, truth, *(x if isinstance(x, Listed) else Listed((x,), 1) for x in (a, b)))
+    if isinstance(a, Padded) and isinstance(b, Padded):
+        return _chosen_tensor(p, truth, a, b)
+    first, second = (
+        x if isinstance(x, Listed) else Listed((x,), 1) for x in (a, b)
+    )  # an optional may be unwrapped
+    pairs = itertools.zip_longest(first.items, second.items)
+    items = tuple(chosen(p, truth, one or other, other or one) for one, other in pairs)
+    return Listed(items, _chosen_sizes(p, truth, [first.length], [second.length])[0])
+
+
+def _chosen_sizes(p: Padder, truth: Size, a: Iterable[Size], b: Iterable[Size]) -> list[Size]:
+    return [shortened(p, p.solver.select(truth, *pair)) for pair in zip(a, b, strict=True)]
+
+
+def _chosen_tensor(p: Padder, truth: Size, a: Padded, b: Padded) -> Padded:
     require(a.rank == b.rank, "the rank of a result depends on the data")
-    sizes = [shortened(p, s.select(truth, *pair)) for pair in zip(a.sizes, b.sizes, strict=True)]
-    if (
-        a.sizes == b.sizes
-        and not a.dtype.is_float
-        and (mine := p.known(a)) is not None
-        and (theirs := p.known(b)) is not None
-    ):
-        entries = [shortened(p, s.select(truth, *pair)) for pair in zip(mine.flat, theirs.flat, strict=True)]
+    mine, theirs = p.known(a), p.known(b)
+    if a.sizes == b.sizes and not a.dtype.is_float and mine is not None and theirs is not None:
+        entries = _chosen_sizes(p, truth, mine.flat, theirs.flat)
         return p.of_entries(np.array(entries, object).reshape(mine.shape), a.value)
+    sizes = _chosen_sizes(p, truth, a.sizes, b.sizes)
     a, b = p.fitted(a, sizes), p.fitted(b, sizes)
     fills = {axis: fill for axis, fill in a.fills.items() if b.fills.get(axis) == fill}
     value = a.value if a.value is b.value else p.where(p.reshape(p.truth(truth), []), a.value, b.value)

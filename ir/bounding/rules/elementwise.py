@@ -60,7 +60,7 @@ def _fill(op: Op, p: Padder, operands: Sequence[Padded], place: int) -> Fill | N
         return None
     try:
         arrays = iter(np.asarray(fill, x.dtype.numpy) for fill, x in zip(fills, operands, strict=True))
-        found = computed(op, [value and next(arrays) for value in op.inputs])[0].item()
+        found = computed(op, [next(arrays) if value else None for value in op.inputs])[0].item()
     except Declined:
         return None
     # A runtime's approximation of a function need not give this very number.
@@ -73,7 +73,7 @@ def elementwise(op: Op, p: Padder, *operands: Padded | None) -> Padded:
     given, sizes = p.broadcast(given) if op.has(Trait.BROADCASTS) else (given, given[0].sizes)
     given = _guarded(op, p, given, sizes)
     values = iter(x.value for x in given)
-    op = op.rewired([x and next(values) for x in operands])
+    op = op.rewired([next(values) if x else None for x in operands])
     (result,) = p.like(op, *op.inputs)
     op = op.rewired(op.inputs, [result])
     fills = {axis: _fill(op, p, given, axis - len(sizes)) for axis in Padded(result, sizes).padded_axes}
@@ -116,6 +116,6 @@ def quantizer(op: Op, p: Padder, x: Padded, *others: Padded | None) -> Padded:
             size = p.agreed(x.sizes[axis], *(each.sizes[0] for each in others if each))
             x, others = (
                 p.fitted_along(x, axis, size),
-                tuple(each and p.fitted(each, [size]) for each in others),
+                tuple(p.fitted(each, [size]) if each else None for each in others),
             )
-    return x.holding(p.like(op, x.value, *(each and each.value for each in others))[0])
+    return x.holding(p.like(op, x.value, *(each.value if each else None for each in others))[0])

@@ -89,8 +89,8 @@ def recurrence(op: Op, p: Padder, *given: Padded | None) -> list[Padded]:
     directions, hidden = DIRECTIONS[op.attr("direction")], static(op.operands[2].shape)[2]
     count = len(directions)
     state = (batch, count, hidden) if layout else (count, batch, hidden)
-    operands[5:7] = [each and p.fitted(each, state) for each in states]
-    values = [each and each.value for each in operands]
+    operands[5:7] = [p.fitted(each, state) if each else None for each in states]
+    values = [each.value if each else None for each in operands]
     if lengths is not None:
         values[4] = p.clip(p.harmless(p.fitted(lengths, [batch]), 1), 0, x.capacities[layout])
     elif layout in x.padded_axes and (any(directions) or any(op.outputs[1:])):

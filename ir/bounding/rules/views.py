@@ -35,7 +35,11 @@ def size(op: Op, p: Padder, x: Padded) -> Padded:
 def _rearranged(x: Padded, value: Value, sources: Sequence[int | None]) -> Padded:
     """Each axis of the result is one of the operand, or a new one of size 1."""
     sizes = tuple(1 if each is None else x.sizes[each] for each in sources)
-    return Padded(value, sizes, {axis: x.fills[each] for axis, each in enumerate(sources) if each in x.fills})
+    return Padded(
+        value,
+        sizes,
+        {axis: x.fills[each] for axis, each in enumerate(sources) if each is not None and each in x.fills},
+    )
 
 
 def transposed(p: Padder, x: Padded, perm: Sequence[int]) -> Padded:

@@ -22,7 +22,7 @@ class _Axis(NamedTuple):
     size: Size
     before: Size
     after: Size
-    count: Size  # of windows
+    windows: Size
     overhang: Size  # of the last one, beyond the true end
 
 
@@ -64,7 +64,7 @@ def _framed(op: Op, p: Padder, x: Padded, fill: Fill) -> tuple[Padded, dict[str,
         if not isinstance(before, int):
             x, before = p.windowed(x, 2 + number, -before, each.size + before, fill), 0
         needed = (
-            max(p.capacity(each.count) - 1, 0) * written.strides[number]
+            max(p.capacity(each.windows) - 1, 0) * written.strides[number]
             + written.reach[number]
             - before
             - after
@@ -94,7 +94,7 @@ def convolution(op: Op, p: Padder, x: Padded, *others: Padded | None) -> Padded 
         return along_other_axes(op.rewired([x.value, *op.inputs[1:]]), p, x, *others)
     x, settings, axes = _framed(op, p, x, p.reshape(zero, []) if zero else 0)
     (value,) = p.like(op, x.value, *op.inputs[1:], **settings)
-    return Padded(value, (x.sizes[0], static(value.shape)[1], *(each.count for each in axes)))
+    return Padded(value, (x.sizes[0], static(value.shape)[1], *(each.windows for each in axes)))
 
 
 @pads("ConvTranspose", padded=1)
@@ -119,7 +119,7 @@ def pool(op: Op, p: Padder, x: Padded) -> list[Padded]:
     fill = p.losing(x, True) if op.code == "MaxPool" else 0
     framed, settings, axes = _framed(op, p, x, fill)
     values, *places = p.like(op, framed.value, **settings)
-    pooled = Padded(values, (*x.sizes[:2], *(each.count for each in axes)))
+    pooled = Padded(values, (*x.sizes[:2], *(each.windows for each in axes)))
     if places:
         require(framed.sizes == x.sizes and not op.attr("storage_order"), "its positions cannot be followed")
     calm = p.calmed(pooled, fill) if framed.value is not x.value else pooled
@@ -159,7 +159,7 @@ def average_pool(op: Op, p: Padder, x: Padded) -> Padded | list[Padded]:
             )
             share = p.div(float(kernel), p.cast(p.op("Max", counted, 1), x.dtype))
             value = p.mul(value, p.reshape(share, [count, *[1] * (len(axes) - 1 - number)]))
-    return Padded(value, (*x.sizes[:2], *(each.count for each in axes)))
+    return Padded(value, (*x.sizes[:2], *(each.windows for each in axes)))
 
 
 @pads("DeformConv CausalConvWithState", padded=0)
