@@ -1,6 +1,7 @@
 """Whether a model of varying sizes runs right on runtimes, as it is and padded: bounded.py MODEL.onnx RUNTIME,... FLAG...
 
 MODEL.npz is a feed within the bounds. The flags are those of `onnxlower compile`, such as --bound.
+A runtime in another environment is NAME@PYTHON.
 """
 
 import subprocess
@@ -13,7 +14,7 @@ import numpy as np
 import onnxlower
 
 TOLERANCE = 1e-2  # of the peak
-SECONDS = 240
+WORDS = {True: "yes", False: "no"}
 
 
 def is_right(want, run):
@@ -34,29 +35,14 @@ def cell(path, runtime, flags):
     want = onnxlower.execute(module, feed)
     before = is_right(want, lambda: onnxlower.execute(module, feed, runtime))
     with tempfile.TemporaryDirectory() as folder:
-        out = Path(folder, "out.onnx")
-        command = [
-            sys.executable,
-            "-m",
-            "onnxlower",
-            "compile",
-            path,
-            "-o",
-            out,
-            "--target",
-            runtime,
-            "--pad",
-            "--no-validate",
-        ]
-        if subprocess.run([*command, *flags], capture_output=True, timeout=SECONDS).returncode:
-            after = "refused"
-        else:
-            padded = onnxlower.load(out)
-            given = {value.name: feed[value.name] for value in padded.graph.inputs if value.name in feed}
-            after = (
-                "yes" if is_right(want, lambda: onnxlower.execute_padded(padded, given, runtime)) else "no"
-            )
-    return f"{'yes' if before else 'no'}, {after}"
+        out, target = Path(folder, "out.onnx"), runtime.partition("@")[0]
+        command = [sys.executable, "-m", "onnxlower", "compile", path, "-o", out, "--target", target]
+        if subprocess.run([*command, "--pad", "--no-validate", *flags], capture_output=True).returncode:
+            return f"{WORDS[before]}, refused"
+        padded = onnxlower.load(out)
+        given = {value.name: feed[value.name] for value in padded.graph.inputs if value.name in feed}
+        after = is_right(want, lambda: onnxlower.execute_padded(padded, given, runtime))
+    return f"{WORDS[before]}, {WORDS[after]}"
 
 
 if __name__ == "__main__":

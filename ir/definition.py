@@ -144,6 +144,8 @@ class OpDef:
     fold: Callable[..., Any] | None = None
     # Which elements of the result the standard leaves undefined, from the same arrays.
     undefined: Callable[..., Any] | None = None
+    # Ops that tell which elements of the result in a slot a runtime has to write, or None for all.
+    specified: Callable[[Op, Any, int], Value | None] | None = None
     # The result as a recipe on the first operand, which is carried out only when the file is written.
     view: Callable[[Op, Tensor], Tensor] | None = None
     # The first result's range in exact arithmetic, or a list with each result's.

@@ -26,6 +26,7 @@ ASSUMPTIONS = (FINITE, NO_SIGNED_ZEROS, NONEMPTY)
 # The precision that a user can give up: float32 held in float16, float64 in float32, and 16-bit quantizers left out.
 HALF, SINGLE, UNQUANTIZED = "float16", "float32", "unquantized"
 IO_METADATA = "onnxlower.io"  # the key of the steps that feed a model whose adapters were removed
+PADDING_METADATA = "onnxlower.padding"  # the key of what tells how to pad and crop
 EXCEEDED = "bounds.exceeded"  # the output of a padded model that says whether a grant is false
 HALF_THROUGHOUT = "float16 throughout"  # of a backend, which spares neither counts nor float64
 

@@ -9,7 +9,7 @@ from typing import Any
 from .errors import InputError
 from .frozen import FrozenMap
 from .graph import Graph, Op, Port, Value
-from .module import IO_METADATA, Module
+from .module import IO_METADATA, PADDING_METADATA, Module
 from .ordering import live
 
 
@@ -42,7 +42,9 @@ def region(
     ranges = {
         name: bounds for name, bounds in module.grants.ranges.items() if inputs.get(name) in graph.inputs
     }
-    metadata = FrozenMap({key: text for key, text in module.metadata.items() if key != IO_METADATA})
+    metadata = FrozenMap(
+        {key: text for key, text in module.metadata.items() if key not in (IO_METADATA, PADDING_METADATA)}
+    )
     return replace(
         module,
         graph=result,

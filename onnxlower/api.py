@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
-from .backend import BackendHandler, Piece, Plan, Target, get_target, make_pieces, make_plan
+from .backend import BackendHandler, Feed, Piece, Plan, Target, get_target, make_pieces, make_plan
 from .ir import FLOAT16, InputError, Module, Op, collector_paused
 from .passes import (
     PassLike,
@@ -60,13 +60,18 @@ def run(
     rules: RuleSource | Iterable[RuleSource] = (),
     disable: Iterable[str] = (),
     opset: int | None = None,
+    inputs: Sequence[Feed] = (),
 ) -> Result:
-    """Run passes and keep their record. `after_each(name, before, after)` sees each pass's work."""
+    """Run passes and keep their record. `after_each(name, before, after)` sees each pass's work.
+
+    `inputs` are real feeds, for the passes that calibrate.
+    """
     _require_module(module)
     steps = configured(pipeline(passes), rules, disable, opset)
     with collector_paused():
         state = Run(module, None if target is None else get_target(target))
         state.observers += [after_each] if after_each else []
+        state.feeds = inputs
         state.on_start = before_each or state.on_start
         return Result(steps.apply(module, state), module, state, steps)
 

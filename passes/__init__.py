@@ -2,6 +2,7 @@
 
 from onnxlower.ir import Precision, Ranges
 
+from .analysis.carriers import integer_carriers
 from .engine import (
     BUILT_IN_STEPS,
     Builder,
@@ -51,6 +52,7 @@ __all__ = [
     "configured",
     "dynamic_sources",
     "illegal_ops",
+    "integer_carriers",
     "is_constant",
     "lowering_pipeline",
     "module_pass",

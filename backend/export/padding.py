@@ -9,9 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from onnxlower.ir import EXCEEDED, Array, InputError
+from onnxlower.ir import EXCEEDED, PADDING_METADATA, Array, InputError
 
-METADATA_KEY = "onnxlower.padding"
 FORMAT_VERSION = 1
 
 
@@ -32,18 +31,18 @@ class Padding:
     @staticmethod
     def of(metadata: Mapping[str, str]) -> Padding | None:
         """From a module's metadata, or a session's. None if the model is not padded."""
-        if METADATA_KEY not in metadata:
+        if PADDING_METADATA not in metadata:
             return None
         try:
-            found = json.loads(metadata[METADATA_KEY])
+            found = json.loads(metadata[PADDING_METADATA])
             if (version := found.pop("format")) == FORMAT_VERSION:
                 return Padding(**found)
         except (ValueError, KeyError, TypeError, AttributeError):
-            raise InputError(f"the metadata entry {METADATA_KEY!r} is damaged") from None
-        raise InputError(f"the metadata entry {METADATA_KEY!r} has format {version}; upgrade onnxlower")
+            raise InputError(f"the metadata entry {PADDING_METADATA!r} is damaged") from None
+        raise InputError(f"the metadata entry {PADDING_METADATA!r} has format {version}; upgrade onnxlower")
 
     def as_metadata(self) -> dict[str, str]:
-        return {METADATA_KEY: json.dumps({"format": FORMAT_VERSION, **asdict(self)})}
+        return {PADDING_METADATA: json.dumps({"format": FORMAT_VERSION, **asdict(self)})}
 
     def pad(
         self, feed: Mapping[str, Any], fill: Callable[[tuple[int, ...], np.dtype[Any]], Array] = np.zeros

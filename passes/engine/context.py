@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from functools import cached_property
 from typing import Any
 
-from onnxlower.backend import BackendHandler, Remembering
+from onnxlower.backend import BackendHandler, Feed, Remembering
 from onnxlower.ir import Dialect, Module, Op, Precision, Ranges, Value, may_use_double
 
 from ..analysis.decisions import decisive_values
@@ -38,6 +38,7 @@ class Run(Remembering):
         # The user's choices.
         self.own_rules: tuple[Any, ...] = ()  # rules, which know of runs
         self.disabled: frozenset[str] = frozenset()
+        self.feeds: Sequence[Feed] = ()  # real inputs, for the passes that calibrate
         self.fixed_opset: int | None = None
         # Bisection stops rewriting after `fuel` applications, and asks which was the last.
         self.fuel: float = math.inf

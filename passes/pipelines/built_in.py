@@ -10,7 +10,7 @@ from onnxlower.ir import DType, InputError, Module, Op, is_parameter
 from ..engine import Legality, RuleSet, Run, TargetInfo, legalise, rewrite
 from ..rules import catalogue, comparisons, indexing, logic, quantization
 from ..rules.simplify import BRIDGES, SIMPLIFY, identities, reshapes
-from ..transforms import half, layouts, promotion, quantized_groups
+from ..transforms import half, layouts, masks, promotion, quantized_groups
 from ..transforms.opsets import without_unused_functions
 from .composition import Step
 
@@ -82,6 +82,7 @@ def lower_rank(module: Module, run: Run, max: int = 4, max_dim: int = 0) -> Modu
 
 
 built_in("promote-casts")(promotion.promote_casts)
+built_in("prepare-quantization")(masks.with_small_masks)
 built_in("to-fp16")(half.to_fp16)
 built_in("choose-layouts")(layouts.choose_layouts)
 built_in("regroup-qdq")(quantized_groups.regroup_quantized)

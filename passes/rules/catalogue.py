@@ -43,7 +43,7 @@ from . import (
     views,
     windows,
 )
-from .contrib import attention, fused, packed, quantized
+from .contrib import attention, caches, experts, forerunners, fused, hybrid, packed, quantized
 from .layout import along_axes, elementwise, matmul, spatial, transposes
 from .simplify import FUSE, SIMPLIFY, identities
 
@@ -82,7 +82,7 @@ _FAMILIES = RuleSet(
     emptiness, comparisons, logic, arithmetic, extremes, powers, roundings, circular, activations, bits, normalisation,
     reductions, ranking, products, windows, convolutions, pools, resizing, sampling, signal, views, movement, creation,
     indexing, scatters, quantization, integer_products, recurrent, features, predictors, trees, versions, functions,
-    fused, attention, packed, quantized,
+    fused, attention, caches, hybrid, experts, forerunners, packed, quantized,
 )  # fmt: skip
 _LAYOUT = RuleSet(elementwise, transposes, along_axes, matmul, spatial)
 

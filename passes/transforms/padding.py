@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 
-from onnxlower.backend import BackendHandler, Cause, Padding, Refusal, Surroundings
+from onnxlower.backend import Padding
 from onnxlower.ir import (
     Declined,
-    DType,
     FrozenMap,
     InputError,
     Module,
@@ -21,25 +21,16 @@ from onnxlower.ir import (
     unknown_name,
 )
 
-from ..engine import Legality, RuleSet, Run, TargetInfo, legalise, rewrite
-from ..rules.catalogue import DECOMPOSITIONS
+from ..engine import RuleSet, Run, rewrite
+from .decomposing import decomposed
 from .opsets import with_opset, without_unused_functions
 
 _OPSET = 13  # the first in which the padding rules can say all that they make
 
 
-class _Refusing(BackendHandler):
-    """Takes every op but those of some types: at first where they may mix padding, and the second time all."""
-
-    def __init__(self, times: Mapping[str, int]) -> None:
-        self.times = times
-
-    def is_dtype_supported(self, op: str, role: str, dtype: DType) -> bool:
-        return True
-
-    def refusals(self, op: Op, around: Surroundings) -> Iterable[Refusal]:
-        if self.times[op.code] > 1 or (self.times[op.code] and _may_mix_padding(op)):
-            yield Refusal(Cause.OP, "it has no rule for padding")
+def _is_in_the_way(refused: Counter[str], op: Op) -> bool:
+    """At first where it may mix padding, and the second time each op of its type."""
+    return refused[op.code] > 1 or (refused[op.code] == 1 and _may_mix_padding(op))
 
 
 def _may_mix_padding(op: Op) -> bool:
@@ -75,10 +66,7 @@ def padded(module: Module, bounds: Mapping[str, int]) -> Module:
                 raise (
                     first if missing.op.origin and missing.op.origin.node == first.op.label else missing
                 ) from None
-            run.target = TargetInfo(_Refusing(refused))
-            module = legalise(
-                module, run, Legality(run.handler), DECOMPOSITIONS, RuleSet(), borrow=True, fold_and_cse=False
-            )
+            module = decomposed(module, run, partial(_is_in_the_way, refused))
     outputs = {port.name: port.name in made.open_outputs for port in module.graph.ports}
     record = Padding(dims, shapes, outputs, grants, [each._asdict() for each in made.sizes])
     return replace(

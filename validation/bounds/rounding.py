@@ -167,7 +167,7 @@ class _Noisy(Instrumenter):
             value = self.add(value, self.mul(self.uniform(value, -1, 1), self.as_type(step, value.dtype)))
         if not slot and op.definition.coarseness and (share := op.definition.coarseness(op)):
             wide = self.widened(self._noised(op, value, relative, whole=False))
-            peak = self.op("ReduceMax", self.op("Abs", wide), axes=[-1])
+            peak = self.op("ReduceMax", self.op("Abs", wide), axes=None if op.has(Trait.RECURRENT) else [-1])
             return self.as_type(
                 self.add(wide, self.mul(self.uniform(wide, -share, share), peak)), value.dtype
             )
@@ -236,6 +236,10 @@ class _Noisy(Instrumenter):
             noisy = self.as_type(self.add(wide, self.uniform(wide, 0, 4 / wide.dtype.bounds[1])), value.dtype)
         if op.code in _SCALED_NORMS and value is op.outputs[0] and self._stored_as(op, value) is FLOAT16:
             noisy = self._with_subnormal_error(noisy, op.operands[1])
+        if op.has(Trait.RECURRENT) and op.definition.coarseness:  # its state is rounded as its operand is
+            noisy = self.add(
+                noisy, self.uniform(noisy, -op.definition.coarseness(op), op.definition.coarseness(op))
+            )
         if op.has(Trait.SPREADS):
             wide, peak = (
                 self.widened(noisy),

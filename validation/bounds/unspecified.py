@@ -75,6 +75,8 @@ class _Unspecified(Instrumenter):
 
     def result(self, op: Op, own: Value, value: Value) -> Value:
         """An overflow or underflow is a rounding error as large as the value."""
+        if op.definition.specified and (written := op.definition.specified(op, self, op.outputs.index(own))):
+            return self._unless(written, self.widened(value), value)
         if op.has(Trait.EXACT) or op.has(Trait.CONVERTS) or op.attrs.graphs:
             if value.dtype is not DOUBLE or not self.narrows_double:
                 return value

@@ -4,10 +4,14 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
+
+from ...builder import GraphBuilder, Operand
 from ...definition import Trait
 from ...dims import Dim, Shape, derived, divided, plus
 from ...drawing import Draw, Fixed, Instance
-from ...graph import Op
+from ...dtypes import FLOAT, INT64
+from ...graph import Op, Value
 from ...shapes import contents
 from ...types import TensorType
 from ..attention import by_heads
@@ -69,28 +73,60 @@ def head_width(op: Op) -> Dim:
     )
 
 
-def _grouped_shapes(op: Op) -> list[Shape]:
+def shares_a_cache(op: Op) -> bool:
+    """Keys of length 0 say that the cache is another layer's, and complete."""
+    keys = op.optional(1)
+    return keys is not None and keys.shape[1] == 0 and op.input.shape[1] != 0
+
+
+def _grouped_types(op: Op) -> list[Shape | TensorType]:
     (batch, length, _), width, past = op.input.shape, head_width(op), op.optional(3)
     (total,), room = contents.sizes_in(operand(op, 6)), past.shape[2] if past else 0
-    if isinstance(total, int) and isinstance(room, int):
+    if isinstance(total, int) and isinstance(room, int) and not op.attr("sliding_window_cache"):
         room = max(total, room)
-    else:
+    elif not op.attr("sliding_window_cache"):
         room = total if room in (0, total) else derived("max", total, room)
-    cache = TensorType((past or op.input).dtype, (batch, op.attr("kv_num_heads"), room, width))
-    return [(batch, length, op.attr("num_heads") * width), cache, cache]  # type: ignore[list-item]
+    stored = derived("half", width) if op.attr("kv_cache_bit_width") == 4 else width
+    stored = past.shape[3] if past and isinstance(past.shape[3], int) else stored
+    cache = TensorType((past or op.input).dtype, (batch, op.attr("kv_num_heads"), room, stored))
+    return [(batch, length, op.attr("num_heads") * width), cache, cache]
+
+
+def resident_rows(b: GraphBuilder, totals: Value, rows: Operand, window: int) -> Value:
+    """How many rows of a windowed cache are in use after so many tokens. It drops all that it can spare at once."""
+    spare = rows - window + 1 if isinstance(rows, int) else b.sub(rows, window - 1)
+    if spare == 1:
+        return b.op("Min", totals, rows)
+    drops = b.div(b.sub(b.add(b.op("Max", b.sub(totals, rows), 0), spare), 1), spare)
+    return b.sub(totals, b.mul(drops, spare))
+
+
+def _rows_in_use(op: Op, b: GraphBuilder, slot: int) -> Value | None:
+    if not slot or not op.attr("sliding_window_cache"):
+        return None
+    rows = b.op("Gather", b.op("Shape", operand(op, 3)), b.constant(2, INT64))
+    totals = b.add(b.op("Cast", operand(op, 5), to=INT64), 1)
+    used = b.op("Reshape", resident_rows(b, totals, rows, op.attr("local_window_size")), shape=[-1, 1, 1, 1])
+    return b.op("Less", b.op("Reshape", b.op("Range", 0, rows, 1), shape=[-1, 1]), used)
 
 
 def _grouped_attentions(d: Draw) -> Instance:
     in_float32(d)
+    d.dtypes["C"] = FLOAT
     shared, rotary, width, step = d.between(1, 2), d.chance(), 16, d.one_of("prompt", "token", "more")
     heads, batch = shared * d.between(1, 2), 1 if step == "more" else d.between(1, 2)
     length = 1 if step == "token" else d.between(2, 4)
     total = length + d.between(1, 3) * (step != "prompt")
     room = d.one_of(total - length, total + 1)  # a cache that grows, or a buffer that is shared
     least = 0 if step != "more" else length - 1
-    packed = d.chance()
+    window, kind = d.one_of(None, -1, 2, 3), d.one_of("own", "own", "window", "shared", "both ways")
+    if kind == "window":
+        window, room = d.between(2, 3), d.between(3, 4)
+    room, packed = total if kind == "shared" else room, kind != "shared" and d.chance()
     counts = (heads + 2 * shared,) if packed else (heads, shared, shared)
     parts = [*(d.within((batch, length, count * width), -1, 1) for count in counts), None, None][:3]
+    if kind == "shared":
+        parts[1:] = [d.fixed(np.zeros((batch, 0, shared * width)), 1)] * 2
     caches = [d.within((batch, shared, room, width), -1, 1) for _ in "kv"]
     tables = [d.within((9, width // 2), -1, 1) if rotary else None for _ in "cs"]
     places = d.within((batch, length), 0, 8, 9) if rotary and step != "prompt" and d.chance(0.3) else None
@@ -112,16 +148,18 @@ def _grouped_attentions(d: Draw) -> Instance:
         softcap=d.one_of(None, None, 1.5),
         do_rotary=int(rotary),
         rotary_interleaved=d.flag(),
-        local_window_size=d.one_of(None, -1, 2, 3),
+        local_window_size=None if kind == "both ways" else window,
+        sliding_window_cache=1 if kind == "window" else None,
         smooth_softmax=d.one_of(None, None, None, 1),
-        causal=d.maybe(1),
+        causal=0 if kind == "both ways" else d.maybe(1),
     )
 
 
 contrib(
     "GroupQueryAttention",
-    "T T? T? T? T? int32 int32 T? T? int64? T? T? -> T T? T?",
+    "T T? T? C? C? int32 int32 T? T? int64? T? T? float32? float32? T? T? int32? -> T C? C? T?",
     *_ATTENDS,
+    variables={"C": "float32 float16 int8 uint8 float8e4m3fn"},
     attributes={
         **_HEADS,
         "kv_num_heads": int,
@@ -131,8 +169,14 @@ contrib(
         "local_window_size": -1,
         "smooth_softmax": -1,
         "causal": 1,
+        **dict.fromkeys(("sliding_window_cache", "qk_output", "kv_cache_bit_width"), 0),
+        **dict.fromkeys(("k_quant_type", "v_quant_type"), "NONE"),
+        "qk_norm_epsilon": 1e-6,
+        "q_norm_epsilon": float,
+        "k_norm_epsilon": float,
     },
-    infer=_grouped_shapes,
+    infer=_grouped_types,
+    specified=_rows_in_use,
     terms=_terms,
     draw=_grouped_attentions,
     shaped_by=("input6",),
@@ -150,9 +194,16 @@ def projected_widths(op: Op) -> tuple[Dim, ...]:
 def _attention_shapes(op: Op) -> list[Shape]:
     (batch, length, _), (_, keys, values), heads = op.input.shape, projected_widths(op), op.attr("num_heads")
     past = op.optional(op.definition.cache_slots[0])
+    is_buffer = op.attr("past_present_share_buffer")
     return [
         (batch, length, values),
-        (2, batch, heads, plus(past.shape[3], length) if past else length, divided(keys, heads)),
+        (
+            2,
+            batch,
+            heads,
+            length if past is None else past.shape[3] if is_buffer else plus(past.shape[3], length),
+            divided(keys, heads),
+        ),
     ]
 
 
@@ -201,11 +252,17 @@ def _attentions(d: Draw) -> Instance:
 _PROJECTS: dict[str, Any] = {"infer": _attention_shapes, "terms": _terms, "draw": _attentions}
 contrib(
     "Attention",
-    "T T T? int32? T? T? -> T T?",
+    "T T T? int32? T? T? int32? -> T T?",
     *_ATTENDS,
     cache_slots=(4,),
     counting_slots=(3,),
-    attributes={**_MASKED, "qkv_hidden_sizes": list[int], "do_rotary": 0, "past_present_share_buffer": 0},
+    attributes={
+        **_MASKED,
+        "qkv_hidden_sizes": list[int],
+        "do_rotary": 0,
+        "rotary_embedding_dim": 0,
+        "past_present_share_buffer": 0,
+    },
     **_PROJECTS,
 )
 contrib(
@@ -223,7 +280,9 @@ contrib(
 def _multi_head_shapes(op: Op) -> list[Shape]:
     heads, past = op.attr("num_heads"), op.optional(6)
     (batch, _, keys, width), (*_, values) = (by_heads(operand(op, slot), heads) for slot in (1, 2))
-    total = plus(past.shape[2], keys) if past else keys
+    total = (
+        keys if past is None else past.shape[2] if op.optional(8) else plus(past.shape[2], keys)
+    )  # a buffer keeps its size
     return [
         (batch, op.input.shape[1], heads * values),
         (batch, heads, total, width),
@@ -235,7 +294,7 @@ def _multi_head_attentions(d: Draw) -> Instance:
     in_float32(d)
     (batch, length, heads, width), past, causal = d.several(4, 1, 3), d.one_of(0, 0, 2), d.flag()
     keys, values = (length, width) if past or causal else d.several(2, 1, 3)
-    split = not past and not causal and d.chance(0.2)
+    split = not past and d.chance(0.3)
     shapes = [
         (batch, heads, keys, size) if split else (batch, keys, heads * size) for size in (width, values)
     ]
@@ -257,7 +316,7 @@ def _multi_head_attentions(d: Draw) -> Instance:
 
 contrib(
     "MultiHeadAttention",
-    "T T? T? T? int32? T? T? T? -> T T? T?",
+    "T T? T? T? int32? T? T? T? int32? int32? -> T T? T? T?",
     *_ATTENDS,
     attributes=_MASKED,
     infer=_multi_head_shapes,

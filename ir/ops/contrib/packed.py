@@ -19,7 +19,7 @@ def _packed_products(d: Draw) -> Instance:
     in_float32(d)
     bits, size, columns = d.one_of(4, 4, 4, 8, 2), d.one_of(16, 32), d.between(1, 4)
     depth = d.one_of(size, 2 * size, 3 * size, 2 * size - 8)
-    blocks = -(-depth // size)
+    blocks, in_order = -(-depth // size), np.arange(depth, dtype=np.int32) // size
     weights, scales = (
         d.within((columns, blocks, size * bits // 8), 0, 255, 1),
         d.within(d.one_of([columns * blocks], (columns, blocks)), -0.2, 0.2),
@@ -34,7 +34,9 @@ def _packed_products(d: Draw) -> Instance:
         weights,
         scales,
         zeros,
-        Fixed(np.arange(depth, dtype=np.int32) // size, True) if bits == 4 and d.chance(0.1) else None,
+        Fixed(d.one_of(in_order, d.numpy.permutation(in_order), d.numpy.choice(in_order, depth)), True)
+        if bits == 4 and d.chance(0.3)
+        else None,
         d.maybe(d.data([columns])),
         K=depth,
         N=columns,
@@ -55,7 +57,7 @@ contrib(
     Trait.CONTRACTS,
     Trait.UNPACKS,
     variables={"Z": "uint8 float32 float16"},
-    attributes={"K": int, "N": int, "bits": 4, "block_size": int, "accuracy_level": 0},
+    attributes={"K": int, "N": int, "bits": 4, "block_size": int, "accuracy_level": 0, "weight_prepacked": 0},
     draw=_packed_products,
     **_PACKED,
 )
@@ -82,7 +84,7 @@ contrib(
     Trait.CONTRACTS,
     draw=_coded_products,
     **_PACKED,
-    attributes={"K": int, "N": int, "block_size": int, "quant_type": int, "transB": 1},
+    attributes={"K": int, "N": int, "block_size": int, "quant_type": int, "transB": 1, "training_mode": 0},
 )
 
 

@@ -37,7 +37,7 @@ _NORMAL_FLOAT_4 = (
 _FLOAT_4 = tuple(sign * twelfths / 12 for sign in (1, -1) for twelfths in (0, 0.0625, 8, 12, 4, 6, 2, 3))
 
 
-def _unpacked(b: Builder, packed: Value, bits: int) -> Value:
+def unpacked(b: Builder, packed: Value, bits: int) -> Value:
     """The integers in constant bytes, along the last axis. They are widened to bytes unless the target reads them so."""
     require(bits in _UNSIGNED, f"it has {bits} bits")
     if packed.tensor is None:
@@ -71,7 +71,7 @@ def _fields(b: Builder, packed: Value, bits: int) -> Value:
     )
 
 
-def _zero_points(
+def zero_points(
     b: Builder, given: Value | None, steps: Value, shape: tuple[int, ...], bits: int, usual: int
 ) -> Value:
     """One for each block. Packed ones start a new byte in each row."""
@@ -80,7 +80,7 @@ def _zero_points(
     if given.dtype.is_float:
         return b.reshape(given, shape)
     if given.dtype is not UINT8:
-        return b.reshape(_unpacked(b, given, bits), shape)
+        return b.reshape(unpacked(b, given, bits), shape)
     rows = b.reshape(given, (*shape[:-1], static([product(given.shape)])[0] // math.prod(shape[:-1])))
     if rows.tensor is None:
         return b.slice(_fields(b, rows, bits), -1, 0, shape[-1])
@@ -89,7 +89,7 @@ def _zero_points(
     return b.constant(wide if wide.dtype is steps.dtype else wide.cast(UINT8))
 
 
-def _dequantized(b: Builder, steps: Value, scales: Value, zeros: Value, size: int) -> Value:
+def dequantized(b: Builder, steps: Value, scales: Value, zeros: Value, size: int) -> Value:
     """(rows, columns), of which each run of `size` has one scale and zero point."""
     (rows, columns), count = static(steps.shape), static([product(scales.shape)])[0]
     require(count * size == rows * columns, "its scales do not fit its blocks")
@@ -113,12 +113,41 @@ def _dequantized(b: Builder, steps: Value, scales: Value, zeros: Value, size: in
     return b.cast(b.reshape(made, (rows, columns)), scales.dtype)
 
 
-def _times_rows(b: Builder, op: Op, weights: Value, bias: Value | None) -> Value:
-    x, depth = op.input, op.attr("K")
+def _times_rows(b: Builder, op: Op, weights: Value, bias: Value | None, x: Value | None = None) -> Value:
+    x, depth = x or op.input, op.attr("K")
     require(x.shape[-1] == depth, "its operand is not as wide as its weights")
     rows = b.reshape(x, (product(x.shape[:-1]), depth))
     made = b.op("Gemm", rows, b.slice(weights, 1, 0, depth), bias, transB=1)
     return b.reshape(made, op.output.shape)
+
+
+def _in_any_order(
+    b: Builder, op: Op, steps: Value, scales: Value, zeros: Value, groups: Value, bias: Value | None
+) -> Value:
+    """Where each block has its full share of rows, the rows are sorted, and the operand with them. So the weights stay packed."""
+    size = op.attr("block_size")
+    if (
+        groups.tensor
+        and steps.tensor
+        and np.array_equal(np.sort(groups.tensor.array()), bounded.arange(groups.tensor.size) // size)
+    ):
+        order = np.argsort(groups.tensor.array(), kind="stable")
+        in_order = b.constant(steps.tensor.array()[:, order], steps.dtype)
+        return _times_rows(
+            b, op, dequantized(b, in_order, scales, zeros, size), bias, gathered(b, op.input, order, -1)
+        )
+
+    def floats(each: Value) -> Value:
+        return (
+            b.op("DequantizeLinear", each, b.constant(1, FLOAT))
+            if each.dtype.is_integer
+            else b.cast(each, FLOAT)
+        )
+
+    centred = b.sub(floats(steps), b.op("Gather", floats(zeros), groups, axis=1))
+    return _times_rows(
+        b, op, b.cast(b.mul(centred, b.op("Gather", floats(scales), groups, axis=1)), scales.dtype), bias
+    )
 
 
 @rule(
@@ -138,15 +167,11 @@ def packed_matmul_as_dequantize(
 ) -> Value:
     """Dequantize the blocks, and multiply."""
     columns, blocks = op.attr("N"), -(-op.attr("K") // size)
-    in_order = groups is None or (
-        groups.tensor and np.array_equal(groups.tensor.array(), bounded.arange(groups.tensor.size) // size)
-    )
     partly_known = packed.tensor and not all(each.tensor for each in (scales, zeros) if each)
     require(
         not (partly_known and op.attr("accuracy_level") == 4),
         "onnxruntime then ignores scales that come at run time",
     )
-    require(in_order, "its rows are not in the order of their blocks")
     require(
         groups is None or op.attr("K") % (2 * size) == 0,
         "with an index of blocks, onnxruntime misreads an odd or short one",
@@ -155,9 +180,13 @@ def packed_matmul_as_dequantize(
         groups is None or zeros is None or zeros.dtype.is_float,
         "with an index of blocks, onnxruntime misreads packed zero points",
     )
-    steps = _unpacked(b, b.reshape(packed, (columns, blocks * size * bits // 8)), bits)
-    points = _zero_points(b, zeros, steps, (columns, blocks), bits, usual=1 << bits - 1)
-    return _times_rows(b, op, _dequantized(b, steps, scales, points, size), bias)
+    steps = unpacked(b, b.reshape(packed, (columns, blocks * size * bits // 8)), bits)
+    points = zero_points(b, zeros, steps, (columns, blocks), bits, usual=1 << bits - 1)
+    if groups is None or (
+        groups.tensor and np.array_equal(groups.tensor.array(), bounded.arange(blocks * size) // size)
+    ):
+        return _times_rows(b, op, dequantized(b, steps, scales, points, size), bias)
+    return _in_any_order(b, op, steps, b.reshape(scales, (columns, blocks)), points, groups, bias)
 
 
 @rule(
@@ -199,8 +228,8 @@ def packed_gather_as_gathers(
         ((-shape[axis] <= known) & (known < shape[axis])).all(),
         "an index lies outside the table, which it tolerates and Gather does not",
     )
-    steps, usual = _unpacked(b, table, bits), (1 << bits - 1) * (table.dtype is UINT8)
-    points = zeros and _zero_points(b, zeros, steps, static(scales.shape), bits, usual)
+    steps, usual = unpacked(b, table, bits), (1 << bits - 1) * (table.dtype is UINT8)
+    points = zeros and zero_points(b, zeros, steps, static(scales.shape), bits, usual)
     if scales.dtype.bits < 32:
         b.rounds()
 

@@ -65,6 +65,29 @@ def test_draw_reaches_every_attribute_operand_and_version(code):
 
 
 NOT_DRAWN = {
+    # The CPU has no kernel for these, or no rule reads them. At their defaults, test_schemas.py has them.
+    "com.microsoft.Attention": {"rotary_embedding_dim", "input6"},
+    "com.microsoft.MultiHeadAttention": {"input8", "input9"},
+    "com.microsoft.GroupQueryAttention": {
+        *"qk_output kv_cache_bit_width k_quant_type v_quant_type qk_norm_epsilon q_norm_epsilon k_norm_epsilon".split(),
+        *(f"input{slot}" for slot in range(12, 17)),
+    },
+    "com.microsoft.CausalConvWithState": {
+        *"state_update_capacity state_window state_length input_channel_offset input_channels state_channels_last".split()
+    },
+    "com.microsoft.LinearAttention": {"state_window"},
+    "com.microsoft.GatedAdd": {"input3"},
+    "com.microsoft.MRotaryEmbedding": {"is_packed_batching", "scale"},
+    "com.microsoft.MatMulBnb4": {"training_mode"},
+    "com.microsoft.MatMulNBits": {"weight_prepacked"},
+    "com.microsoft.MoE": {"swiglu_limit_after_activation", "input6", "input7"},
+    "com.microsoft.QMoE": {
+        *"swiglu_limit_after_activation accuracy_level weights_prepacked quant_type input8 input9 input10 input13 input14".split(),
+        *(f"fc{number}_expert_weight_bits" for number in (1, 2, 3)),
+    },
+    "com.microsoft.DynamicQuantizeLSTM": {
+        *"input_forget clip activations activation_alpha activation_beta input4 input7".split()
+    },
     "Scan": {"sequence_lens"},
     "SequenceMap": {"additional_inputs"},
     "ai.onnx.preview.FlexAttention": {"prob_mod", "score_mod"},
