@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import KW_ONLY, dataclass
-from enum import StrEnum
 from typing import Any
 
-from onnxlower.ir import DType, Op, TensorType, Value
+from onnxlower.ir import DType, Op, StrEnum, TensorType, Value
 
 Span = tuple[float, float]
 # Either the values that are allowed, or their bounds.

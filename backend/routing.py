@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from enum import StrEnum
 
-from onnxlower.ir import Graph, Op
+from onnxlower.ir import Graph, Op, StrEnum
 
 from .export.adapters import edge_adapters
 from .export.exporter import Priority

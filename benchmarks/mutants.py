@@ -14,13 +14,12 @@ import multiprocessing
 import resource
 import signal
 import sys
-import tomllib
 import types
 from collections import defaultdict
 from functools import cache
 from pathlib import Path
 
-import onnxlower  # noqa: F401  (before the folder of the same name in tests is on the path)
+from onnxlower.ir import tomllib  # before the folder of the same name in tests is on the path
 
 HERE = Path(__file__).resolve().parent
 sys.path.append(str(HERE.parent / "tests/support"))

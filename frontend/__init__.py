@@ -3,7 +3,8 @@
 from . import wire
 from .files import data_locations, open_model, text_format
 from .functions import expand, local_function
-from .model import ModelSource, load
+from .model import load
+from .sources import ModelSource
 
 __all__ = [
     "ModelSource",

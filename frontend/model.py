@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from copy import deepcopy
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 import onnx
 
@@ -31,8 +31,7 @@ from .layouts import channels_last
 from .pins import fixed_inputs, pinned_inputs
 from .reader import Reader
 from .resizing import with_sizes
-
-ModelSource: TypeAlias = str | os.PathLike[str] | onnx.ModelProto
+from .sources import ModelSource, as_proto
 
 _REMARKS = {"doc_string", "producer_name", "producer_version", "denotation"}
 _HELD_BY_THE_IR = {"graph", "functions", "opset_import", "ir_version", "metadata_props"}
@@ -48,7 +47,7 @@ def load(
     layouts: Mapping[str, str] | None = None,
     freeze_weights: bool = False,
 ) -> Module:
-    """Import a `.onnx` file, an `.onnxtxt` file or a ModelProto.
+    """Import a `.onnx` or `.onnxtxt` file, a ModelProto or its bytes, an `onnx_ir` model, or what `torch.onnx.export` returns.
 
     `shapes` pins inputs, or changes what the model fixes, and `dims` pins named dimensions. `fix` gives inputs
     a value, which makes them constants. `freeze_weights` does so for each input with a default.
@@ -57,8 +56,8 @@ def load(
     """
     pins = shapes or {}, dims or {}, fix or {}, freeze_weights
     with collector_paused():
-        if isinstance(source, onnx.ModelProto):
-            module = _import(source, Weights(None, None, mapped), *pins)
+        if not isinstance(source, str | os.PathLike):
+            module = _import(as_proto(source), Weights(None, None, mapped), *pins)
         else:
             path = Path(source)
             proto, weights = open_model(path, mapped)
@@ -116,7 +115,11 @@ def _decode_remarks(message: Any) -> bool:
 
 
 def _opsets(proto: onnx.ModelProto) -> dict[str, int]:
-    opsets = {"" if o.domain == "ai.onnx" else o.domain: o.version for o in proto.opset_import}
+    imports = sorted(
+        proto.opset_import, key=lambda each: each.version
+    )  # of two for one domain, the higher counts
+    opsets = dict.fromkeys(("" if o.domain == "ai.onnx" else o.domain for o in proto.opset_import), 0)
+    opsets |= {"" if o.domain == "ai.onnx" else o.domain: o.version for o in imports}
     if not opsets and proto.ir_version >= 3:
         raise InputError("the model is truncated or not a valid ONNX model: it names no opset")
     require_text(*opsets)

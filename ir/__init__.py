@@ -12,6 +12,7 @@ from .analysis.shape_constants import (
     shape_deciding_values,
     shape_operands,
 )
+from .analysis.tables import table_sizes
 from .builder import GraphBuilder, Operand
 from .collector import collector_paused
 from .definition import DEFINITIONS, KNOWN_OPSET, OpDef, Trait, define_op, having
@@ -78,8 +79,10 @@ from .module import (
     SINGLE,
     UNQUANTIZED,
     Grants,
+    HasModule,
     Module,
     giving_up,
+    module_of,
 )
 from .ops.creation import draws_random, is_seeded
 from .ops.elementwise import data_operands
@@ -128,6 +131,7 @@ from .schemas import (
     type_string,
 )
 from .segment import Segment, region, run_in_order
+from .standard_library import StrEnum, tomllib
 from .tensor import Tensor, plain_cast
 from .types import ContainerType, TensorType, Type, contradict, element_dtype, map_dims, without_shape
 from .verifier import verify
@@ -187,6 +191,7 @@ __all__ = [
     "Grants",
     "Graph",
     "GraphBuilder",
+    "HasModule",
     "IllTyped",
     "InFile",
     "InputError",
@@ -214,6 +219,7 @@ __all__ = [
     "Shape",
     "SourceFile",
     "Sparse",
+    "StrEnum",
     "Symbolic",
     "Tensor",
     "TensorType",
@@ -267,6 +273,7 @@ __all__ = [
     "map_dims",
     "may_round",
     "may_use_double",
+    "module_of",
     "normal_axis",
     "note_read",
     "one_command",
@@ -305,7 +312,9 @@ __all__ = [
     "standard_op_types",
     "static",
     "symbol",
+    "table_sizes",
     "term_count",
+    "tomllib",
     "type_string",
     "undefined_elements",
     "unknown",

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from enum import StrEnum, auto
+from enum import auto
 from typing import TYPE_CHECKING, Any
 
 from .dtypes import DType
 from .errors import InputError
+from .standard_library import StrEnum
 
 if TYPE_CHECKING:
     from .dims import Dim

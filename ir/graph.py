@@ -154,6 +154,11 @@ class Op:
         """What is known of the operator."""
         return DEFINITIONS.get(self.kind.code, OPAQUE)
 
+    @property
+    def is_unknown(self) -> bool:
+        """Neither the standard, a function nor `define_op` says what it is."""
+        return self.definition is OPAQUE and not self.kind.standard and self.kind.function is None
+
     def has(self, trait: Trait) -> bool:
         return trait in DEFINITIONS.get(self.kind.code, OPAQUE).traits
 

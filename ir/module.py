@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol
 
 from .equality import same_graphs
 from .errors import InputError, unknown_name
@@ -135,3 +135,16 @@ class Module:
 def giving_up(module: Module, precision: Iterable[str]) -> Module:
     grants = replace(module.grants, precision=module.grants.precision.union(precision))
     return module if grants == module.grants else replace(module, grants=grants)
+
+
+class HasModule(Protocol):
+    """As a Result has."""
+
+    @property
+    def module(self) -> Module: ...
+
+
+def module_of(given: Module | HasModule) -> Module:
+    if not isinstance(module := getattr(given, "module", given), Module):
+        raise InputError(f"a Module or a Result is needed, not {type(given).__name__}; see onnxlower.load")
+    return module

@@ -32,6 +32,7 @@ from .backend import (
     save,
     to_proto,
 )
+from .backend_api import onnx_backend
 from .compiling import CompileError, compile
 from .frontend import load
 from .ir import (
@@ -159,6 +160,7 @@ __all__ = [
     "lower",
     "lowering_pipeline",
     "module_pass",
+    "onnx_backend",
     "pad",
     "parameter",
     "partition",

@@ -9,13 +9,13 @@ import shlex
 import shutil
 import subprocess
 import sys
-import tomllib
 import zipfile
 from pathlib import Path
 
 import pytest
 
 import onnxlower
+from onnxlower.ir import tomllib
 from onnxlower.testing import Case, Subject
 
 ROOT = Path(__file__).parent.parent

@@ -20,7 +20,7 @@ from onnxlower.backend import (
     get_target,
     has_own_ops,
 )
-from onnxlower.ir import HALF, HALF_THROUGHOUT, NO_SIGNED_ZEROS, Module, giving_up
+from onnxlower.ir import HALF, HALF_THROUGHOUT, NO_SIGNED_ZEROS, HasModule, Module, giving_up, module_of
 
 from .bounded import feeds_within_bounds
 from .compare import Tolerance, worst
@@ -48,8 +48,8 @@ def as_granted(original: Module, result: Module, executor: str | Executor | None
 
 
 def validate(
-    original: Module,
-    result: Module,
+    original: Module | HasModule,
+    result: Module | HasModule,
     *,
     inputs: Feed | Sequence[Feed] | None = None,
     seed: int = 0,
@@ -79,7 +79,9 @@ def validate(
         original_file=original_file,
     )
     return compare_models(
-        original, result, options.for_target(None if target is None else get_target(target))
+        module_of(original),
+        module_of(result),
+        options.for_target(None if target is None else get_target(target)),
     )
 
 

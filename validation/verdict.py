@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from enum import StrEnum
 
 from onnxlower.backend import Feed
+from onnxlower.ir import StrEnum
 
 from .compare import Difference
 

@@ -13,6 +13,7 @@ from onnxlower.ir import (
     STRING,
     DType,
     Graph,
+    HasModule,
     Module,
     Op,
     OpKind,
@@ -29,6 +30,7 @@ from onnxlower.ir import (
     having,
     is_disputed,
     map_dims,
+    module_of,
     ordered,
     protos,
     unknown,
@@ -43,10 +45,10 @@ _IR_VERSIONS = [(DType.FLOAT6E2M3, 14), (DType.UINT2, 13), (DType.FLOAT8E8M0, 12
 _IR_VERSIONS += [(DType.FLOAT4E2M1, 11), (DType.UINT4, 10), (DType.FLOAT8E4M3FN, 9)]
 
 
-def to_proto(module: Module, *, priority: Priority | None = None) -> onnx.ModelProto:
+def to_proto(module: Module | HasModule, *, priority: Priority | None = None) -> onnx.ModelProto:
     """The module as one message, weights included. Of ready ops, higher priority goes first."""
     with collector_paused():
-        return Exporter(module, priority, defer=False).model()
+        return Exporter(module_of(module), priority, defer=False).model()
 
 
 def _type_in_a_value_info(type_: Type | None) -> bytes:

@@ -14,42 +14,53 @@ import onnx
 from google.protobuf.message import EncodeError
 
 from onnxlower.frontend import text_format, wire
-from onnxlower.ir import InputError, Module, Tensor, collector_paused
+from onnxlower.ir import HasModule, InputError, Module, Tensor, collector_paused, module_of
 
 from .destinations import PendingFile, atomic_file, draft_of, write_with_data
 from .exporter import Exporter, Priority, to_proto
+from .sharing import shared_weights
 
 PROTOBUF_LIMIT = 2**31 - 1
 _PAGE = 4096  # runtimes can map external tensors that start on a page
 
 
 def save(
-    module: Module,
+    module: Module | HasModule,
     path: str | os.PathLike[str],
     *,
     external_data: bool = False,
     priority: Priority | None = None,
+    share_weights: str | os.PathLike[str] | None = None,
 ) -> None:
     """Write a binary model, or text if the suffix says so, as `.onnxtxt` does.
 
     Weights go to `PATH.data` if `external_data` is set or the model is over 2 GB. If another model may still read
-    that file, they get a name of their own.
+    that file, they get a name of their own. Those that the model `share_weights` has too are read from its data file.
     """
-    with drafted(module, Path(path), external_data, priority) as draft:
+    with drafted(module_of(module), Path(path), external_data, priority, share_weights) as draft:
         draft.put()
 
 
 @contextmanager
 def drafted(
-    module: Module, path: Path, external_data: bool, priority: Priority | None = None
+    module: Module,
+    path: Path,
+    external_data: bool,
+    priority: Priority | None = None,
+    shared: str | os.PathLike[str] | None = None,
 ) -> Iterator[PendingFile]:
     """Like `save`, but `path` stays as it is until `put` is called. So what is validated need not be written twice."""
     if spelling := text_format(path):
+        if shared is not None:
+            raise InputError("a model that is written as text cannot share its weights")
         yield PendingFile(None, lambda: _write_text(to_proto(module, priority=priority), path, spelling))
         return
     with collector_paused():
         exporter = Exporter(module, priority, defer=True)
         model, weights = exporter.model(), exporter.deferred
+    if shared is not None:
+        pointers, weights = shared_weights(weights, path, Path(shared))
+        model.graph.initializer.extend(pointers)
     graph = model.graph.SerializeToString()
     model.ClearField("graph")
     rest = model.SerializeToString()

@@ -9,11 +9,10 @@ import re
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from enum import StrEnum
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from onnxlower.ir import STRING, DType, InputError, Tensor
+from onnxlower.ir import STRING, DType, InputError, StrEnum, Tensor
 
 from ..export.destinations import write_with_data
 from ..export.plain import plain
@@ -159,8 +158,11 @@ def _own_data(plan: Path) -> list[Path]:
             re.fullmatch(rf"{re.escape(plan.stem)}(\.[0-9a-f]{{8}})?\.bin", data.name)
             and not data.is_symlink()
         ):
+            digest = hashlib.sha256()
             with data.open("rb") as file:
-                return [data] if hashlib.file_digest(file, "sha256").hexdigest() == about["sha256"] else []
+                while block := file.read(1 << 20):
+                    digest.update(block)
+            return [data] if digest.hexdigest() == about["sha256"] else []
     return []
 
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, cast
 
-from onnxlower.ir import Module, Port, Segment, Value, run_in_order, unknown_name
+from onnxlower.ir import HasModule, Module, Port, Segment, Value, module_of, run_in_order, unknown_name
 
 from ..export.exporter import to_proto
 from ..export.writer import save
@@ -132,8 +132,9 @@ class Outputs(list[Any]):
         return zip(self.names, self, strict=True)
 
 
-def execute(module: Module, feed: Feed, executor: str | Executor = "onnxruntime") -> Outputs:
+def execute(module: Module | HasModule, feed: Feed, executor: str | Executor = "onnxruntime") -> Outputs:
     """The outputs of a module for one feed: a list that can also be read by name."""
+    module = module_of(module)
     with ExitStack() as stack:
         results = opened(module, get_executor(executor), stack)(feed)
     return Outputs([port.name for port in module.graph.ports], results)

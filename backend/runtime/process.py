@@ -28,6 +28,12 @@ _LIVE: weakref.WeakSet[Child] = weakref.WeakSet()
 _ending = threading.Event()
 
 
+def _in_group(leader: int) -> dict[str, Any]:
+    if sys.version_info >= (3, 11):
+        return {"process_group": leader}
+    return {"preexec_fn": lambda: os.setpgid(0, leader)}
+
+
 class Child:
     """It runs in the process group of a guard, which ends the group once this process closes its input or dies."""
 
@@ -38,9 +44,9 @@ class Child:
         if os.name == "posix":
             silent: dict[str, Any] = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
             guard = subprocess.Popen(
-                ["/bin/sh", "-c", "read _; kill -KILL 0"], stdin=subprocess.PIPE, process_group=0, **silent
+                ["/bin/sh", "-c", "read _; kill -KILL 0"], stdin=subprocess.PIPE, **_in_group(0), **silent
             )
-            options["process_group"] = guard.pid
+            options |= _in_group(guard.pid)
         self._processes = [guard] if guard else []
         self.stop = weakref.finalize(self, _stop, self._processes, os.getpid())
         self.process: subprocess.Popen[Any] = subprocess.Popen(command, **options)
@@ -178,7 +184,8 @@ class Copy:
 
     def __init__(self, work: Callable[[BinaryIO], object]) -> None:
         reader, writer = os.pipe()
-        with warnings.catch_warnings(action="ignore"):  # of the threads of native libraries, which are idle
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # of the threads of native libraries, which are idle
             self.process = os.fork()
         if not self.process:
             try:
@@ -226,7 +233,7 @@ def _answer(function: Callable[[], Any]) -> bytes:
     try:
         return pickle.dumps((False, function()))
     except Exception as error:  # it is raised again in the parent
-        error.add_note("".join(traceback.format_tb(error.__traceback__)))
+        vars(error).setdefault("__notes__", []).append("".join(traceback.format_tb(error.__traceback__)))
         return pickle.dumps((True, error))
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import tomllib
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import fields, replace
@@ -22,6 +21,7 @@ from onnxlower.ir import (
     attribute_names,
     note_read,
     standard_op_types,
+    tomllib,
     unknown_name,
 )
 

@@ -19,6 +19,7 @@ from ..quoting import flag
 from ..tensor import Tensor
 from ..types import element_dtype
 from .precision import Precision
+from .tables import proved_table_sizes
 
 _INF = math.inf
 _LARGE = 1 << 18
@@ -28,7 +29,8 @@ _SMALL = 64  # elements, which are quicker to scan than to remember
 class Ranges:
     """`ranges[value]` is the Range of a value of the module, at any depth.
 
-    It starts from dtypes, constants and the module's grants. An input's default gives no facts.
+    It starts from dtypes, constants, the module's grants and the tables that its indices have to fit.
+    An input's default gives no facts.
     """
 
     def __init__(
@@ -43,6 +45,7 @@ class Ranges:
         self._narrowed: dict[Value, Range] = {}
         self._scanned: dict[object, Range] = {}  # by payload, since a weight is read under many shapes
         self._beneath: Ranges | None = None
+        self._tables = proved_table_sizes(module.graph)
         for value in module.graph.inputs:
             default = module.graph.defaults.get(value)
             infinite = self._finite and default is not None and intervals.of_tensor(default).may_be_infinite
@@ -56,7 +59,13 @@ class Ranges:
             found = found._replace(
                 assumptions_used=frozenset({flag("--range", f"{value.name}={bounds[0]}:{bounds[1]}")})
             )
-        return self._assumed(value, found, infinite)
+        return self._assumed(value, self._inside_tables(value, found), infinite)
+
+    def _inside_tables(self, value: Value, found: Range) -> Range:
+        if not (size := self._tables.get(value)):
+            return found
+        low, high = max(found.low, -size), min(found.high, size - 1)
+        return found._replace(low=low, high=high) if low <= high else found
 
     def _computed(self, ideal: Range, dtype: DType | None) -> Range:
         return intervals.in_dtype(ideal, dtype and self._precision(dtype))
@@ -130,7 +139,7 @@ class Ranges:
         if found != intervals.of_dtype(dtype):
             found = found._replace(assumptions_used=ideal.assumptions_used)
         if not self._finite or found.finite:
-            return found
+            return self._inside_tables(value, found)
         holds_constants = op.kind.function is not None or any(
             isinstance(each, Tensor) for each in op.attrs.values()
         )
@@ -185,7 +194,7 @@ class Ranges:
         """Ranges for values that may be thrown away. What is learnt of them leaves no trace here."""
         above = object.__new__(Ranges)
         above._finite, above._scanned, above._beneath = self._finite, self._scanned, self
-        above._precision = self._precision
+        above._precision, above._tables = self._precision, self._tables
         above._producers, above._known, above._narrowed = {}, {}, {}
         return above
 

@@ -122,7 +122,7 @@ def _target_flag(command: ArgumentParser, required: bool) -> None:
 
 
 def _inputs_flag(command: ArgumentParser, role: str) -> None:
-    forms = "FEED.npz, NAME=FILE.npy or a folder of input_N.pb; may be repeated"
+    forms = "FEED.npz, NAME=FILE.npy, or a folder of samples or of input_N.pb; may be repeated"
     command.add_argument("--inputs", action="append", default=[], metavar="FEED", help=f"{role}: {forms}")
 
 
@@ -223,6 +223,18 @@ def parser() -> ArgumentParser:
     _rewrite_flags(command)
     _watching_flags(command)
     command.add_argument("--fp16", action="store_true", help="compute in float16")
+    command.add_argument(
+        "--quantize", choices=["int8", "int16"], help="write a QDQ model, calibrated on --inputs"
+    )
+    command.add_argument(
+        "--keep-float", action="append", default=[], metavar="OP_OR_NODE", help="do not quantize these nodes"
+    )
+    command.add_argument(
+        "--share-weights",
+        type=Path,
+        metavar="OTHER.onnx",
+        help="use the data file of this model for the weights that it has too",
+    )
     command.add_argument(
         "--repair", action="store_true", help="avoid each form that the executor refuses or gets wrong"
     )

@@ -12,8 +12,7 @@ from typing import Any
 from onnxlower.validation import read_arrays, read_inputs
 
 from ..backend import Feed
-from ..compiling import CompileError, require_true_grants, source_of
-from ..frontend import load
+from ..compiling import CompileError, Settings, require_true_grants
 from ..ir import InputError, Module, printable
 from ..validation import Outcome, Source, Validation
 
@@ -47,14 +46,11 @@ def _require_once(arguments: Namespace, flag: str) -> None:
 
 
 def open_model(arguments: Namespace, path: Path) -> Module:
-    options = model_options(arguments)
-    grants = [options.pop(name) for name in ("ranges", "assume", "exact")]
-    return load(path, **options).granting(*grants)
+    return Settings(path, **model_options(arguments)).opened()
 
 
 def changed_source(arguments: Namespace, path: Path, module: Module) -> Source | None:
-    options = model_options(arguments)
-    return source_of(path, module, *(options[name] for name in ("shapes", "dims", "fix", "layouts")))
+    return Settings(path, **model_options(arguments)).source(module)
 
 
 def listed(words: list[str]) -> list[str]:

@@ -14,7 +14,7 @@ from ..api import Result
 from ..backend import extract
 from ..compiling import CompileError, compile
 from ..ir import InputError, Module, printable
-from ..reports.text import timings
+from ..reports.text import remedy_line, timings
 from ..validation import Validation, is_heavy
 from .loading import listed, model_options, padding_options, tell_why_not_validated
 
@@ -24,9 +24,17 @@ _SECONDS, _SECONDS_IF_LARGE = 60, 1  # to shrink a reproducer; a segment is smal
 def compile_model(arguments: Namespace) -> int:
     own = {
         name: getattr(arguments, name)
-        for name in ("fp16", "adapt_io", "repair", "allow_illegal", "keep_converted")
+        for name in (
+            "fp16",
+            "adapt_io",
+            "repair",
+            "allow_illegal",
+            "keep_converted",
+            "quantize",
+            "share_weights",
+        )
     }
-    return _rewrite(arguments, own)
+    return _rewrite(arguments, own | {"keep_float": listed(arguments.keep_float)})
 
 
 def optimise(arguments: Namespace) -> int:
@@ -94,12 +102,16 @@ def _explain(error: CompileError, arguments: Namespace, can_allow: bool) -> None
         print(printable(f"onnxlower: {error}"), file=sys.stderr)
     else:
         _print_report(result, arguments)
+        if result.report.quantization:
+            print(printable(f"onnxlower: {error}"), file=sys.stderr)
         tell_why_not_validated(validation, "result", arguments.executor)
         if validation is not None and validation.feed is not None and not arguments.executor:
             _locate(result, validation, arguments)
         if can_allow and not result.report.legal:
             advice = " (--allow-illegal writes it anyway)"
     print(f"{arguments.output} was not written{advice}")
+    if result is not None and result.report.remedies:
+        print(printable(remedy_line(result.report)))
 
 
 def _print_after(mode: str | None, name: str, before: Module, after: Module) -> None:

@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from .. import backend, splitting
 from ..backend import claim, exported_names, get_target, is_part_of_a_split, save
+from ..compiling import Settings, advised
 from ..ir import Declined, InputError, Module, printable
 from ..passes import OpsetUnreachable, rules_from
 from ..reports.text import table
@@ -16,6 +17,7 @@ from .loading import (
     changed_source,
     given_feeds,
     listed,
+    model_options,
     open_model,
     padding_options,
     refutes_a_grant,
@@ -76,7 +78,9 @@ def split(arguments: Namespace) -> int:
         return 1
     if any(_fails_the_checker(module, each.module) for each in made.parts):
         return 1
-    report, validation = replace(made.lowered.report, command=arguments.line), None
+    choices |= {"fp16": arguments.fp16, **model_options(arguments)}
+    lowered = advised(made.lowered, Settings(arguments.model, **choices), handler, some_may_stay=True)
+    report, validation = replace(lowered.report, command=arguments.line), None
     if not arguments.no_validate:
         validation = replace(made, _source=changed_source(arguments, arguments.model, module)).validate(
             inputs=feeds, seed=arguments.seed, executor=arguments.executor, timeout=arguments.timeout

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import tomllib
 import warnings
 from collections.abc import Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
@@ -28,6 +27,7 @@ from ..ir import (
     Trait,
     element_dtype,
     every_version,
+    tomllib,
 )
 from ..testing.cases import Case
 from ..testing.instances import drawable, with_true_ranges

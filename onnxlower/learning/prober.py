@@ -7,7 +7,6 @@ import threading
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
-from enum import StrEnum
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,7 +25,7 @@ from ..backend import (
     misevaluated,
     to_proto,
 )
-from ..ir import FLOAT16, HALF, HALF_THROUGHOUT, Array, InputError, Module, giving_up
+from ..ir import FLOAT16, HALF, HALF_THROUGHOUT, Array, InputError, Module, StrEnum, giving_up
 from ..testing.cases import Case
 from ..validation import ErrorBound, Tolerance, slack_of
 from .journal import ProbeLog

@@ -10,6 +10,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import onnx
 
 from ..backend import Feed, exported_names, onnxruntime, save, to_proto
@@ -76,14 +77,18 @@ def with_quantizers(
     """The result's ops know nothing of where they came from."""
     graph, copies = _with_copies(module, spared)
     with _quantization() as tools:
+        extents = {
+            **calibration.found.data,
+            **{copy: calibration.found[name] for copy, name in copies.items()},
+        }
         ranges = tools.calibrate.TensorsData(
             calibration.found.calibration_method,
-            {**calibration.found.data, **{copy: calibration.found[name] for copy, name in copies.items()}},
+            {
+                name: tuple(end * np.float32(scheme.headroom) for end in each.range_value)
+                for name, each in extents.items()
+            },
         )
-        types = [
-            tools.QuantType[f"Q{str(each).replace('uint', 'UInt').replace('int', 'Int')}"]
-            for each in (scheme.activations,)
-        ]
+        activations = tools.QuantType["Q" + str(scheme.activations).replace("int", "Int").replace("u", "U")]
         chosen = [op for op in module.graph.ops if op not in spared and _has_floats(op)]
         options = {
             "ActivationSymmetric": scheme.symmetric,
@@ -95,7 +100,7 @@ def with_quantizers(
             scheme.per_channel,
             False,
             tools.QuantType.QInt8,
-            types[0],
+            activations,
             ranges,
             [op.name for op in chosen] or ["none"],
             [],

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from ..backend import BackendHandler, Feed, source_node
+from ..backend import BackendHandler, Feed, source_node, stored_facts, with_facts
 from ..ir import Declined, Graph, Module, Op, is_quantizer, unknown_name
 from ..passes import illegal_ops
 from .inserting import Calibration, with_names, with_quantizers
@@ -109,9 +109,11 @@ def _around(graph: Graph, op: Op, own: Collection[str]) -> Iterator[Op]:
 
 
 def _like(module: Module, exact: Module, twins: dict[str, Op]) -> Module:
-    """With the grants and the metadata of the float model, and the origins of its ops."""
+    """With the grants, the facts and the metadata of the float model, and the origins of its ops."""
     ops = tuple(
         replace(op, origin=twins[op.name].origin) if op.name in twins else op for op in module.graph.ops
     )
     graph = replace(module.graph, ops=ops, ports=exact.graph.ports)
-    return replace(exact, graph=graph, dialect=exact.dialect, files=exact.files)
+    bounds = {value.name: ends for value, ends in stored_facts(exact).bounds.items()}
+    values = (*graph.inputs, *(value for op in graph.ops for value in op.results))
+    return with_facts(replace(exact, graph=graph), {v: bounds[v.name] for v in values if v.name in bounds})

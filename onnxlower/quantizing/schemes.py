@@ -20,6 +20,11 @@ class Scheme(NamedTuple):
     per_channel: bool  # of the weights, which are int8
     bias: bool  # whether that is int32
 
+    @property
+    def headroom(self) -> int:
+        """Of 16 bits, one is better spent on values beyond those that calibration saw."""
+        return 2 if self.activations.bits > 8 else 1
+
 
 def scheme_for(handler: BackendHandler, width: str, opset: int) -> Scheme:
     """The most accurate that it takes."""

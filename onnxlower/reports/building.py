@@ -18,11 +18,9 @@ from ..backend import (
     BackendHandler,
     Cause,
     Padding,
-    by_source,
     exported_names,
     io_recipe,
     peak_bytes,
-    source_node,
     stages,
     stored_bytes,
     workload,
@@ -40,12 +38,12 @@ from ..ir import (
     flag,
     shape_operands,
 )
-from ..passes import Illegal, Run, dynamic_sources, illegal_ops, padded, pitfalls
-from .data import Leftover, Summary
+from ..passes import ALL_RULES, Illegal, Run, dynamic_sources, illegal_ops, integer_carriers, padded, pitfalls
+from . import growth
+from .data import ON_THE_HOST, Leftover, Summary
 from .report import Report
 
 _NEIGHBOURS = 4
-_NOTABLE, _SMALL, _SHARE = 4, 16, 0.01
 
 
 class _Cure(NamedTuple):
@@ -71,27 +69,6 @@ def summarise(module: Module) -> Summary:
     )
 
 
-def _grown(original: Module, module: Module) -> list[dict[str, Any]]:
-    """The source nodes that now cost several times as much, if that shows in the whole."""
-    before, after = by_source(original.graph), by_source(module.graph)
-    codes = {source_node(op): op.code for op in original.graph.walk()}
-    totals = [max(sum(column), 1) for column in zip(*after.values(), strict=True)]
-
-    def rise(node: str) -> float:
-        rows = zip(before[node][:3], after[node], totals, strict=False)
-        return max(
-            ((new - old) / total for old, new, total in rows if new >= _NOTABLE * max(old, _SMALL)), default=0
-        )
-
-    nodes = sorted(
-        (node for node in after if node in before and rise(node) >= _SHARE), key=rise, reverse=True
-    )
-    return [
-        {"node": node, "op": codes[node], "before": before[node]._asdict(), "after": after[node]._asdict()}
-        for node in nodes
-    ]
-
-
 def make_report(original: Module, module: Module, run: Run, passes: str) -> Report:
     handler, journal, graph = run.handler, run.journal, module.graph
     illegal = illegal_ops(module, handler, run) if handler else []
@@ -100,6 +77,7 @@ def make_report(original: Module, module: Module, run: Run, passes: str) -> Repo
     refused = {each.op for each in illegal}
     dynamic, cure = _dynamic_places(graph, illegal, surroundings), _cure(original, graph, illegal)
     beside = {value for op in refused if not _adapts(op) for value in (*op.operands, *op.results)}
+    layers = growth.layers(original.graph, graph) if module is not original else []
     return Report(
         before=summarise(original),
         after=summarise(module),
@@ -121,7 +99,10 @@ def make_report(original: Module, module: Module, run: Run, passes: str) -> Repo
         model=next((each.path.name for each in original.files if each.what == MODEL), original.graph.name),
         versions=dict(_versions()),
         sizes=list(map(dict, padding.sizes)) if (padding := Padding.of(module.metadata)) else [],
-        grown=_grown(original, module) if module is not original else [],
+        grown=growth.grown(layers),
+        layers=layers,
+        expansions=growth.expansions(original.graph, graph, layers, names),
+        rules=_rules(run, graph, illegal),
     )
 
 
@@ -155,6 +136,9 @@ def _cure(original: Module, graph: Graph, illegal: Sequence[Illegal]) -> _Cure:
     )
     if not refused or Padding.of(original.metadata):
         return _Cure()
+    inputs, sources = dynamic_sources(graph)
+    if not inputs and (unknown := next((op for op in sources if op.is_unknown), None)):
+        return _Cure(f"start with the unknown operator {unknown.code}, on which its shape depends")
     try:
         padded(original, {})
         step = "give --pad, which makes every shape static"
@@ -164,7 +148,7 @@ def _cure(original: Module, graph: Graph, illegal: Sequence[Illegal]) -> _Cure:
             if isinstance(declined, Unbounded)
             else ""
         )
-    if inputs := dynamic_sources(graph)[0]:
+    if inputs:
         pin = f"pin the input with {flag('--shape', inputs[0].name + '=D0,D1,...')}, or its dimensions with --dim"
         return _Cure(
             "; or ".join(filter(None, (pin, step))),
@@ -177,7 +161,17 @@ def _notes(module: Module, run: Run) -> list[dict[str, str]]:
     notes = [note._asdict() for note in run.journal.notes]
     if run.handler:
         notes += [{"topic": "pitfall", "text": text} for text in pitfalls(module, run)]
+    if carriers := integer_carriers(run.original.graph, module.graph):
+        text = f"{len(carriers)} nodes carry integers in floats, which no quantizer may round; see docs/quantization.md"
+        notes.append({"topic": "carriers", "text": text})
     return notes
+
+
+def _rules(run: Run, graph: Graph, illegal: Sequence[Illegal]) -> dict[str, str]:
+    named = {name for op in graph.walk() if op.origin for name in op.origin.rules}
+    named |= {each.rule for left in illegal for each in left.declines}
+    named = named.union(run.journal.rounding, *run.journal.assumptions.values())
+    return {each.name: each.summary for each in (*ALL_RULES, *run.own_rules) if each.name in named}
 
 
 def _provenance(graph: Graph, surroundings: _Surroundings) -> list[dict[str, Any]]:
@@ -205,6 +199,8 @@ def _versions() -> dict[str, str]:
 
 def _misfit(op: Op) -> str:
     """For an op that has no shape though its operands have, those shapes."""
+    if op.is_unknown:
+        return ", an unknown operator"
     if not op.kind.standard or op.attrs.graphs or any(v.tensor is None for v in shape_operands(op)):
         return ""
     return f", whose operands may not fit each other: {', '.join(str(value.type) for value in op.operands)}"
@@ -216,6 +212,10 @@ def _adapts(op: Op) -> bool:
 
 def _next_step(illegal: Illegal, cure: _Cure, lowered: bool, beside_illegal: set[Value]) -> str:
     op = illegal.op
+    if op.kind.domain == "com.microsoft.nchwc":
+        return "onnxruntime wrote it for one CPU: use the model from before, or save that at the level ORT_ENABLE_BASIC"
+    if op.is_unknown:
+        return "define it with --rules (docs/writing-a-pass.md), or run it on the host (--allow-illegal)"
     if cure.first or (cure.step and illegal.refusals[0].cause is Cause.DYNAMIC):
         return cure.step
     if illegal.refusals[0].cause is Cause.DYNAMIC:
@@ -228,7 +228,7 @@ def _next_step(illegal: Illegal, cure: _Cure, lowered: bool, beside_illegal: set
         return cure.step
     if _adapts(op) and not beside_illegal.isdisjoint((*op.operands, *op.results)):
         return "it only adapts a neighbour that is not legal: start with that one"
-    return "run it on the host (--allow-illegal), or write a rule for it (docs/writing-a-pass.md)"
+    return ON_THE_HOST
 
 
 class _Surroundings:

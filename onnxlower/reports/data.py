@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
+ON_THE_HOST = "run it on the host (--allow-illegal), or write a rule for it (docs/writing-a-pass.md)"
+
 
 @dataclass(frozen=True)
 class Summary:
@@ -64,6 +66,15 @@ class ReportData:
     command: str = ""
     versions: dict[str, str] = field(default_factory=dict)
     sizes: list[dict[str, Any]] = field(default_factory=list)  # the bounded ones
+    failure: str = ""  # why the result was not written
+    remedies: list[str] = field(default_factory=list)  # the flags with which a refused model was legal
+    quantization: dict[str, Any] | None = None
+    spared: list[dict[str, str]] = field(
+        default_factory=list
+    )  # the nodes that no quantizer may touch, and `why`
+    layers: list[dict[str, Any]] = field(default_factory=list)  # each source node's cost, in running order
+    expansions: list[dict[str, Any]] = field(default_factory=list)  # what a few of them became
+    rules: dict[str, str] = field(default_factory=dict)  # what each rule does that the report names
     grown: list[dict[str, Any]] = field(default_factory=list)  # the source nodes whose cost rose most
 
     @property

@@ -21,6 +21,9 @@ NOTE_TITLES = {
     "upgraded": "Upgraded",
     "tripped": "Rules that met an op which makes no sense",
     "pitfall": "Known pitfalls",
+    "masks": "Masks made smaller",
+    "carriers": "Before you quantize it",
+    "advice": "It could be leaner",
     "stayed": "Left as it was",
 }
 
@@ -140,6 +143,40 @@ def verdict(report: ReportData) -> str:
     return f"{report.target}: every node is legal{pitfalls}. Only the table was asked{basis}{how}"
 
 
+def remedy_line(report: ReportData) -> str:
+    command, flags = report.command, [each for each in report.remedies if each != "drop --exact"]
+    command = command if flags == report.remedies else command.replace(" --exact", "")
+    lead = "With bounds that are narrow enough, this" if any("LO:HI" in each for each in flags) else "This"
+    return f"{lead} succeeds: {' '.join([command, *flags])}"
+
+
+def noise_lines(quantization: Mapping[str, Any]) -> list[str]:
+    return [
+        f"{each['name']!r}: "
+        + (f"{each['same']:.1%} the same" if "same" in each else f"{each['decibels']} dB")
+        for each in quantization["outputs"]
+    ]
+
+
+def layer_noise_lines(quantization: Mapping[str, Any]) -> list[str]:
+    return [
+        f"{each['op']} {each['node']!r}: {each['decibels']} dB, {each['share']:.0%} of the noise"
+        for each in quantization["layers"]
+    ]
+
+
+def spared_lines(report: ReportData) -> list[str]:
+    return [f"{each['node']!r}: {each['why']}" for each in report.spared]
+
+
+def _quantization(report: ReportData) -> Iterator[str]:
+    if found := report.quantization:
+        yield f"quantized to {found['activations']}, with {found['weights']} weights, on {found['feeds']} feeds"
+        yield from _some("Signal to noise", noise_lines(found))
+        yield from _some("Noisiest layers, each by itself", layer_noise_lines(found))
+    yield from _some("Left in float" if found else "A quantizer has to leave alone", spared_lines(report))
+
+
 def pieces_line(report: ReportData) -> str:
     on_target = [piece["nodes"] for piece in report.pieces if piece["on_target"]]
     sizes = _first(list(map(str, on_target)), 12)
@@ -225,6 +262,7 @@ def _lines(report: ReportData, verbose: bool) -> Iterator[str]:
         yield "To keep these, add to the target file:\n\n" + "\n".join(
             each["lines"] for each in report.denied
         )
+    yield from _quantization(report)
     yield from _refusals(report, verbose)
     yield from _some("Shapes stop being static at", report.dynamic)
     if report.pieces and not report.legal:
@@ -238,7 +276,7 @@ def _lines(report: ReportData, verbose: bool) -> Iterator[str]:
             "Largest errors",
             [f"{o['name']!r}: {float(o['absolute']):.2g}" for o in report.validation["outputs"]],
         )
-        yield f"validation: {report.validation['summary']}"
+        yield f"validation{' before quantizing' * bool(report.quantization)}: {report.validation['summary']}"
     if report.target:
         yield verdict(report)
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -29,6 +29,15 @@ class Illegal:
     declines: tuple[Decline, ...] = ()
 
 
+def _ranked(op: Op, refusals: Sequence[Refusal]) -> tuple[Refusal, ...]:
+    """A dynamic shape is reported first, since nothing is tried while it stands. An unknown operator has no shape."""
+    if op.is_unknown and any(each.cause is Cause.OP for each in refusals):
+        return (Refusal(Cause.OP, "it is an unknown operator"),)
+    return tuple(
+        sorted(refusals, key=lambda each: (each.cause is not Cause.DYNAMIC, each.cause is Cause.LAYOUT))
+    )
+
+
 def illegal_ops(module: Module, handler: BackendHandler, run: Run | None = None) -> list[Illegal]:
     run = run or Run(module, handler)
     run.focus(module)
@@ -43,11 +52,7 @@ def illegal_ops(module: Module, handler: BackendHandler, run: Run | None = None)
     for op in module.graph.walk():
         if op not in entering and op not in leaving and (refusals := tuple(handler.refusals(op, run))):
             declines = run.journal.declines.get(op.results[0], ()) if op.results else ()
-            # A dynamic shape is reported first, since nothing is tried while it stands.
-            ranked = sorted(
-                refusals, key=lambda each: (each.cause is not Cause.DYNAMIC, each.cause is Cause.LAYOUT)
-            )
-            found.append(Illegal(op, tuple(ranked), tuple(declines)))
+            found.append(Illegal(op, _ranked(op, refusals), tuple(declines)))
     return found
 
 

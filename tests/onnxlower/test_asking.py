@@ -6,8 +6,8 @@ import pytest
 from helpers import assert_same, model
 
 import onnxlower
-from onnxlower import compiling
 from onnxlower.backend import get_executor
+from onnxlower.compiling import compiler
 
 RUNTIME = """
 import onnx, onnxruntime
@@ -30,7 +30,7 @@ def compiled(tmp_path, monkeypatch):
         (tmp_path / "runtime.py").write_text(RUNTIME.format(refused=refused))
         (tmp_path / "t.toml").write_text(TARGET)
         monkeypatch.setattr(
-            compiling, "installed_runtime", lambda _: get_executor(f"{tmp_path}/runtime.py:run")
+            compiler, "installed_runtime", lambda _: get_executor(f"{tmp_path}/runtime.py:run")
         )
         feed = {value.name: np.arange(-2, 2) for value in module.graph.inputs}
         options = {"target": tmp_path / "t.toml", "inputs": feed} | options

@@ -1,6 +1,5 @@
 """Small models that tools in this field get wrong. Each file states the right behaviour."""
 
-import tomllib
 from pathlib import Path
 
 import numpy as np
@@ -8,6 +7,7 @@ import onnx
 import pytest
 
 import onnxlower
+from onnxlower.ir import tomllib
 
 CASES = sorted((Path(__file__).parents[1] / "cases").rglob("*.toml"))
 

@@ -5,7 +5,6 @@ Each entry in `declined/*.toml` is a `model` in ONNX text that the rule has to l
 has to say nothing, since a reason from a rule that is not for the op would clutter reports.
 """
 
-import tomllib
 from collections import Counter
 from pathlib import Path
 from random import Random
@@ -16,6 +15,7 @@ from rule_table import ALSO, RULES
 from small_targets import Narrow, OneDType, limiting
 
 import onnxlower
+from onnxlower.ir import tomllib
 from onnxlower.passes import ALL_RULES
 from onnxlower.testing import check_rule
 from onnxlower.testing.checking.checker import applied, instances

@@ -91,6 +91,11 @@ class _Unspecified(Instrumenter):
         most = math.inf if held is value.dtype else math.sqrt(held.bounds[1])
         least = 4 / x.dtype.bounds[1] if held is value.dtype else 1 / most
         x = self.mul(x, self.op("Where", self.op("Less", size, least), self.uniform(x, 0, 2), 1))
+        odd = self._odd(op, own, value, size, most)
+        return self._unless(self.op("Not", odd), x, value)
+
+    def _odd(self, op: Op, own: Value, value: Value, size: Value, most: float) -> Value:
+        """Where the result may be anything."""
         odd = self.op("Not", self.op("Less", size, most))
         if op.has(Trait.ELEMENTWISE):  # what a special operand gives, as in 1 / 0, is well defined
             for each in filter(can_take_noise, op.operands):
@@ -115,7 +120,7 @@ class _Unspecified(Instrumenter):
                 odd,
                 self.op("Not", self.op("Less", self.widened(self.like(op, large, *op.inputs[1:])[0]), most)),
             )
-        return self._unless(self.op("Not", odd), x, value)
+        return odd
 
     def _any_integer(self, like: Value, made: DType, held: DType) -> Value:
         """Of any size, and often the least of int32 or of its own type, which is what hardware tends to give."""

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -14,8 +13,6 @@ from onnxlower.backend import Feed, Padding
 from onnxlower.ir import (
     FINITE,
     PLAIN,
-    Declined,
-    Dim,
     DType,
     Module,
     Op,
@@ -26,6 +23,7 @@ from onnxlower.ir import (
     is_static,
     shape_deciding_inputs,
     static,
+    table_sizes,
     unknown_name,
 )
 
@@ -125,19 +123,10 @@ def _is_few_floats(value: Value) -> bool:
 
 
 def _table_sizes(module: Module) -> dict[Value, int]:
-    """For the values that are looked up in a table as they stand, how many entries it has."""
-    sizes: dict[Value, int] = {}
-    for op in reversed(list(module.graph.walk())):
-        found: dict[Value | None, Dim] = {}
-        if op.definition.lookups:
-            with suppress(Declined, IndexError):
-                found = {op.optional(slot): size for slot, size in op.definition.lookups(op).items()}
-        if (op.has(Trait.REARRANGES) or op.has(Trait.CONVERTS)) and op.outputs[0] in sizes:
-            found[op.input] = sizes[op.output]
-        for index, size in found.items():
-            if index is not None and isinstance(size, int):
-                sizes[index] = min(size, sizes.get(index, size))
-    return sizes
+    """More than are proved: a feed that is not inside these is of little use."""
+    return table_sizes(
+        list(module.graph.walk()), bool, lambda op: op.has(Trait.REARRANGES) or op.has(Trait.CONVERTS)
+    )
 
 
 def _counted_masks(module: Module) -> set[Value]:

@@ -41,7 +41,7 @@ def read_feed(path: str | os.PathLike[str]) -> dict[str, Any]:
 def read_inputs(
     module: Module, *sources: str | os.PathLike[str], fixed: Collection[str] = ()
 ) -> list[dict[str, Any]]:
-    """Feeds from FEED.npz, from folders of ONNX test data, and from NAME=FILE.npy, of which different names make one.
+    """Feeds from FEED.npz, from folders of such or of ONNX test data, and from NAME=FILE.npy, of which different names make one.
 
     Inputs that are `fixed` are left out, so that one file serves before and after.
     """
@@ -51,7 +51,7 @@ def read_inputs(
     for source in map(str, sources):
         splits = [(source[:at], source[at + 1 :]) for at, letter in enumerate(source) if letter == "="]
         if os.path.isdir(source):
-            feeds += _test_data(Path(source), module, bool(fixed))
+            feeds += _samples(Path(source), module) or _test_data(Path(source), module, bool(fixed))
         elif splits and not os.path.exists(source):
             name, path = next((each for each in splits if each[0] in (*names, *fixed)), splits[0])
             if (feed := next((each for each in loose if name not in each), None)) is None:
@@ -80,6 +80,24 @@ def _one_array(path: Path) -> tuple[str, Any]:
         ) from None
 
 
+def _samples(folder: Path, module: Module) -> list[dict[str, Any]]:
+    """A feed for each .npz file, and for each .npy file if the model has one input."""
+    needed = [value.name for value in module.graph.inputs if value not in module.graph.defaults]
+    files = [
+        each
+        for each in folder.iterdir()
+        if each.suffix.lower() in (".npz", ".npy") and not each.name.startswith(".")
+    ]
+    feeds = []
+    for path in sorted(files, key=lambda each: (len(each.name), each.name)):
+        if not isinstance(arrays := read_arrays(path), dict) and len(needed) != 1:
+            raise InputError(
+                f"{path} holds one array, but the model has {len(needed)} inputs; save them with numpy.savez"
+            )
+        feeds.append(arrays if isinstance(arrays, dict) else {needed[0]: arrays})
+    return feeds
+
+
 def _test_data(folder: Path, module: Module, some_are_fixed: bool) -> list[dict[str, Any]]:
     """The files input_N.pb go by name if each has an input's, and else by position."""
     numbered = {
@@ -90,7 +108,9 @@ def _test_data(folder: Path, module: Module, some_are_fixed: bool) -> list[dict[
     if not numbered:
         sets = sorted(folder.glob("test_data_set_*/"), key=lambda path: (len(path.name), path.name))
         if not sets:
-            raise InputError(f"{folder} has neither input_0.pb nor a folder test_data_set_0")
+            raise InputError(
+                f"{folder} has no .npz or .npy file, no input_0.pb and no folder test_data_set_0"
+            )
         return [feed for each in sets for feed in _test_data(each, module, some_are_fixed)]
     graph, arrays = module.graph, {slot: _one_array(path) for slot, path in numbered.items()}
     named = dict(arrays.values())

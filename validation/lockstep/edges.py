@@ -69,7 +69,7 @@ def _nonlinear(ops: Iterable[Op]) -> frozenset[tuple[Hashable, int]]:
                 v.tensor.to_bytes() if v.tensor and v.dtype.is_float and v.tensor.size <= _SCALAR else None
                 for v in op.operands
             ]
-            found[op.code, *sorted(settings), *numbers] += 1
+            found[(op.code, *sorted(settings), *numbers)] += 1
     return frozenset(found.items())
 
 

@@ -95,7 +95,7 @@ def _grouped_types(op: Op) -> list[Shape | TensorType]:
 def resident_rows(b: GraphBuilder, totals: Value, rows: Operand, window: int) -> Value:
     """How many rows of a windowed cache are in use after so many tokens. It drops all that it can spare at once."""
     spare = rows - window + 1 if isinstance(rows, int) else b.sub(rows, window - 1)
-    if spare == 1:
+    if isinstance(spare, int) and spare == 1:
         return b.op("Min", totals, rows)
     drops = b.div(b.sub(b.add(b.op("Max", b.sub(totals, rows), 0), spare), 1), spare)
     return b.sub(totals, b.mul(drops, spare))
@@ -108,6 +108,17 @@ def _rows_in_use(op: Op, b: GraphBuilder, slot: int) -> Value | None:
     totals = b.add(b.op("Cast", operand(op, 5), to=INT64), 1)
     used = b.op("Reshape", resident_rows(b, totals, rows, op.attr("local_window_size")), shape=[-1, 1, 1, 1])
     return b.op("Less", b.op("Reshape", b.op("Range", 0, rows, 1), shape=[-1, 1]), used)
+
+
+def _rare_operands(
+    d: Draw, scores: tuple[int, int, int, int], may_have_positions: bool
+) -> list[Fixed | None]:
+    batch, heads, length, total = scores
+    return [
+        d.within((batch, length), 0, 8, 9) if may_have_positions and d.chance(0.3) else None,
+        d.within((d.one_of(1, batch), d.one_of(1, heads), length, total), -2, 2) if d.chance(0.2) else None,
+        d.within([heads], -1, 1) if d.chance(0.15) else None,
+    ]
 
 
 def _grouped_attentions(d: Draw) -> Instance:
@@ -129,18 +140,14 @@ def _grouped_attentions(d: Draw) -> Instance:
         parts[1:] = [d.fixed(np.zeros((batch, 0, shared * width)), 1)] * 2
     caches = [d.within((batch, shared, room, width), -1, 1) for _ in "kv"]
     tables = [d.within((9, width // 2), -1, 1) if rotary else None for _ in "cs"]
-    places = d.within((batch, length), 0, 8, 9) if rotary and step != "prompt" and d.chance(0.3) else None
-    bias = d.within((d.one_of(1, batch), d.one_of(1, heads), length, total), -2, 2) if d.chance(0.2) else None
-    sink = d.within([heads], -1, 1) if d.chance(0.15) else None
+    extras = _rare_operands(d, (batch, heads, length, total), rotary and step != "prompt")
     return d.instance(
         *parts,
         *caches,
         d.within([batch], least, total - 1, 5),
         d.fixed(total, 6),
         *tables,
-        places,
-        bias,
-        sink,
+        *extras,
         results=3,
         num_heads=heads,
         kv_num_heads=shared,

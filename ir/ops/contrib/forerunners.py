@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from ...definition import DEFINITIONS, Trait
 from ...dims import Shape
-from ...drawing import Draw, Instance
+from ...drawing import Draw, Fixed, Instance
 from ...errors import expect
 from ...graph import Op
 from .. import recurrent, sampling
@@ -65,7 +65,7 @@ def _quantized_lstms(d: Draw) -> Instance:
     each = d.one_of((count,), (count, 4 * hidden))
     middle = int(low + high + 1) // 2
 
-    def scaling(slot: int) -> list[object]:
+    def scaling(slot: int) -> list[Fixed]:
         return [d.within(each, 0.002, 0.008, slot), d.within(each, middle, middle, slot + 1)]
 
     return d.instance(

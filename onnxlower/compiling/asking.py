@@ -6,12 +6,12 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
-from .api import Result
-from .backend import BackendHandler, CompilerOf, ExecutionError, Executor, External
-from .ir import HALF, Module, giving_up
-from .learning.prober import with_timeout
-from .learning.repairing import RUNS_IN_A_VALIDATION, repaired
-from .validation import Options, Outcome, Validation, compare_models
+from ..api import Result
+from ..backend import BackendHandler, CompilerOf, ExecutionError, Executor, External
+from ..ir import HALF, Module, giving_up
+from ..learning.prober import with_timeout
+from ..learning.repairing import RUNS_IN_A_VALIDATION, repaired
+from ..validation import Options, Outcome, Validation, compare_models
 
 
 @dataclass(frozen=True)
