@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ..backend import Workload, by_source, source_node
@@ -14,8 +14,8 @@ _EXPANSIONS, _OPS_DRAWN = 6, 40
 
 
 def layers(original: Graph, graph: Graph) -> list[dict[str, Any]]:
-    before, after = by_source(original), by_source(graph)
-    ops = {source_node(op): op for op in original.walk()}
+    after = by_source(graph)
+    before, ops = _with_fused_nodes(original, after), {source_node(op): op for op in original.walk()}
     return [
         {
             "node": node,
@@ -26,6 +26,21 @@ def layers(original: Graph, graph: Graph) -> list[dict[str, Any]]:
         }
         for node, op in ops.items()
     ]
+
+
+def _with_fused_nodes(original: Graph, after: Mapping[str, Workload]) -> dict[str, Workload]:
+    """A fused op stands for the last of its nodes, so one that is gone counts with its first reader."""
+    costs = by_source(original)
+    for op in (op for op in original.ops if op.results and source_node(op) not in after):
+        reader = next((use.op for use in original.uses(op.results[0]) if use.op), op)
+        if (node := source_node(reader)) != source_node(op):
+            gone, own = costs[source_node(op)], costs[node]
+            costs[source_node(op)] = Workload()
+            costs[node] = own._replace(
+                multiplications=own.multiplications + gone.multiplications,
+                moved_bytes=own.moved_bytes + gone.moved_bytes,
+            )
+    return costs
 
 
 def grown(rows: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
@@ -48,7 +63,7 @@ def expansions(
 ) -> list[dict[str, Any]]:
     """Of the nodes that grew most, one of each type."""
     longest = sorted(
-        (row for row in rows if row["after"]["ops"] > row["before"]["ops"]),
+        (row for row in rows if row["after"]["ops"] > max(row["before"]["ops"], 1)),
         key=lambda row: -row["after"]["ops"],
     )
     chosen: dict[str, str] = {}

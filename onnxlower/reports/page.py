@@ -116,7 +116,9 @@ def _expansions(body: Element, report: ReportData) -> None:
         add(body, "h2", "What grew most")
     for number, each in enumerate(report.expansions):
         section = folded(
-            add(body, "section"), f"{each['op']} {each['node']} became {each['ops']} ops", number < 2
+            add(body, "section"),
+            f"{each['op']} {each['node']} became {each['ops']} op{'s' * (each['ops'] != 1)}",
+            number < 2,
         )
         sides = add(section, "div", class_="sides")
         for side in ("before", "after"):
@@ -193,7 +195,10 @@ def as_page(report: ReportData) -> str:
         "Relies on",
         [f"{assumption}, in {', '.join(rules)}" for assumption, rules in report.assumptions.items()],
     )
-    add_list(body, "Rules that may change rounding", report.rounding)
+    if report.rounding:
+        _rules(
+            folded(body, f"Rules that may change rounding ({len(report.rounding)})"), report, report.rounding
+        )
     for topic in dict.fromkeys(note["topic"] for note in report.notes):
         add_list(
             body,

@@ -160,6 +160,7 @@ class Builder(Rewriter):
         """The product of sizes that tensors have, as a vector of one element."""
         editor, unit = self.run.editor, Symbolic(1, dim.symbols)
         related = dict.fromkeys(each for symbol in dim.symbols for each in editor.sizes_with(symbol))
+        related |= dict.fromkeys(Symbolic(1, (symbol,)) for symbol in dim.symbols)  # of a value made just now
         parts: list[Value] = []
         left: Dim = dim
         for known in sorted(related, key=lambda each: (each != dim, each != unit, each.coefficient)):
@@ -167,7 +168,7 @@ class Builder(Rewriter):
                 isinstance(left, Symbolic)
                 and (rest := quotient(left, Symbolic(1, known.symbols))) is not None
             ):
-                if (source := self.transaction.size_source(known)) is None:
+                if (source := self.transaction.size_source(known) or self._made_with(known)) is None:
                     break
                 size = self.op("Gather", self.op("Shape", source[0]), self.constant([source[1]], INT64))
                 exact = quotient(rest, known.coefficient)
@@ -179,6 +180,10 @@ class Builder(Rewriter):
         for part in parts[1:]:
             result = self.mul(result, part)
         return result
+
+    def _made_with(self, dim: Symbolic) -> tuple[Value, int] | None:
+        made = (value for op in self.ops for value in op.results if dim in (value.known_shape or ()))
+        return next(((value, value.shape.index(dim)) for value in made), None)
 
     def transpose(self, value: Value, perm: Sequence[int]) -> Value:
         moved = [axis for axis in perm if value.shape[axis] != 1]

@@ -45,4 +45,5 @@ class Journal:
     assumptions: dict[str, Counter[str]] = field(default_factory=dict)  # the rules that used each
     notes: dict[Note, None] = field(default_factory=dict)
     declines: dict[Value, list[Decline]] = field(default_factory=dict)  # by an op's first result
+    summaries: dict[str, str] = field(default_factory=dict)  # what the rules do that a pass makes for itself
     passes: list[PassRecord] = field(default_factory=list)

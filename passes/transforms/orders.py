@@ -89,6 +89,7 @@ def choose_orders(
             for new, back, old in zip(made, backs, op.results, strict=True)
         ]
 
+    run.journal.summaries[change_order.name] = change_order.summary
     return (
         rewrite(module, run, RuleSet(change_order), fold_and_cse=False, lowering=True, once=True)
         if chosen
