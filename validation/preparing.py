@@ -5,13 +5,37 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from onnxlower.ir import Attributes, Module, Op, Trait, Value, draws_random
+import numpy as np
+
+from onnxlower.ir import (
+    INT8,
+    UINT8,
+    Attributes,
+    Module,
+    Op,
+    Tensor,
+    Trait,
+    Value,
+    draws_random,
+    element_dtype,
+)
 
 from .bounds.instrument import with_each_op, without_calls
 from .trace import drawn_values
 
 # It lets onnxruntime round the operands of a product to 8 bits, which no lowering is asked to do.
 ACCURACY_LEVEL = "accuracy_level"
+# The slots of the weights of each product of bytes, with those of their zero points.
+_WEIGHTS = {
+    "MatMulInteger": {1: 3},
+    "QLinearConv": {3: 5},
+    "QLinearMatMul": {3: 5},
+    "com.microsoft.DynamicQuantizeLSTM": {1: 9, 2: 11},
+    "com.microsoft.DynamicQuantizeMatMul": {1: 3},
+    "com.microsoft.MatMulIntegerToFloat": {1: 5},
+    "com.microsoft.QAttention": {1: 7},
+    "com.microsoft.QGemm": {3: 5},
+}
 _FIRST_SEED = 7001  # unlike any that a person chooses
 
 
@@ -47,6 +71,33 @@ def comparable(module: Module, seeds: Mapping[str, int]) -> Module:
     if not seeds and not any(ACCURACY_LEVEL in op.attrs for op in module.graph.walk()):
         return module
     return with_each_op(without_calls(module) if seeds else module, changed)
+
+
+def without_saturation(module: Module) -> Module:
+    """With unsigned weights. On x86 without VNNI, onnxruntime adds products of uint8 and int8 in 16 bits, which saturate."""
+
+    def changed(op: Op) -> Iterator[Op]:
+        if not _may_saturate(op):
+            yield op
+            return
+        inputs = dict(enumerate(op.inputs))
+        for weights, zero in _WEIGHTS[op.code].items():
+            inputs |= {slot: _unsigned(inputs.get(slot)) for slot in (weights, zero)}
+        yield op.rewired([inputs.get(slot) for slot in range(max(inputs) + 1)])
+
+    return with_each_op(module, changed) if any(map(_may_saturate, module.graph.walk())) else module
+
+
+def _may_saturate(op: Op) -> bool:
+    if op.code not in _WEIGHTS or element_dtype(op.input.type) is INT8:
+        return False
+    signed = [op.optional(slot) for pair in _WEIGHTS[op.code].items() for slot in pair]
+    return all(each.tensor and each.dtype is INT8 for each in signed if each)
+
+
+def _unsigned(value: Value | None) -> Value:
+    tensor = value.tensor if value and value.tensor else Tensor.of(0, INT8)
+    return Value.constant(tensor.cast(UINT8, lambda array, _: array.view(np.uint8) ^ 128))
 
 
 def lent_draws(module: Module) -> set[Value]:

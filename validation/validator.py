@@ -30,7 +30,7 @@ from .inputs.files import as_feeds, conformed
 from .interfaces import Incompatible, Interface
 from .lockstep.trial import Lockstep
 from .options import Options, capabilities_of, takes_segments
-from .preparing import comparable, shared_seeds
+from .preparing import comparable, shared_seeds, without_saturation
 from .session import Refused
 from .source import Source
 from .timeout import Doing, Timeout, default_seconds
@@ -158,13 +158,18 @@ def _prepared(
 ) -> tuple[Module, Module, Options]:
     """A file no longer stands for a module that this changes."""
     seeds = shared_seeds(original, result) if seeded else ({}, {})
-    mine, theirs = comparable(original, seeds[0]), comparable(result, seeds[1])
+
+    def prepared(module: Module, side: int, executor: str | Executor | None) -> Module:
+        module = comparable(module, seeds[side])
+        return without_saturation(module) if takes_segments(executor) else module
+
+    mine, theirs = prepared(original, 0, options.baseline), prepared(result, 1, options.executor)
     if mine is not original:
         options = replace(options, original_file=None)
     if theirs is not result:
         options = replace(options, result_file=None)
     if isinstance(chain := options.executor, Chain):
-        parts = [(comparable(part, seeds[1]), each) for part, each in chain.parts]
+        parts = [(prepared(part, 1, each), each) for part, each in chain.parts]
         options = replace(options, executor=replace(chain, parts=parts))
     return mine, theirs, options
 

@@ -29,7 +29,7 @@ def compiled(tmp_path, cli):
 @pytest.mark.parametrize(
     ("module", "target", "flags", "needed"),
     [
-        (model(CHOSEN_FROM, CHOICE), "dla", [], "--assume finite"),
+        (model(CHOSEN_FROM, CHOICE), "floats", [], "--assume finite"),
         (model("uint8[4] x", "f=Cast<to=1>(x) y=Neg(f)"), "floats", [], "--adapt-io"),
         (model("float[1,2,3,4] x", "y=Mish(x)"), "dla", ["--exact"], "--target dla"),
     ],
@@ -48,9 +48,9 @@ def test_bounds_are_left_for_the_user_to_fill_in(compiled):
 
 def test_a_hint_that_leads_to_no_legal_model_is_not_given(compiled):
     module = model(CHOSEN_FROM, f"{CHOICE} r=RandomUniformLike(x)", outputs="y, r")
-    status, printed = compiled(module)
+    status, printed = compiled(module, target="floats")
     assert status == 1 and "--assume" not in printed and "succeeds" not in printed
-    assert "--assume finite" in compiled(module, "--allow-illegal")[1]
+    assert "--assume finite" in compiled(module, "--allow-illegal", target="floats")[1]
 
 
 def test_frozen_weights_are_suggested_where_they_save_ops(compiled):

@@ -1,5 +1,7 @@
 """Pairs of models that the validator has to tell apart, or must not."""
 
+from pathlib import Path
+
 import numpy as np
 import onnx
 import pytest
@@ -167,3 +169,22 @@ def test_the_reference_is_not_believed_on_a_pool_that_overhangs():
 )
 def test_float16_may_overflow_only_where_a_value_of_the_original_does(first, second, same):
     assert bool(diff(model("float[64] x", first), model("float[64] x", second), fp16=True)) == same
+
+
+@pytest.mark.parametrize(
+    ("inputs", "body"),
+    [
+        ("uint8[1,4] x", "y=MatMulInteger(x,w)"),
+        ("float[1,4] x", "y=com.microsoft.DynamicQuantizeMatMul(x,w,s)"),
+        ("uint8[1,4] x", "y=com.microsoft.MatMulIntegerToFloat(x,w,s,s)"),
+    ],
+)
+def test_a_right_lowering_matches_where_onnxruntimes_products_of_bytes_saturate(inputs, body):
+    module = model(inputs, body, constants="int8[4,1] w={127,127,127,127}, float s={1}")
+    result = onnxlower.lower(module, Path(__file__).parents[2] / "examples/targets/primitives.toml").module
+    feed = {"x": np.full((1, 4), 255)}
+    assert (
+        onnxlower.execute(result, {"x": feed["x"].astype(module.graph.inputs[0].dtype.numpy)})[0]
+        == 4 * 255 * 127
+    )
+    assert onnxlower.validate(module, result, inputs=feed)
