@@ -19,6 +19,7 @@ from onnxlower.ir import (
     LateFile,
     SourceFile,
     Tensor,
+    file_digest,
     note_read,
     protos,
     require_text,
@@ -46,6 +47,7 @@ class Weights:
     def __init__(self, model_file: SourceFile | None, folder: Path | None, mapped: bool) -> None:
         self.model_file, self.folder, self.mapped = model_file, folder, mapped
         self._files: dict[str, SourceFile] = {}
+        self._digests: dict[Path, str] = {}
         self.reads = [note_read(model_file.path, MODEL)] if model_file else []
 
     def __call__(self, proto: onnx.TensorProto) -> Tensor:
@@ -55,6 +57,8 @@ class Weights:
         dtype, shape, count = protos.tensor_header(proto)
         if proto.data_location == onnx.TensorProto.EXTERNAL:
             file = self._data_file(entries.get("location", ""), proto.name)
+            if "checksum" in entries:
+                self._require_checksum(file, entries["checksum"])
             offset = _whole_number(entries, "offset", 0, proto.name)
             length = _whole_number(entries, "length", 0, proto.name) or (count * dtype.bits + 7) // 8
             if offset + length > file.size:
@@ -78,6 +82,13 @@ class Weights:
             proto.raw_data = self(proto).to_bytes()
             proto.ClearField("external_data")
             proto.ClearField("data_location")
+
+    def _require_checksum(self, file: SourceFile, declared: str) -> None:
+        """The standard's is the SHA-1 of the whole file."""
+        if file.path not in self._digests:
+            self._digests[file.path] = file_digest(file.path, "sha1")
+        if self._digests[file.path] != declared.strip().lower():
+            raise InputError(f"{file.path} is not the data of this model: its checksum differs")
 
     def _data_file(self, location: str, tensor: str) -> SourceFile:
         if location not in self._files:

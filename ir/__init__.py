@@ -131,7 +131,7 @@ from .schemas import (
     type_string,
 )
 from .segment import Segment, region, run_in_order
-from .standard_library import StrEnum, tomllib
+from .standard_library import StrEnum, file_digest, tomllib
 from .tensor import Tensor, plain_cast
 from .types import ContainerType, TensorType, Type, contradict, element_dtype, map_dims, without_shape
 from .verifier import verify
@@ -249,6 +249,7 @@ __all__ = [
     "equation",
     "evaluate",
     "every_version",
+    "file_digest",
     "flag",
     "format_graph",
     "giving_up",

@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
+import onnx
+
 from .backend import BackendHandler, Feed, Piece, Plan, Target, get_target, make_pieces, make_plan
 from .ir import FLOAT16, InputError, Module, Op, collector_paused
 from .passes import (
@@ -73,7 +75,20 @@ def run(
         state.observers += [after_each] if after_each else []
         state.feeds = inputs
         state.on_start = before_each or state.on_start
-        return Result(steps.apply(module, state), module, state, steps)
+        made = steps.apply(module, state)
+        return Result(
+            made if made.graph is module.graph else _for_inference(made, state), module, state, steps
+        )
+
+
+def _for_inference(module: Module, state: Run) -> Module:
+    """Training graphs name the weights and values of the graph that they were written for."""
+    rest = onnx.ModelProto.FromString(module.notes)
+    if not rest.training_info:
+        return module
+    rest.ClearField("training_info")
+    state.note("dropped", "training_info, which was about the graph as it was")
+    return replace(module, notes=rest.SerializeToString())
 
 
 def passes_for(handler: BackendHandler, fp16: bool = False, adapt_io: bool = False) -> Pipeline:

@@ -24,6 +24,7 @@ from .pipelines.parsing import outside_pass_names, pipeline, repeat, when
 from .pipelines.pitfalls import pitfalls
 from .pipelines.stages import OpsetUnreachable, lowering_pipeline
 from .rules.catalogue import ALL_RULES
+from .transforms.decomposing import decomposed
 from .transforms.opsets import with_opset
 from .transforms.padding import padded
 
@@ -50,6 +51,7 @@ __all__ = [
     "Step",
     "Tree",
     "configured",
+    "decomposed",
     "dynamic_sources",
     "illegal_ops",
     "integer_carriers",

@@ -50,6 +50,7 @@ def drafted(
     shared: str | os.PathLike[str] | None = None,
 ) -> Iterator[PendingFile]:
     """Like `save`, but `path` stays as it is until `put` is called. So what is validated need not be written twice."""
+    _require_binaries(module, path)
     if spelling := text_format(path):
         if shared is not None:
             raise InputError("a model that is written as text cannot share its weights")
@@ -70,6 +71,19 @@ def drafted(
         return
     with draft_of(path, lambda file: _write_model(file, rest, graph, weights)) as draft:
         yield draft
+
+
+def _require_binaries(module: Module, path: Path) -> None:
+    """An EPContext node may name a provider's binary, which lies beside its model."""
+    folders = {each.path.parent for each in module.files}
+    for op in (
+        op for op in module.graph.ops if op.kind.type == "EPContext" and op.attrs.get("embed_mode") == 0
+    ):
+        name = str(op.attrs.get("ep_cache_context"))
+        if any(os.path.isfile(each / name) for each in folders) and not os.path.isfile(path.parent / name):
+            raise InputError(
+                f"{op.label!r} needs {name} beside its model: copy that to the folder of {path} first"
+            )
 
 
 def _write_text(model: onnx.ModelProto, path: Path, spelling: str) -> None:

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from onnxlower.ir import STRING, DType, InputError, StrEnum, Tensor
+from onnxlower.ir import STRING, DType, InputError, StrEnum, Tensor, file_digest
 
 from ..export.destinations import write_with_data
 from ..export.plain import plain
@@ -158,11 +158,7 @@ def _own_data(plan: Path) -> list[Path]:
             re.fullmatch(rf"{re.escape(plan.stem)}(\.[0-9a-f]{{8}})?\.bin", data.name)
             and not data.is_symlink()
         ):
-            digest = hashlib.sha256()
-            with data.open("rb") as file:
-                while block := file.read(1 << 20):
-                    digest.update(block)
-            return [data] if digest.hexdigest() == about["sha256"] else []
+            return [data] if file_digest(data, "sha256") == about["sha256"] else []
     return []
 
 

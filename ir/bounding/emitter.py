@@ -35,10 +35,15 @@ class Emitter(GraphBuilder):
         self.ranges, self.solver = Ranges(start), Solver()
         self.assumes_finite = FINITE in start.grants.assumptions
         self.label = ""
+        self.visits = 0  # of the original's ops, which may emit nothing
         self._made: dict[Hashable, list[Value]] = {}
         self._constants: dict[Hashable, Value] = {}
         self._tensors: dict[Polynomial, Value] = {}
         self._variables: dict[Value, Size] = {}
+
+    @property
+    def work(self) -> int:
+        return max(len(self.ops), self.visits)
 
     def _name(self, what: str) -> str:
         return f"{self.label}/{what}_{len(self.ops)}"

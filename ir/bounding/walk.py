@@ -95,6 +95,7 @@ class Walk(Padder):
 
     def through(self, ops: Sequence[Op], outputs: Sequence[Value]) -> list[Held]:
         for op in live(ops, [*outputs, *(value for value, _ in self.ledger.grants)]):
+            self.visits += 1
             self.label, self._origin = op.label, Origin(op.label, ("pad",))
             try:
                 self._step(op)

@@ -20,7 +20,7 @@ from ..backend import (
     get_executor,
 )
 from ..ir import Declined, InputError, Module, verify
-from ..passes import OpsetUnreachable, Pipeline
+from ..passes import OpsetUnreachable, Pipeline, decomposed, rules_from
 from ..validation import (
     Options,
     Outcome,
@@ -149,16 +149,31 @@ class Job:
         if report.validation and report.validation["outcome"] != Outcome.MATCH:
             raise CompileError("no form was found that the executor gets right", result)
 
+    def _by_the_users_rules(self, result: Result, options: Options) -> Validation | None:
+        """An operator that nothing can run has no other definition than the rule which lowers it."""
+        unknown = {op.code for op in self.module.graph.walk() if op.is_unknown} - set(
+            result.module.op_counts()
+        )
+        if not unknown:
+            return None
+        run = result._run.trial(self.module)
+        run.own_rules = (*run.own_rules, *rules_from(run.handler.rules if run.handler else ()))
+        defined = decomposed(self.module, run, lambda op: op.code in unknown)
+        found = compare_models(defined, result.module, replace(options, original_file=None, source=None))
+        note = f"{', '.join(sorted(unknown))}: nothing can run it, so your rule is taken for its definition"
+        return replace(found, set_aside=(*found.set_aside, note))
+
     def validated(self, result: Result, file: Path | None) -> Result:
         if self.watching.before_each:
             self.watching.before_each("validate")
         padding = self._padding_validated(result) if result.report.quantization is None else None
         if result.report.validation is not None:  # the runtime was asked, or the float model validated
             return result
-        on_a_backend = self.options.executor is not None
-        found = compare_models(
-            self.module, result.module, replace(self.options, result_file=None if on_a_backend else file)
-        )
+        options = replace(self.options, result_file=None if self.options.executor is not None else file)
+        found = compare_models(self.module, result.module, options)
+        if found.outcome is Outcome.NOT_PROVEN:
+            again = self._by_the_users_rules(result, options)
+            found = found if again is None else again
         report = result.report.with_validation(after_padding(padding, found) if padding else found)
         if self.options.executor is not None and capabilities(get_executor(self.options.executor)).contained:
             from .asking import what_was_asked

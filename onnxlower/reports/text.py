@@ -24,6 +24,7 @@ NOTE_TITLES = {
     "masks": "Masks made smaller",
     "carriers": "Before you quantize it",
     "advice": "It could be leaner",
+    "dropped": "Dropped",
     "stayed": "Left as it was",
 }
 

@@ -1,5 +1,6 @@
 """Import and export."""
 
+import hashlib
 import os
 import random
 
@@ -284,3 +285,37 @@ def test_a_function_attribute_may_default_to_a_graph():
     chosen.ClearField("g")
     chosen.ref_attr_name = "g"
     assert onnxlower.pipeline("simplify")(onnxlower.load(proto)).op_counts()["Neg"] == 2
+
+
+def test_training_info_goes_once_the_graph_changes():
+    proto = onnxlower.to_proto(model("float[2,3] x", "y=MatMul(x,W(3,3))"))
+    proto.training_info.add().algorithm.name = "step"
+    module = onnxlower.load(proto)
+    assert onnxlower.to_proto(onnxlower.run(module, "")).training_info
+    result = onnxlower.lower(module, "dla")
+    assert not onnxlower.to_proto(result).training_info and "training_info" in str(result.report)
+
+
+def test_a_checksum_of_external_data_is_checked(tmp_path):
+    path, data = tmp_path / "m.onnx", tmp_path / "m.onnx.data"
+    onnxlower.save(model("float[1,64] x", "y=MatMul(x,W(64,64))"), path, external_data=True)
+    proto = onnx.load(path, load_external_data=False)
+    proto.graph.initializer[0].external_data.add(
+        key="checksum", value=hashlib.sha1(data.read_bytes()).hexdigest()
+    )
+    path.write_bytes(proto.SerializeToString())
+    assert onnxlower.load(path, mapped=False).graph.ops
+    data.write_bytes(bytes(data.stat().st_size))
+    with pytest.raises(onnxlower.InputError, match="checksum"):
+        onnxlower.load(path)
+
+
+def test_a_model_is_not_parted_from_its_providers_binary(tmp_path):
+    body = 'y=com.microsoft.EPContext<embed_mode=0,ep_cache_context="graph.bin">(x)'
+    onnxlower.save(model("float[2] x", body, outputs="float[2] y"), tmp_path / "m.onnx")
+    (tmp_path / "graph.bin").write_bytes(b"compiled")
+    (tmp_path / "far").mkdir()
+    module = onnxlower.load(tmp_path / "m.onnx")
+    onnxlower.save(module, tmp_path / "near.onnx")
+    with pytest.raises(onnxlower.InputError, match=r"graph\.bin"):
+        onnxlower.save(module, tmp_path / "far/m.onnx")

@@ -258,3 +258,12 @@ def test_a_step_that_concatenates_its_cache_generates_the_same_tokens(tmp_path):
     tokens = generated(onnxlower.load(path), onnxlower.execute)
     assert len(set(tokens)) > 4 and generated(static, onnxlower.execute_padded) == tokens
     onnx.checker.check_model(tmp_path / "static.onnx", full_check=True)
+
+
+def test_nested_loops_that_emit_nothing_are_refused_too():
+    body = "v3=Identity(x)"
+    for n in (2, 1, 0):
+        inputs, outputs = f"int64 i{n}, bool c{n}, float[2] s{n}", f"bool k{n}, float[2] v{n + 1}"
+        body = f'v{n}=Loop(n,"",x)<body=b{n}({inputs})=>({outputs}){{k{n}=Identity(c{n}) {body}}}>'
+    with pytest.raises(onnxlower.Declined, match="trips"):
+        onnxlower.pad(model("float[2] x", body, outputs="v0", constants="int64 n={4000}"))

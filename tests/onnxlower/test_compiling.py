@@ -69,3 +69,16 @@ def test_inputs_that_break_a_grant_raise(source, tmp_path):
 def test_arguments_that_do_not_go_together(options, words, tmp_path):
     with pytest.raises(InputError, match=words):
         onnxlower.compile(MODULE, tmp_path / "out.onnx", **options)
+
+
+def test_a_rule_is_the_definition_of_an_operator_that_nothing_can_run(tmp_path):
+    text = """<ir_version: 9, opset_import: ["" : 18, "acme" : 1]> g (float[2,3] x) => (float[2,3] y) <float[2,3] c>
+        { c = acme.Soft(x) y = Softsign(c) }"""
+    soft = onnxlower.rule("acme.Soft")(lambda op, b: b.op("Softsign", op.input))
+    wrong = onnxlower.rule("Softsign")(lambda op, b: b.op("Tanh", op.input))
+    proto, output = onnx.parser.parse_model(text), tmp_path / "out.onnx"
+    assert "taken for its definition" in str(
+        onnxlower.compile(proto, output, target="dla", rules=soft).report
+    )
+    with pytest.raises(CompileError, match="mismatch"):
+        onnxlower.compile(proto, output, target="dla", rules=[soft, wrong])

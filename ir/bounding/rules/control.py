@@ -102,13 +102,14 @@ def _repeated(
     op: Op, p: Padder, step: Callable[[int, list[Held]], _Trip], first: _Trip, limit: Size | None
 ) -> tuple[list[Held], list[list[Held]], Size]:
     """The last state, the rows of each trip, and how many trips run. The state goes on unselected, so its sizes stay simple."""
-    s, granted, ops = p.solver, p.grant(op, TRIPS), len(p.ops)
+    s, granted, work = p.solver, p.grant(op, TRIPS), p.work
     going, state, final, rows, count = first.again, first.state, first.state, list[list[Held]](), list[Size]()
     for number in itertools.count():
         runs = shortened(p, going if limit is None else s.least(going, s.less(number, limit)))
         if runs == 0 or number == granted:
             break
-        if number >= MAX_TRIPS or len(p.ops) - ops > MAX_UNROLLED_OPS:
+        certain = min(limit, granted or limit) if isinstance(limit, int) and going == 1 else number
+        if number >= MAX_TRIPS or (p.work - work) * certain > MAX_UNROLLED_OPS * number:
             raise Missing((op.results[0], TRIPS), limit)
         with p.only_if(runs):
             trip = step(number, [p.idle(x) for x in state])
