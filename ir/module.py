@@ -138,7 +138,7 @@ def giving_up(module: Module, precision: Iterable[str]) -> Module:
 
 
 class HasModule(Protocol):
-    """As a Result has."""
+    """What stands for its `module` where one is wanted, as a Result does."""
 
     @property
     def module(self) -> Module: ...

@@ -5,6 +5,7 @@ A module keeps the entries of its own files alive. A command keeps those of ever
 
 from __future__ import annotations
 
+import gc
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -51,7 +52,14 @@ def note_read(path: Path, what: str) -> Read:
 
 
 def reads_of(status: os.stat_result) -> list[Read]:
+    if any(each.stamp == stamp(status) for each in _READS.copy()) and not _is_read_by_the_command(status):
+        gc.collect()  # a module that is garbage in a cycle reads nothing
     return [each for each in _READS.copy() if each.stamp == stamp(status)]
+
+
+def _is_read_by_the_command(status: os.stat_result) -> bool:
+    command = current_command()
+    return command is not None and any(each.stamp == stamp(status) for each in command.reads)
 
 
 def current_command() -> Command | None:

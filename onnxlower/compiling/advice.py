@@ -74,7 +74,9 @@ def _suggestions(result: api.Result) -> str:
     entering, leaving = edge_adapters(result.module.graph, lambda op: op.code in ("Cast", "Reshape"))
     if {op.code for op in entering | leaving} & {left.op for left in result.report.illegal}:
         hints.append("--adapt-io")
-    return "\n".join([*hints, _FREEZING.words * bool(result.module.graph.defaults)])
+    if result.module.graph.defaults:
+        hints.append(_FREEZING.words)
+    return "\n".join(hints)
 
 
 def advised(

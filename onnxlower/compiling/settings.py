@@ -15,9 +15,9 @@ from ..backend import BackendHandler, Feed
 from ..frontend import ModelSource, load
 from ..ir import InputError, Module, TensorType, is_static, unknown_name
 from ..passes import PassLike, Pipeline, RuleSource, configured, pipeline
-from ..quantizing import OPSETS
 from ..validation import Source, conformed, read_inputs
 
+OPSETS = {"int8": 13, "int16": 21}  # the first with a scale for each channel, and with 16 bits
 FilePath = str | os.PathLike[str]
 Inputs = Feed | FilePath | Sequence[Feed | FilePath]
 

@@ -67,6 +67,8 @@ def layer_noise(exact: Module, quantized: Module, feeds: Sequence[Feed]) -> list
         if op.name in twins
         for each in _layer(quantized, op, twins[op.name])
     }
+    if not layers:
+        return []
     values = tuple(dict.fromkeys(v for op in layers for v in (*op.operands, *op.results) if v.tensor is None))
     watched = replace(
         exact.graph, outputs=values, ports=tuple(Port(f"value {i}") for i in range(len(values)))
@@ -74,7 +76,7 @@ def layer_noise(exact: Module, quantized: Module, feeds: Sequence[Feed]) -> list
     powers = {op: _Powers() for op in layers}
     with ExitStack() as stack:
         run = opened(exact.with_graph(watched), get_executor("onnxruntime"), stack)
-        for feed in feeds[:_FEEDS_FOR_LAYERS] if layers else []:
+        for feed in feeds[:_FEEDS_FOR_LAYERS]:
             known = dict(zip(values, run(feed), strict=True))
             for op, segment in layers.items():
                 with ExitStack() as inner:

@@ -104,8 +104,8 @@ def _around(graph: Graph, op: Op, own: Collection[str]) -> Iterator[Op]:
     elif is_quantizer(op):
         maker = graph.producer(op.input)
         yield from [maker] if maker and maker.name in own else []
-        for use in graph.uses(op.output):
-            yield from _around(graph, use.op, own) if use.op else []
+        for reader in filter(None, (use.op for use in graph.uses(op.output))):
+            yield from _around(graph, reader, own)
 
 
 def _like(module: Module, exact: Module, twins: dict[str, Op]) -> Module:

@@ -11,7 +11,6 @@ from ..ir import FLOAT, INT8, INT16, INT32, UINT8, UINT16, Declined, DType, Grap
 from ..passes import illegal_ops
 
 WIDTHS = {"int8": (UINT8, INT8), "int16": (UINT16, INT16)}
-OPSETS = {"int8": 13, "int16": 21}  # the first with a scale for each channel, and with 16 bits
 
 
 class Scheme(NamedTuple):

@@ -108,7 +108,7 @@ def _drawing(graph: Graph, ops: Sequence[Op], names: dict[object, str]) -> list[
             maker = graph.producer(value)
             places[value] = add(maker.code if maker else "input", value, [], False)
         places |= dict.fromkeys(op.results, add(op.code, op.results[0], [places[v] for v in read], True))
-    for value in ops[-1].results if ops else ():
+    for value in (value for op in ops[-1:] for value in op.results):
         for use in graph.uses(value)[:2]:
             add(
                 use.op.code if use.op else "output",

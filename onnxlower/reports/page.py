@@ -117,7 +117,7 @@ def _expansions(body: Element, report: ReportData) -> None:
     for number, each in enumerate(report.expansions):
         section = folded(
             add(body, "section"),
-            f"{each['op']} {each['node']} became {each['ops']} op{'s' * (each['ops'] != 1)}",
+            f"{each['op']} {each['node']} became {each['ops']} op{'' if each['ops'] == 1 else 's'}",
             number < 2,
         )
         sides = add(section, "div", class_="sides")

@@ -11,7 +11,6 @@ from ..backend import atomic_file, plain
 from ..ir import InputError
 from ..validation import Validation
 from .data import Leftover, ReportData, Summary
-from .page import as_page
 from .text import as_text
 
 FORMAT_VERSION = 1
@@ -33,6 +32,8 @@ class Report(ReportData):
         return json.dumps({"format": FORMAT_VERSION, "legal": self.legal, **plain(self)}, indent=1)
 
     def to_html(self) -> str:
+        from .page import as_page
+
         return as_page(self)
 
     def to_text(self, verbose: bool = False) -> str:

@@ -277,7 +277,7 @@ def _lines(report: ReportData, verbose: bool) -> Iterator[str]:
             "Largest errors",
             [f"{o['name']!r}: {float(o['absolute']):.2g}" for o in report.validation["outputs"]],
         )
-        yield f"validation{' before quantizing' * bool(report.quantization)}: {report.validation['summary']}"
+        yield f"validation{' before quantizing' if report.quantization else ''}: {report.validation['summary']}"
     if report.target:
         yield verdict(report)
 

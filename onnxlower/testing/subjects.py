@@ -283,6 +283,8 @@ def _runtime_is_at_fault(original: Module, result: Module, feed: Feed) -> bool:
     import onnx.reference.ops  # noqa: F401  (once here, and not in each validation's own process)
 
     return any(
-        validate(original, result, inputs=feed, baseline="reference", executor=executor)
+        compare_models(
+            original, result, Options([feed], baseline="reference", executor=executor, locates=False)
+        )
         for executor in ("onnxruntime", "reference")
     )

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from onnxlower.ir import Graph, Op, Trait, Value
 
 BoundsOf = Callable[[Value], tuple[float, float]]
-MAX_ITERATIONS, MAX_STEPS = 1024, 4096
+MAX_ITERATIONS, MAX_STEPS, MAX_UNROLLED = 1024, 4096, 120_000
 _OPS_PER_CELL = 12
 
 

@@ -9,14 +9,13 @@ import numpy as np
 
 from onnxlower.ir import INT32, INT64, Array, Dim, Op, Value, require, static
 
-from ..analysis.unrolling import unrolled_size
+from ..analysis.unrolling import MAX_UNROLLED, unrolled_size
 from ..engine import Builder
 from . import bounded
 
 MAX_TABLE = 1 << 22
 MAX_PAIRS = 1 << 27
 MAX_BRANCHES = 64
-MAX_UNROLLED = 120_000
 _SHARES = 16  # such a model stays illegal anyway, so little time is spent on it
 
 

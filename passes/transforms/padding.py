@@ -18,9 +18,11 @@ from onnxlower.ir import (
     Unbounded,
     Value,
     has_static_shape,
+    require,
     unknown_name,
 )
 
+from ..analysis.unrolling import MAX_UNROLLED, unrolled_size
 from ..engine import RuleSet, Run, rewrite
 from .decomposing import decomposed
 from .opsets import with_opset, without_unused_functions
@@ -53,6 +55,9 @@ def padded(module: Module, bounds: Mapping[str, int]) -> Module:
     }:
         raise Unbounded(dict.fromkeys(lacking, float("inf")))
     run, refused = Run(module), Counter[str]()
+    if not any(key.endswith(":trips") for key in grants):
+        loops = sum(unrolled_size(op, run.bounds) for op in module.graph.ops if op.attrs.graphs)
+        require(loops <= MAX_UNROLLED, f"its loops would unroll to more than {MAX_UNROLLED:,} ops")
     module = _in_a_rich_opset(module, run)
     first = None
     while True:

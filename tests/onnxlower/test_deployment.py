@@ -36,11 +36,13 @@ def test_every_kind_of_feed_is_read(tmp_path, monkeypatch):
     )
     assert [(feed["a"][0], feed["b"][0]) for feed in feeds] == [(0, 1), (6, 7), (4, 5), (3, 2), (2, 2)]
     assert onnxlower.validate(module, module, inputs=feeds).feeds == 5
+    (tmp_path / "empty").mkdir()
     for sources, cause in (
         (["a=2.npy"], "lack 'b'"),
         (["c=2.npy"], "'c'"),
         (["2.npy"], "NAME="),
-        (["."], "input_0.pb"),
+        (["."], "the model has 2 inputs"),
+        ([tmp_path / "empty"], "input_0.pb"),
     ):
         with pytest.raises(onnxlower.InputError, match=cause):
             onnxlower.read_inputs(module, *sources)

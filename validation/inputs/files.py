@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Collection, Sequence
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -51,7 +52,9 @@ def read_inputs(
     for source in map(str, sources):
         splits = [(source[:at], source[at + 1 :]) for at, letter in enumerate(source) if letter == "="]
         if os.path.isdir(source):
-            feeds += _samples(Path(source), module) or _test_data(Path(source), module, bool(fixed))
+            is_test_data = any(chain(Path(source).glob("input_*.pb"), Path(source).glob("test_data_set_*")))
+            samples = [] if is_test_data else _samples(Path(source), module)
+            feeds += samples or _test_data(Path(source), module, bool(fixed))
         elif splits and not os.path.exists(source):
             name, path = next((each for each in splits if each[0] in (*names, *fixed)), splits[0])
             if (feed := next((each for each in loose if name not in each), None)) is None:
