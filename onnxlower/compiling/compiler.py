@@ -151,7 +151,7 @@ def _begun(
         )
         watching.progress(f"the given inputs pin {', '.join(shapes)}")
         module = pinned.opened()
-    return Job(pinned.with_quantizers_opset(module), module, replace(options, feeds=feeds), watching), module
+    return Job(pinned, module, replace(options, feeds=feeds), watching), module
 
 
 @dataclass(frozen=True)
@@ -175,6 +175,9 @@ class _Goal:
 
     def _asked(self, job: Job) -> Result:
         result = job.lowered(self.handler)
+        if (later := job.settings.with_quantizers_opset(result.module)) is not job.settings:
+            job.settings = later
+            result = job.lowered(self.handler)
         by_default = (
             self.by_default and not job.settings.quantize and (result.report.legal or not self.allow_illegal)
         )

@@ -55,6 +55,8 @@ class Settings:
             raise InputError(
                 "--quantize rounds a model that was lowered in float32: drop --fp16, --exact and --passes"
             )
+        if self.quantize and self.opset and self.opset < OPSETS[self.quantize]:
+            raise InputError(f"--quantize {self.quantize} needs opset {OPSETS[self.quantize]}")
         if self.keep_float and not self.quantize:
             raise InputError("--keep-float spares a node from --quantize, which is not given")
 
@@ -144,13 +146,10 @@ class Settings:
         simplest = ["simplify", "choose-layouts", "simplify"] if self.layouts else ["simplify"]
         return [self._configured(pipeline(",".join(each))) for each in ([*simplest, *asked], asked)]
 
-    def with_quantizers_opset(self, module: Module) -> Settings:
-        if not self.quantize:
-            return self
-        needed = OPSETS[self.quantize]
-        if self.opset and self.opset < needed:
-            raise InputError(f"--quantize {self.quantize} needs opset {needed}")
-        return replace(self, opset=needed) if not self.opset and module.opset < needed else self
+    def with_quantizers_opset(self, lowered: Module) -> Settings:
+        """The lowering first has its choice, since a later opset may let it fuse more."""
+        needed = OPSETS.get(self.quantize or "", 0)
+        return replace(self, opset=needed) if lowered.opset < needed else self
 
     def _configured(self, steps: Pipeline) -> Pipeline:
         return configured(steps, self.rules, self.disable, self.opset)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from typing import Any
@@ -69,7 +69,9 @@ def layer_noise(exact: Module, quantized: Module, feeds: Sequence[Feed]) -> list
     }
     if not layers:
         return []
-    values = tuple(dict.fromkeys(v for op in layers for v in (*op.operands, *op.results) if v.tensor is None))
+    kept = {op.name for op in quantized.graph.ops}
+    ends = {op: _end_of(exact.graph, op, kept) for op in layers}
+    values = tuple(dict.fromkeys(v for op in layers for v in (*op.operands, ends[op]) if v.tensor is None))
     watched = replace(
         exact.graph, outputs=values, ports=tuple(Port(f"value {i}") for i in range(len(values)))
     )
@@ -81,7 +83,7 @@ def layer_noise(exact: Module, quantized: Module, feeds: Sequence[Feed]) -> list
             for op, segment in layers.items():
                 with ExitStack() as inner:
                     got = opened(segment.module, get_executor("onnxruntime"), inner)(segment.feed(known))
-                powers[op].add(known[op.output], got[0])
+                powers[op].add(known[ends[op]], got[0])
     total = sum(each.ratio for each in powers.values() if math.isfinite(each.ratio)) or 1
     return [
         {
@@ -92,6 +94,12 @@ def layer_noise(exact: Module, quantized: Module, feeds: Sequence[Feed]) -> list
         }
         for op, each in sorted(powers.items(), key=lambda pair: -pair[1].ratio)
     ]
+
+
+def _end_of(graph: Graph, op: Op, kept: Collection[str]) -> Value:
+    """A Relu or Clip after it may have become the range of its quantizer."""
+    gone = [use.op for use in graph.uses(op.output) if use.op and use.op.name not in kept]
+    return gone[0].output if gone else op.output
 
 
 def _layer(module: Module, op: Op, twin: Op) -> Iterator[Segment]:

@@ -239,6 +239,19 @@ def _refusals(report: ReportData, verbose: bool) -> Iterator[str]:
         yield "\n--report FILE.html or FILE.json lists every node"
 
 
+def _denials(report: ReportData) -> Iterator[str]:
+    for each in report.denied:
+        yield f"denied {denial_line(each)}"
+        if each["reproducer"]:
+            yield f"  reproducer: {each['reproducer']}"
+    if report.repaired_target:
+        yield f"To keep these for the next model, give {flag('--target', report.repaired_target)}"
+    elif report.denied:
+        yield "To keep these, add to the target file:\n\n" + "\n".join(
+            each["lines"] for each in report.denied
+        )
+
+
 def _lines(report: ReportData, verbose: bool) -> Iterator[str]:
     yield from table(summary_rows(report))
     yield from _some("Grew most", growth_lines(report))
@@ -253,16 +266,7 @@ def _lines(report: ReportData, verbose: bool) -> Iterator[str]:
         )
     if report.io:
         yield from _some("The edge adapters are yours to apply", list(io_lines(report.io)))
-    for each in report.denied:
-        yield f"denied {denial_line(each)}"
-        if each["reproducer"]:
-            yield f"  reproducer: {each['reproducer']}"
-    if report.repaired_target:
-        yield f"To keep these for the next model, give {flag('--target', report.repaired_target)}"
-    elif report.denied:
-        yield "To keep these, add to the target file:\n\n" + "\n".join(
-            each["lines"] for each in report.denied
-        )
+    yield from _denials(report)
     yield from _quantization(report)
     yield from _refusals(report, verbose)
     yield from _some("Shapes stop being static at", report.dynamic)

@@ -64,6 +64,7 @@ def test_the_report_has_the_true_noise(target, width, least, quantized):
     )
     assert reads_quantized(result, "Conv") == [True, True] and report.validation["outcome"] == "match"
     assert [each["decibels"] for each in layers] == sorted(each["decibels"] for each in layers)
+    assert layers[0]["decibels"] > least
     assert sum(each["share"] for each in layers) == pytest.approx(1, abs=0.01)
 
 
