@@ -22,7 +22,7 @@ from ..backend import (
     installed_runtime,
 )
 from ..frontend import ModelSource
-from ..ir import InputError, Module, one_command
+from ..ir import InputError, Module, Op, one_command
 from ..passes import PassLike, RuleSource, rules_from
 from ..reports import summarise
 from ..validation import Options
@@ -143,6 +143,10 @@ def _begun(
     feeds = settings.feeds(module, inputs)
     if settings.quantize and not feeds:
         raise InputError("--quantize calibrates on real data: give --inputs")
+    if settings.quantize and (found := next(filter(_rounds_activations, module.graph.walk()), None)):
+        raise InputError(
+            f"the model is quantized already, as by {found.code} {found.label!r}: drop --quantize"
+        )
     if (pinned := settings.pinned(module, feeds, handler)) is not settings:
         shapes = (
             f"{name!r} to {list(shape)}"
@@ -152,6 +156,10 @@ def _begun(
         watching.progress(f"the given inputs pin {', '.join(shapes)}")
         module = pinned.opened()
     return Job(pinned, module, replace(options, feeds=feeds), watching), module
+
+
+def _rounds_activations(op: Op) -> bool:
+    return op.code == "QuantizeLinear" and op.input.tensor is None
 
 
 @dataclass(frozen=True)

@@ -20,6 +20,7 @@ def spared_nodes(original: Graph, lowered: Graph, extent: Extent) -> dict[Op, st
         "it joins ranges that cannot share a scale": _joins(lowered, extent),
         "its values are too large for any scale": _extremes(lowered, extent),
         "it is a step inside one of the model's ops": _inner_steps(original, lowered),
+        "it reads weights that are quantized already": _after_dequantizers(lowered),
         "it computes on integers or flags": _exact(lowered),
         "it carries integers in floats": iter(integer_carriers(original, lowered)),
     }
@@ -27,6 +28,14 @@ def spared_nodes(original: Graph, lowered: Graph, extent: Extent) -> dict[Op, st
     return {
         op: found[op] for op in lowered.ops if op in found and any(map(is_float, (*op.operands, *op.results)))
     }
+
+
+def _after_dequantizers(graph: Graph) -> Iterator[Op]:
+    """But for products. onnxruntime would wait for ever for a scale that such an op's result can share."""
+    for op in graph.ops:
+        source = graph.producer(op.input) if op.operands else None
+        if source and source.code == "DequantizeLinear" and not op.has(Trait.CONTRACTS):
+            yield op
 
 
 def _exact(graph: Graph) -> Iterator[Op]:

@@ -139,6 +139,22 @@ def test_what_cannot_be_quantized_is_bad_input(options, cause, quantized):
         quantized(LAYERS, IMAGES, **options)
 
 
+def test_a_quantized_model_is_not_quantized_again(quantized):
+    with pytest.raises(InputError, match="quantized already"):
+        quantized(quantized(LAYERS, IMAGES)[0], IMAGES)
+
+
+def test_weights_that_are_quantized_already_stay_so(quantized):
+    module = model(
+        "float[3,2] x, int64[3] i",
+        "w=DequantizeLinear(q,#0.1) r=Gather(w,i) a=Add(r,x) y=MatMul(a,w)",
+        constants="int8[2,2] q={1,-7,30,12}",
+    ).granting({"i": (0, 1)})
+    feeds = [{"x": RNG.normal(size=(3, 2)).astype(np.float32), "i": np.array([0, 1, 1])} for _ in range(8)]
+    written, _ = quantized(module, feeds, "onnxruntime")
+    assert decibels(module, written, feeds) > 30
+
+
 def test_a_target_without_the_width_refuses(quantized):
     with pytest.raises(CompileError, match="int16"):
         quantized(LAYERS, IMAGES, "dla", "int16")

@@ -110,3 +110,9 @@ def test_a_scattered_mean_counts_the_data_and_rounds_integers_down(dtype, expect
     feed = {"x": np.array([1, 2, 3], held), "u": np.array([-2, 3, -4], held)}
     proto = onnxlower.to_proto(lowered(module.granting({"x": (-9, 9), "u": (-9, 9)}), target).module)
     assert np.allclose(ReferenceEvaluator(proto).run(None, feed)[0], expected, 1e-3)
+
+
+def test_a_remainder_takes_the_steps_of_the_type_in_which_it_is_computed():
+    module = model("double[1,1,1,4] x, double[1,1,1,4] d", "y=Mod<fmod=1>(x,d)")
+    result = lowered(module, "dla", ranges={"x": (-1e-30, 1e-30)})
+    assert len(result.module.graph.ops) < 1000
