@@ -62,11 +62,18 @@ class External:
         def run(feed: Feed) -> list[Any]:
             given = {name: feed[name] for name in inputs if name in feed}
             with self._worker() as worker:
-                results = worker.run(model, given, [each.name for each in outputs], self)
+                results = worker.run(model, given, [each.name for each in outputs], self)[0]
             return [_as_declared(*pair) for pair in zip(results, outputs, strict=True)]
 
         with self._worker():  # one that does not start is the user's mistake, and no refusal
             return run
+
+    def seconds_to_run(self, model: Path | bytes, feed: Feed, outputs: list[str]) -> float | None:
+        """Without the loading. None for a simulator, and for a function that does not tell."""
+        if self.vendor and not self.vendor.timed:
+            return None
+        with self._worker() as worker:
+            return worker.run(model, feed, outputs, self, timed=True)[1]
 
     def convert(self, model: Path | bytes) -> dict[str, bytes]:
         """What a vendor's converter makes of the model, by suffix. Raises ExecutionError."""
@@ -182,15 +189,19 @@ class _Worker(Child):
             self.stop()
             raise InputError(f"the executor {self.name} does not start: {error}") from None
 
-    def run(self, model: Path | bytes, feed: Feed, outputs: list[str], executor: External) -> list[Any]:
+    def run(
+        self, model: Path | bytes, feed: Feed, outputs: list[str], executor: External, timed: bool = False
+    ) -> tuple[list[Any], float | None]:
         for slot, (name, item) in enumerate(feed.items()):
             if not isinstance(item, np.ndarray | np.generic) or item.dtype.type.__module__ != "numpy":
                 raise ExecutionError(
                     f"input {name!r} is not an array of one of numpy's own types", unsupported=True
                 )
             np.save(self.folder / f"in{slot}.npy", item.astype(str) if item.dtype == object else item)
-        self._ask(model, executor, inputs=list(feed), outputs=outputs)
-        return [np.load(self.folder / f"out{slot}.npy") for slot in range(len(outputs))]
+        answer = self._ask(model, executor, inputs=list(feed), outputs=outputs, timed=timed)
+        return [np.load(self.folder / f"out{slot}.npy") for slot in range(len(outputs))], answer.get(
+            "seconds"
+        )
 
     def convert(self, model: Path | bytes, executor: External, suffixes: Sequence[str]) -> dict[str, bytes]:
         try:
@@ -201,13 +212,13 @@ class _Worker(Child):
             for file in self.folder.glob("net.*"):
                 file.unlink()
 
-    def _ask(self, model: Path | bytes, executor: External, **more: Any) -> None:
+    def _ask(self, model: Path | bytes, executor: External, **more: Any) -> dict[str, Any]:
         if isinstance(model, bytes):
             (self.folder / "model.onnx").write_bytes(model)
         path = model.absolute() if isinstance(model, Path) else self.folder / "model.onnx"
         os.truncate(self.log, 0)
         request = {"model": str(path), "folder": str(self.folder), "device": executor.device, **more}
-        self._answer(f"{json.dumps(request)}\n", executor.seconds)
+        return self._answer(f"{json.dumps(request)}\n", executor.seconds)
 
     def _answer(self, request: str, seconds: float) -> dict[str, Any]:
         process = self.process

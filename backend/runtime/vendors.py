@@ -1,8 +1,8 @@
 """How each vendor's runtime is asked. It runs in the worker, so it imports nothing of this package.
 
-A function gets a model's path, its inputs in order, the names of its outputs, and a device. It returns their values,
-and raises unless the whole model ran on the backend. It may write to the current folder. Without inputs it only
-converts the model, and leaves the converter's files there, named `net.*`.
+A function gets a model's path, its inputs in order, the names of its outputs, and a device. It loads the model, and
+returns a function that runs it. Either raises unless the whole model runs on the backend. It may write to the current
+folder. Without inputs it only converts the model, and leaves the converter's files there, named `net.*`.
 """
 
 from __future__ import annotations
@@ -31,6 +31,7 @@ class Vendor(NamedTuple):
     simulated: bool = False  # so a run of a real model takes minutes
     device: str = ""  # the usual one, if another can be named
     files: tuple[str, ...] = ()  # the suffixes of what its converter writes
+    timed: bool = True  # its times here say something of its users' machines
 
 
 VENDORS = {
@@ -39,11 +40,17 @@ VENDORS = {
     "opencv": Vendor("opencv-python-headless", "cv2"),
     "openvino": Vendor("openvino", "openvino", device="CPU", files=(".xml", ".bin")),
     "qnn": Vendor(
-        "onnxruntime-qnn", "onnxruntime", True, True, QNN_SETTINGS["soc_model"], (".context.onnx",)
+        "onnxruntime-qnn",
+        "onnxruntime",
+        True,
+        True,
+        QNN_SETTINGS["soc_model"],
+        (".context.onnx",),
+        timed=False,
     ),
-    "rknn": Vendor("rknn-toolkit2", "rknn.api", True, True, "rk3588", (".rknn",)),
+    "rknn": Vendor("rknn-toolkit2", "rknn.api", True, True, "rk3588", (".rknn",), timed=False),
     "tract": Vendor("tract", "tract", files=(".nnef.tar",)),
-    "webgpu": Vendor("onnxruntime-ep-webgpu", "onnxruntime"),
+    "webgpu": Vendor("onnxruntime-ep-webgpu", "onnxruntime", timed=False),
 }
 
 
@@ -97,7 +104,7 @@ def rknn(model: str, feed: Feed | None, outputs: list[str], device: str) -> Any:
         return _require(toolkit.export_rknn("net.rknn") == 0, "it is not exported")
     _require(toolkit.init_runtime() == 0, "its simulator does not start")
     arrays = [each.astype(np.float32) if each.dtype == np.float64 else each for each in feed.values()]
-    return toolkit.inference(arrays, data_format=["nchw" for _ in arrays])
+    return lambda: toolkit.inference(arrays, data_format=["nchw" for _ in arrays])
 
 
 def ncnn(model: str, feed: Feed | None, outputs: list[str], device: str) -> Any:
@@ -125,20 +132,26 @@ def ncnn(model: str, feed: Feed | None, outputs: list[str], device: str) -> Any:
         assert found, f"pnnx names no batch axis for {blob}"
         return int(found[1])
 
-    run, ids = (
-        net.create_extractor(),
-        {word for line in layers if line.startswith("Embed ") for word in line.split()},
-    )
-    for blob, array in ((f"in{slot}", each) for slot, each in enumerate(feed.values())):
-        if blob in net.input_names():
-            dense = np.ascontiguousarray(array, np.int32 if blob in ids else np.float32)
-            run.input(blob, runtime.Mat(dense, batch_index=batch_axis(blob)).clone())
-    results = []
-    for blob in (f"out{slot}" for slot in range(len(outputs))):
-        failed, matrix = run.extract(blob)
-        _require(not failed and not matrix.empty(), f"it does not compute {blob}")
-        results.append(np.array(matrix.numpy(batch_index=batch_axis(blob))))
-    return results
+    ids = {word for line in layers if line.startswith("Embed ") for word in line.split()}
+    blobs = {f"in{slot}": each for slot, each in enumerate(feed.values()) if f"in{slot}" in net.input_names()}
+    dense = {
+        blob: np.ascontiguousarray(each, np.int32 if blob in ids else np.float32)
+        for blob, each in blobs.items()
+    }
+    made = [f"out{slot}" for slot in range(len(outputs))]
+    axes = {blob: batch_axis(blob) for blob in (*dense, *made)}
+
+    def run() -> list[Any]:
+        extractor, results = net.create_extractor(), []
+        for blob, array in dense.items():
+            extractor.input(blob, runtime.Mat(array, batch_index=axes[blob]).clone())
+        for blob in made:
+            failed, matrix = extractor.extract(blob)
+            _require(not failed and not matrix.empty(), f"it does not compute {blob}")
+            results.append(np.array(matrix.numpy(batch_index=axes[blob])))
+        return results
+
+    return run
 
 
 def mnn(model: str, feed: Feed | None, outputs: list[str], device: str) -> Any:
@@ -159,11 +172,13 @@ def mnn(model: str, feed: Feed | None, outputs: list[str], device: str) -> Any:
         for name, array in feed.items()
         if name in variables
     }
-    results = []
-    for each in runtime.nn.load_module_from_file("net.mnn", list(fed), outputs).forward(list(fed.values())):
-        planar = expr.convert(each, expr.NCHW) if each.data_format == expr.NC4HW4 else each
-        results.append(np.reshape(np.array(planar.read()) if planar.size else [], planar.shape))
-    return results
+    net = runtime.nn.load_module_from_file("net.mnn", list(fed), outputs)
+
+    def as_array(value: Any) -> Any:
+        planar = expr.convert(value, expr.NCHW) if value.data_format == expr.NC4HW4 else value
+        return np.reshape(np.array(planar.read()) if planar.size else [], planar.shape)
+
+    return lambda: [as_array(each) for each in net.forward(list(fed.values()))]
 
 
 def opencv(model: str, feed: Feed | None, outputs: list[str], device: str) -> Any:
@@ -173,9 +188,14 @@ def opencv(model: str, feed: Feed | None, outputs: list[str], device: str) -> An
     _require(not net.empty(), "it does not load")
     if feed is None:
         return None
-    for name, array in feed.items():
-        net.setInput(cv2.Mat(array, wrap_channels=False), name)  # or three axes would be read as an image
-    return net.forward(outputs)
+    cv2.setNumThreads(1)
+
+    def run() -> Any:
+        for name, array in feed.items():
+            net.setInput(cv2.Mat(array, wrap_channels=False), name)  # or three axes would be read as an image
+        return net.forward(outputs)
+
+    return run
 
 
 def tract(model: str, feed: Feed | None, outputs: list[str], device: str) -> Any:
@@ -191,19 +211,21 @@ def tract(model: str, feed: Feed | None, outputs: list[str], device: str) -> Any
         except runtime.TractError:  # it holds what comes from a shape as symbols
             return value.convert_to(runtime.DatumType.I64).to_numpy()
 
-    return [as_array(each) for each in typed.into_runnable().run(arrays)]
+    runnable = typed.into_runnable()
+    return lambda: [as_array(each) for each in runnable.run(arrays)]
 
 
 def openvino(model: str, feed: Feed | None, outputs: list[str], device: str) -> Any:
     """On the CPU it is held to float32."""
     runtime = import_module("openvino")
     core = runtime.Core()
-    net = core.compile_model(model, device, {"INFERENCE_PRECISION_HINT": "f32"} if device == "CPU" else {})
+    on_the_cpu = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": 1, "ENABLE_CPU_PINNING": False}
+    net = core.compile_model(model, device, on_the_cpu if device == "CPU" else {})
     if feed is None:
         return runtime.save_model(core.read_model(model), "net.xml", compress_to_fp16=False)
     by_name = [next((feed[name] for name in port.names if name in feed), None) for port in net.inputs]
     renamed = any(each is None for each in by_name)  # as an input is that goes straight to an output
-    return net(list(feed.values()) if renamed else by_name).to_tuple()
+    return lambda: net(list(feed.values()) if renamed else by_name).to_tuple()
 
 
 def plugin_session(
@@ -238,7 +260,7 @@ def qnn_session(
 def qnn(model: str, feed: Feed | None, outputs: list[str], device: str) -> Any:
     session, left = qnn_session(model, device, "net.context.onnx" if feed is None else "")
     _require_none_on_the_cpu(set(left))
-    return None if feed is None else session.run(outputs, feed)
+    return None if feed is None else lambda: session.run(outputs, feed)
 
 
 def webgpu(model: str, feed: Feed | None, outputs: list[str], device: str) -> Any:
@@ -246,4 +268,4 @@ def webgpu(model: str, feed: Feed | None, outputs: list[str], device: str) -> An
     os.environ.setdefault("ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER", "1")
     session, left = plugin_session(import_module("onnxruntime_ep_webgpu"), {}, model)
     _require_none_on_the_cpu(set(left))
-    return None if feed is None else session.run(outputs, feed)
+    return None if feed is None else lambda: session.run(outputs, feed)

@@ -14,6 +14,7 @@ import re
 import shutil
 import sys
 import tempfile
+import time
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
@@ -22,6 +23,8 @@ from typing import Any
 
 Answer = dict[str, Any]
 _END = 160
+SECONDS = "#seconds"  # among an executor's results: how long the run took, without the loading
+_TIMED_RUNS, _TIMED_SECONDS = 200, 0.1  # it is timed until either is reached
 
 
 def imported(source: str) -> Any:
@@ -65,7 +68,16 @@ def answered(call: Callable[[Path, dict[str, Any]], Any], request: dict[str, Any
             return {"error": f"it gave no result for {name!r}"}
         array = np.asarray(results[name])
         np.save(folder / f"out{slot}.npy", array.astype(str) if array.dtype == object else array)
-    return {}
+    return {"seconds": float(results[SECONDS])} if SECONDS in results else {}
+
+
+def least_seconds(run: Callable[[], object]) -> float:
+    times: list[float] = []
+    while len(times) < _TIMED_RUNS and sum(times) < _TIMED_SECONDS:
+        start = time.perf_counter()
+        run()
+        times.append(time.perf_counter() - start)
+    return min(times)
 
 
 def apart(work: Callable[[], Answer]) -> Answer:
@@ -116,7 +128,9 @@ def main(source: str, name: str) -> None:
         names, device = request["outputs"], request["device"]
 
         def call(model: Path, feed: dict[str, Any]) -> dict[str, Any]:
-            return dict(zip(names, function(str(model), feed, names, device) or (), strict=False))
+            run = function(str(model), feed, names, device)
+            results = dict(zip(names, run() or (), strict=False))
+            return results | {SECONDS: least_seconds(run)} if request.get("timed") else results
 
         def convert() -> Answer:
             try:

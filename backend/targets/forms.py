@@ -24,7 +24,6 @@ class Form:
     unless: tuple[Denial, ...] = ()
     flat: frozenset[str] = frozenset()  # the roles that are flat buffers
     compile_class: CompileClass | None = None
-    cost: float = 1.0
     any_layout: bool = False  # an op that fits it is free of the target's layout
 
     def allowed(self, formal: Formal) -> frozenset[DType]:

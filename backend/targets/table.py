@@ -57,6 +57,7 @@ class TableHandler(BackendHandler):
     forms: Mapping[str, tuple[Form, ...]] = field(default_factory=dict)
     casts: Mapping[DType, frozenset[DType]] | None = None
     computed_as: Mapping[DType, DType] = field(default_factory=dict)
+    costs: Mapping[str, float] = field(default_factory=dict)  # factors on the estimate
     non_negative_indices: frozenset[str] = frozenset()
     compile_barriers: frozenset[str] = frozenset()
     cpu_stream_for_float64: bool = False
@@ -200,8 +201,7 @@ class TableHandler(BackendHandler):
                 yield Refusal(Cause.DTYPE, message, role=role, dtype=value.dtype, limit=narrow.exact_bounds)
 
     def cost(self, op: Op) -> float:
-        forms = self._forms(op.code)
-        return super().cost(op) * (forms[0].cost if forms else 1.0)
+        return super().cost(op) * self.costs.get(op.code, 1.0)
 
     def compile_class(self, op: Op) -> CompileClass:
         forms = self._forms(op.code)
@@ -243,6 +243,8 @@ class TableHandler(BackendHandler):
             yield f"indices cannot be negative in {', '.join(sorted(self.non_negative_indices))}"
         for code, allowed in (self.groups or Groups()).steps.items():
             yield f"{code} between quantizers: {', '.join(sorted(' with '.join(map(str, each)) for each in allowed))}"
+        if self.costs:
+            yield f"costs: {', '.join(f'{code} {factor:g}' for code, factor in self.costs.items())}"
         for wide, narrow in self.computed_as.items():
             yield f"{wide} is computed as {narrow}, so its values have to be proved to fit"
 

@@ -168,6 +168,17 @@ def _number(item: Any) -> float:
     return item if type(item) is float else _typed(item, int)
 
 
+def _factor(item: Any) -> float:
+    if not 0 <= _number(item) < math.inf:
+        raise InputError(f"has to be a factor from 0 up, not {item}")
+    return float(item)
+
+
+def _costs(item: Any) -> dict[str, float]:
+    _codes(list(_typed(item, dict)))
+    return _each(item, _factor)
+
+
 def _span(item: Any) -> Span:
     """A number, `[min, max]`, or a table with `min`, `max` or both."""
     if isinstance(item, dict):
@@ -256,6 +267,7 @@ class _Document:
     def __init__(self, document: dict[str, Any], folder: Path) -> None:
         self.document, self.folder = document, folder.resolve()
         self.sets: dict[str, frozenset[DType]] = {}
+        self.costs: dict[str, float] = {}  # that entries give
         with _at("dtype_sets"):
             for name, members in _typed(document.pop("dtype_sets", {}), dict).items():
                 with _at(name):
@@ -283,6 +295,7 @@ class _Document:
             "computed_as": lambda item: self.by_dtype(item, lambda name: DType.parse(_typed(name, str))),
             "routes": lambda item: {**base.route_table, **_each(item, _route)},
             "groups": _groups,
+            "costs": _costs,
             "max_ir_version": _count,
             "deny": partial(_denials, self.folder),
             "warn": partial(_denials, self.folder),
@@ -300,6 +313,7 @@ class _Document:
             found["warnings"][code] = (*found["warnings"].get(code, ()), *warnings)
         forms = {code: each for code, each in base.forms.items() if code not in removed}
         found |= {"forms": forms | found.pop("ops", {}), "route_table": found.pop("routes", base.route_table)}
+        found["costs"] = {**base.costs, **found.get("costs", {}), **self.costs}
         handler = replace(base, **found)
         layout = handler.layout
         if layout.max_rank is not None and layout.max_rank < max(layout.min_rank, 1):
@@ -368,7 +382,7 @@ class _Document:
             "opsets": _opsets,
             "conditions": lambda item: tuple(sorted(_among("condition", CONDITIONS)(item))),
             "compile_class": lambda item: CompileClass(_one_of("compile class", list(CompileClass))(item)),
-            "cost": _number,
+            "cost": _factor,
             "any_layout": lambda item: _typed(item, bool),
             "unless": lambda item: tuple(_denial(codes, self.folder, each) for each in _texts(item)),
         }
@@ -377,4 +391,6 @@ class _Document:
             raise InputError("the key 'names' is missing or empty")
         if not found.keys() & {"dtypes", "roles"}:
             raise InputError("the key 'dtypes' is missing, so no type would be allowed")
+        if "cost" in found:
+            self.costs |= dict.fromkeys(codes, found["cost"])
         return codes, form_from(found)

@@ -40,6 +40,9 @@ class Counting:
         for op in module.graph.ops:
             self._follow(op)
         self._mark(module.graph, set())
+        if earlier:  # the counts that an op read may have been folded into a constant
+            made = {value for op in earlier.ops for value in op.results}
+            self.ops.update(op for op in module.graph.walk() if not made.isdisjoint(op.results))
 
     def _mark(self, graph: Graph, sensitive: set[Value]) -> None:
         """Backwards from each op that magnifies an error."""

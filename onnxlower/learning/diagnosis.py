@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from .. import api
 from ..backend import BackendHandler, Clause, Denial, Denying, Measure, roles
-from ..ir import DEFINITIONS, Op, Trait, is_parameter
+from ..ir import DEFINITIONS, Module, Op, Trait, is_parameter
 from ..testing.cases import Case
 from ..testing.instances import with_true_ranges
 from ..testing.reduction import reduce
@@ -32,8 +32,9 @@ def diagnose(
     handler: BackendHandler,
     search_of: Callable[[str], OperatorSearch],
     seconds: float,
+    right: Sequence[Module] = (),
 ) -> Diagnosis | None:
-    """Halve the model for as long as it fails. None if no denial would get round what is left."""
+    """Halve the model for as long as it fails. None if no denial would get round what is left, and spare what ran `right`."""
 
     def fails(part: Case) -> bool:
         # A part has other inputs and outputs, whose types alone could make it fail.
@@ -56,7 +57,8 @@ def diagnose(
         return Diagnosis(code, search_of(code).start_from(found, verdict), found.case, verdict, searched=True)
     why = verdict.why
     options = [Diagnosis(op.code, Denial(clauses, why), small, verdict) for op, clauses in _candidates(small)]
-    return next((each for each in options if _gets_round(each, prober, handler)), None)
+    harmless = (each for each in options if not _denies_any(each, handler, right))
+    return next((each for each in harmless if _gets_round(each, prober, handler)), None)
 
 
 def _candidates(case: Case) -> Iterator[tuple[Op, tuple[Clause, ...]]]:
@@ -98,6 +100,15 @@ def narrowed(finding: Diagnosis) -> Diagnosis:
     if finding.denial.clauses or op is None:
         return finding
     return replace(finding, denial=Denial(_in_its_shapes(op), finding.denial.why))
+
+
+def _denies_any(finding: Diagnosis, handler: BackendHandler, modules: Sequence[Module]) -> bool:
+    denying = Denying(handler, [(finding.code, finding.denial)])
+    return any(
+        not api.check(each, denying).legal and api.check(each, handler).legal
+        for each in modules
+        if finding.code in each.op_counts()
+    )
 
 
 def _gets_round(finding: Diagnosis, prober: Prober, handler: BackendHandler) -> bool:

@@ -1,4 +1,4 @@
-"""Learns a target: a survey, a search of each operator, and a check of what lowering makes of the rest."""
+"""Learns a target: a survey, a search of each operator, checks of what lowering makes, and the times of the ops."""
 
 from __future__ import annotations
 
@@ -13,7 +13,16 @@ from pathlib import Path
 from onnxlower.backend import require_writable
 
 from .. import api
-from ..backend import BackendHandler, Denial, Executor, Layout, TableHandler, atomic_file, target_from
+from ..backend import (
+    BackendHandler,
+    Denial,
+    Executor,
+    External,
+    Layout,
+    TableHandler,
+    atomic_file,
+    target_from,
+)
 from ..ir import (
     BOOL,
     DEFINITIONS,
@@ -32,11 +41,14 @@ from ..ir import (
 from ..testing.cases import Case
 from ..testing.instances import drawable, with_true_ranges
 from .diagnosis import diagnose
+from .exported import exported_cases, exported_count
 from .journal import ProbeLog
 from .operator_search import OperatorSearch
 from .prober import Prober, with_timeout
 from .probes import drawn, versions
 from .survey import Survey
+from .timing import Timer, confirmed, factors
+from .usual_forms import confirm
 from .writing import target_text
 
 Progress = Callable[[str, int, int], object]
@@ -94,9 +106,11 @@ class _Learner:
     searches: dict[str, OperatorSearch] = field(default_factory=dict)
     distrusted: set[str] = field(default_factory=set)
     patterns: list[tuple[str, Denial]] = field(default_factory=list)
+    costs: dict[str, float] = field(default_factory=dict)
+    right: list[Module] = field(default_factory=list)  # what became of exported probes, and ran right
 
     def text(self, **header: object) -> str:
-        return target_text(self.survey, self.searches, self.distrusted, self.patterns, header)
+        return target_text(self.survey, self.searches, self.distrusted, self.patterns, self.costs, header)
 
     def handler(self, **header: object) -> TableHandler:
         return target_from(tomllib.loads(self.text(**header)), self.path)
@@ -111,9 +125,11 @@ class _Learner:
         if model is None:
             self._search(codes, None)
             self._leave_out_the_erratic()
+            self._check_exported()
             self._check_lowerings([code for code in codes if "." not in code])
         else:
             self._search_what_is_needed(model, codes)
+        self._measure_costs()
 
     def _search(self, codes: Collection[str], dtypes: list[DType] | None) -> None:
         def search(code: str) -> OperatorSearch:
@@ -160,6 +176,23 @@ class _Learner:
             )
             if not all(api.lower(each.module, handler).report.legal for each in cases):
                 self.distrusted.remove(search.code)
+        for code, search in self.searches.items():
+            confirm(search, trusted=code not in self.distrusted)
+
+    def _check_exported(self) -> None:
+        """Converters fuse, so many faults show only where ops meet. All run before any is blamed."""
+        handler, failed = self.handler(), list[Case]()
+        for done, case in enumerate(map(with_true_ranges, exported_cases()), 1):
+            self.progress("what exporters write", done, exported_count())
+            result = api.lower(case.module, handler)
+            verdict = self.prober(Case(result.module, case.feeds)) if result.report.legal else None
+            if verdict and verdict.right:
+                self.right.append(result.module)
+            elif verdict and verdict.failed:
+                failed.append(case)
+        for done, case in enumerate(failed, 1):
+            self.progress("their faults", done, len(failed))
+            handler = self._learned_from(case, handler)
 
     def _check_lowerings(self, codes: list[str]) -> None:
         """Lowerings make forms, and meetings of ops, that no draw does."""
@@ -180,20 +213,38 @@ class _Learner:
             for case in islice(
                 (each for each in cases if not api.check(each.module, handler).legal), _LOWERING_CHECKS
             ):
-                for _ in range(_RETRIES):
-                    if not self._learns_from(case, handler):
-                        break
-                    handler = self.handler()
+                handler = self._learned_from(case, handler)
+
+    def _learned_from(self, case: Case, handler: TableHandler) -> TableHandler:
+        for _ in range(_RETRIES):
+            if not self._learns_from(case, handler):
+                break
+            handler = self.handler()
+        return handler
 
     def _learns_from(self, case: Case, handler: TableHandler) -> bool:
         result = api.lower(case.module, handler)
         lowered = Case(result.module, case.feeds)
         if not result.report.legal or not self.prober(lowered).failed:
             return False
-        found = diagnose(lowered, self.prober, handler, self.searches.__getitem__, _SHRINKING_SECONDS)
+        found = diagnose(
+            lowered, self.prober, handler, self.searches.__getitem__, _SHRINKING_SECONDS, self.right
+        )
         if found and not found.searched:
             self.patterns.append((found.code, found.denial))
         return found is not None
+
+    def _measure_costs(self) -> None:
+        """One at a time, and never from the journal, since times hold only beside each other."""
+        if not isinstance(executor := self.prober.executor, External):
+            return
+        timer, rates, handler = Timer(executor), dict[str, float](), self.handler()
+        listed = [search for code, search in self.searches.items() if code in handler.forms]
+        for done, search in enumerate(listed, 1):
+            self.progress(f"the time of {search.code}", done, len(listed))
+            if rate := timer.rate(search):
+                rates[search.code] = rate
+        self.costs = confirmed(timer, factors(rates), lambda costs: replace(handler, costs=costs))
 
 
 def _can_be_probed(code: str) -> bool:

@@ -7,7 +7,7 @@ clauses, or pairs of them, that no success had yet; or it could refute a denial 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import reduce
 from itertools import islice
 from operator import and_, or_
@@ -31,9 +31,10 @@ from ..ir import (
 )
 from ..validation import Tolerance, compare
 from .explaining import Evidence, bits, explain
+from .exported import exported_probes
 from .prober import Behaviour, Prober, Verdict, expected
 from .probes import Probe, ProbeSpace, drawn
-from .sizes import magnitude_denials, size_denials
+from .sizes import magnitude_denials, shrunk, size_denials
 from .vocabulary import values, vocabulary
 
 # Instances to choose probes from. Drawing 300 costs about as much as one run on a slow backend.
@@ -67,6 +68,7 @@ class OperatorSearch:
         self.main = next((f for f in kinds[-1].operands if len(f.allowed) > 1), kinds[-1].operand(0))
         self.verdicts: dict[Probe, Verdict] = {}
         self.pool: list[Probe] = []
+        self.exported: list[Probe] = []  # those that have been run
         self.clauses: list[Clause] = []
         self.masks: dict[Probe, int] = {}
         self.blind: dict[Probe, int] = {}
@@ -81,13 +83,13 @@ class OperatorSearch:
         return [probe for probe, verdict in self.verdicts.items() if verdict.right]
 
     def denials(self) -> list[Denial]:
-        return [*map(self._denial, self.found), *self.by_size]
+        return [*map(self.denial, self.found), *self.by_size]
 
     def denial_of(self, probe: Probe) -> Denial:
-        return self._denial(next(each for each in self.found if self._covers(each, probe)))
+        return self.denial(next(each for each in self.found if self.covers(each, probe)))
 
-    def _denial(self, mask: int) -> Denial:
-        results = {v.result for probe, v in self.verdicts.items() if v.failed and self._covers(mask, probe)}
+    def denial(self, mask: int) -> Denial:
+        results = {v.result for probe, v in self.verdicts.items() if v.failed and self.covers(mask, probe)}
         why = ", ".join(sorted(results - {Behaviour.REFUSED}))
         return Denial(tuple(self.clauses[each] for each in bits(mask)), why)
 
@@ -107,7 +109,7 @@ class OperatorSearch:
     def unexplained_failures(self) -> int:
         """How many of its faults have no simple cause, so that there are likely to be more of them."""
         return sum(
-            len(each.clauses) - 1 for each in map(self._denial, self.found) if each.why and each.clauses
+            len(each.clauses) - 1 for each in map(self.denial, self.found) if each.why and each.clauses
         )
 
     def faults(self) -> Counter[Behaviour]:
@@ -130,7 +132,8 @@ class OperatorSearch:
             ),
             None,
         )
-        if base is None:
+        self._try_exported(usable)
+        if (base := base or next(map(self.dtype_of, self.successes), None)) is None:
             return self
         others = {
             each: self._drawn(each, _POOL_OF_OTHER_TYPES)
@@ -142,7 +145,7 @@ class OperatorSearch:
         for probes in others.values():
             self._try_dtype(probes)
         if self.is_costly or not self.unexplained_failures():
-            self.by_size = list(size_denials(self.successes, self.prober, self.bounds))
+            self.by_size += list(size_denials(self.successes, self.prober, self.bounds))
         self.by_size += magnitude_denials(self.successes, self.prober)
         return self
 
@@ -151,26 +154,39 @@ class OperatorSearch:
         self._prepare([*self.pool, *self._drawn(self.dtype_of(failure), _POOL // 2), failure], [])
         self._record(failure, verdict)
         for _ in range(3 * _SUPPORT):
-            mask = next(each for each in self.found if self._covers(each, failure))
+            mask = next(each for each in self.found if self.covers(each, failure))
             if (probe := self._challenger(mask) or self._nearest(failure)) is None:
                 break
-            self._try(probe)
+            self.try_(probe)
         return self.denial_of(failure)
 
     def explore(self) -> None:
         stalled = 0  # probes in a row that were right, as foreseen
         failed_retries = 0
-        while (
-            len(self.verdicts) < (_MAX_PROBES_IF_COSTLY if self.is_costly else _MAX_PROBES) and self.successes
-        ):
+        limit = len(self.exported) + (_MAX_PROBES_IF_COSTLY if self.is_costly else _MAX_PROBES)
+        while len(self.verdicts) < limit and self.successes:
             if failed_retries < _RETRIES and (probe := self._best_retry()):
-                failed_retries = 0 if self._try(probe).right else failed_retries + 1
+                failed_retries = 0 if self.try_(probe).right else failed_retries + 1
             elif probe := next(filter(None, map(self._challenger, self.found)), None):
-                stalled = 0 if self._try(probe).right else stalled
+                stalled = 0 if self.try_(probe).right else stalled
             elif probe := self._most_novel(stalled):
-                stalled = 0 if self._try(probe).failed else stalled + 1
+                stalled = 0 if self.try_(probe).failed else stalled + 1
             else:
                 break
+
+    def _try_exported(self, dtypes: Sequence[DType]) -> None:
+        """All of them, unless the first few are all that says whether the backend has the op."""
+        probes = (each for each in exported_probes(self.code, self.bounds) if self.dtype_of(each) in dtypes)
+        for probe in probes:
+            if not self.successes and len(self.exported) >= _FIRST_SUCCESS_TRIES:
+                return
+            verdict = self.prober(probe.case)
+            found = shrunk(probe, verdict, self.prober) if verdict.failed and self.successes else probe
+            if isinstance(found, Denial):
+                self.by_size.append(found)
+            else:
+                self.exported.append(found)
+                self._record(found, verdict, explained=False)
 
     def _has_a_success(self, dtype: DType, tries: float) -> bool:
         """Try the plainest instances, each unlike those that have failed."""
@@ -181,12 +197,12 @@ class OperatorSearch:
             probe = min(
                 pool,
                 key=lambda p: (
-                    _oddness(p)
+                    oddness(p)
                     + _SHARED_CLAUSE_ODDNESS * sum(shared[n] for n in bits(self.masks[p] & self.telling))
                 ),
             )
             pool.remove(probe)
-            if (verdict := self._try(probe, explained=False)).right:
+            if (verdict := self.try_(probe, explained=False)).right:
                 return True
             if verdict.failed:
                 tries -= 0.5 if verdict.result is Behaviour.WRONG else 1  # then it does have the op
@@ -196,9 +212,9 @@ class OperatorSearch:
     def _try_dtype(self, probes: list[Probe]) -> None:
         """One success will do for a float or a rare integer. Mixed results take a few more."""
         results: list[bool] = []
-        while allowed := [each for each in probes if each not in self.verdicts and not self._is_denied(each)]:
-            probe = min(allowed, key=_oddness) if not any(results) else max(allowed, key=_elements)
-            verdict = self._try(probe, explained=False)
+        while allowed := [each for each in probes if each not in self.verdicts and not self.is_denied(each)]:
+            probe = min(allowed, key=oddness) if not any(results) else max(allowed, key=_elements)
+            verdict = self.try_(probe, explained=False)
             if verdict.result is not Behaviour.UNKNOWN:
                 results.append(verdict.right)
             often_used = self.dtype_of(probe) in (INT32, INT64, UINT8, BOOL)
@@ -211,22 +227,22 @@ class OperatorSearch:
 
     def _challenger(self, denial: int) -> Probe | None:
         """An instance that is denied for this reason alone, and shares least with the failures behind it."""
-        behind = [self.masks[p] for p, v in self._relevant().items() if v.failed and self._covers(denial, p)]
+        behind = [self.masks[p] for p, v in self._relevant().items() if v.failed and self.covers(denial, p)]
         if not behind or len(behind) >= _SUPPORT + (not denial):
             return None
         rivals = reduce(and_, behind) & ~denial
         others = [each for each in self.found if each != denial]
         options = [
             probe
-            for probe in self._untried()
-            if self._covers(denial, probe) and not any(self._covers(each, probe) for each in others)
+            for probe in self.untried()
+            if self.covers(denial, probe) and not any(self.covers(each, probe) for each in others)
         ]
-        best = min(options, key=lambda p: ((self.masks[p] & rivals).bit_count(), _oddness(p)), default=None)
+        best = min(options, key=lambda p: ((self.masks[p] & rivals).bit_count(), oddness(p)), default=None)
         return best if best and (rivals & ~self.masks[best] & self.telling or len(behind) < 2) else None
 
     def _best_retry(self) -> Probe | None:
         """While most instances are denied: the one with the fewest clauses that only failures have had."""
-        denied = [probe for probe in self._untried() if self._is_denied(probe)]
+        denied = [probe for probe in self.untried() if self.is_denied(probe)]
         if len(denied) < _MOSTLY_DENIED * len(self.pool) or not denied:
             return None
         cleared = reduce(or_, (self.masks[probe] for probe in self.successes))
@@ -236,10 +252,10 @@ class OperatorSearch:
             p: sum((blame[each] / self.prices[each]) ** 2 for each in bits(self.masks[p] & ~cleared))
             for p in denied
         }
-        return min(denied, key=lambda probe: (failures_near[probe], _oddness(probe)))
+        return min(denied, key=lambda probe: (failures_near[probe], oddness(probe)))
 
     def _nearest(self, failure: Probe) -> Probe | None:
-        options = [probe for probe in self._untried() if not self._is_denied(probe)]
+        options = [probe for probe in self.untried() if not self.is_denied(probe)]
         return min(options, key=lambda p: (self.masks[p] ^ self.masks[failure]).bit_count(), default=None)
 
     def _most_novel(self, stalled: int) -> Probe | None:
@@ -251,7 +267,7 @@ class OperatorSearch:
             for each in bits(shown & self.common):
                 partners[each] |= shown
         unseen &= ~sum(1 << each for each, count in blind.items() if count >= _MAX_BLIND)
-        options = [probe for probe in self._untried() if not self._is_denied(probe)]
+        options = [probe for probe in self.untried() if not self.is_denied(probe)]
         best = max(options, key=lambda p: ((self.masks[p] & unseen).bit_count(), _elements(p)), default=None)
         if best is None or self.masks[best] & unseen:
             return best
@@ -271,7 +287,7 @@ class OperatorSearch:
             else None
         )
 
-    def _untried(self) -> list[Probe]:
+    def untried(self) -> list[Probe]:
         return [probe for probe in self.pool if probe not in self.verdicts]
 
     # Evidence
@@ -334,7 +350,7 @@ class OperatorSearch:
             if not each.subject.part and each.subject.name in probe.measured[key]
         )
 
-    def _try(self, probe: Probe, explained: bool = True) -> Verdict:
+    def try_(self, probe: Probe, explained: bool = True) -> Verdict:
         self._record(probe, verdict := self.prober(probe.case), explained)
         return verdict
 
@@ -342,7 +358,7 @@ class OperatorSearch:
         self.verdicts[probe] = verdict
         if verdict.right:
             self.blind[probe] = self._blindness(probe)
-        if explained and (verdict.failed or self._is_denied(probe)):
+        if explained and (verdict.failed or self.is_denied(probe)):
             self._explain(probe)
 
     def _relevant(self, also: Probe | None = None) -> dict[Probe, Verdict]:
@@ -352,21 +368,23 @@ class OperatorSearch:
         }
         return {probe: verdict for probe, verdict in self.verdicts.items() if self.dtype_of(probe) in working}
 
-    def _explain(self, also: Probe | None = None) -> None:
-        evidence = [
+    def evidence(self, probes: Iterable[Probe]) -> list[Evidence]:
+        return [
             Evidence(
                 self.masks[probe], verdict.failed, verdict.result is Behaviour.WRONG, self.blind.get(probe, 0)
             )
-            for probe, verdict in self._relevant(also).items()
-            if verdict.result is not Behaviour.UNKNOWN
+            for probe in probes
+            if (verdict := self.verdicts[probe]).result is not Behaviour.UNKNOWN
         ]
-        self.found = explain(evidence, self.prices, self.breadth)
 
-    def _covers(self, denial: int, probe: Probe) -> bool:
+    def _explain(self, also: Probe | None = None) -> None:
+        self.found = explain(self.evidence(self._relevant(also)), self.prices, self.breadth)
+
+    def covers(self, denial: int, probe: Probe) -> bool:
         return self.masks[probe] & denial == denial
 
-    def _is_denied(self, probe: Probe) -> bool:
-        return any(self._covers(each, probe) for each in self.found)
+    def is_denied(self, probe: Probe) -> bool:
+        return any(self.covers(each, probe) for each in self.found)
 
 
 def _attributes_without_effect(probe: Probe) -> Iterator[str]:
@@ -385,7 +403,7 @@ def _elements(probe: Probe) -> int:
     return min(sum(getattr(probe.array(value), "size", 0) for value in probe.op.operands), _TELLING_ELEMENTS)
 
 
-def _oddness(probe: Probe) -> float:
+def oddness(probe: Probe) -> float:
     """How unlike an instance is to what real models have, which every backend tries to take.
 
     The unit is one attribute that is not at its default. The weights only order the probes.

@@ -84,7 +84,7 @@ class Probe:
         """The operands and results that are not parameters."""
         return [value for role, value in roles(self.op) if not is_parameter(self.op, role)]
 
-    def fits(self, bounds: ProbeSpace) -> bool:
+    def fits(self, bounds: ProbeSpace, at_any_size: bool = False) -> bool:
         op, graph = self.op, self.case.module.graph
         values = [*op.operands, *op.results]
         if len(graph.ops) != 1 or not graph.inputs or not all(map(has_static_shape, values)):
@@ -92,7 +92,7 @@ class Probe:
         parameters = [value for value in op.operands if value not in self.data]
         shaping = filter(None, map(op.optional, op.kind.shaping_slots))
         return all(value.tensor for value in (*parameters, *shaping)) and all(
-            0 < math.prod(static(value.shape)) <= _MAX_ELEMENTS
+            0 < math.prod(static(value.shape)) <= (_MAX_STRETCHED if at_any_size else _MAX_ELEMENTS)
             and (
                 value.tensor or (value.dtype in bounds.dtypes and not bounds.layout.refusal("", value.shape))
             )

@@ -87,6 +87,8 @@ def _of_settings(pool: Sequence[Probe]) -> Priced:
         subject = Measure(name)
         seen, lengths = _seen(pool, subject), _seen(pool, Measure(name, "length"))
         yield Clause(Measure(name, "spelling"), "==", "omitted"), 1.35
+        if name not in defaults:
+            yield Clause(Measure(name, "spelling"), "==", "written"), 1.22
         if name in ("axis", "axes"):
             yield from _of_axes(name)
         elif any(isinstance(item, str) for item in seen):

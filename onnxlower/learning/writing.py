@@ -16,6 +16,7 @@ from .operator_search import OperatorSearch
 from .prober import Behaviour
 from .probes import Probe
 from .survey import Survey
+from .usual_forms import usual_forms
 
 _WIDTH = 100  # of a line of names, which has its key beside it
 # A backend that loses so many ops in an opset has not caught up with that opset.
@@ -42,11 +43,12 @@ def target_text(
     searches: Mapping[str, OperatorSearch],
     distrusted: Collection[str],
     patterns: Iterable[tuple[str, Denial]],
+    costs: Mapping[str, float],
     header: Mapping[str, Any],
 ) -> str:
     span = _opsets(survey.bounds.opsets, searches.values())
     casts = {pair for pair, verdict in survey.casts.items() if verdict.right}
-    rows = _rows({code: each for code, each in searches.items() if code not in distrusted}, span, casts)
+    rows = _rows(searches, distrusted, span, casts)
     listed = {code for codes in rows.values() for code in codes}
     sets, layout = _named_sets(survey.bounds.dtypes), survey.bounds.layout
     tables = {
@@ -54,6 +56,7 @@ def target_text(
         "computed_as": {str(wide): str(narrow) for wide, narrow in survey.computed_as.items()},
         "dtype_sets": {name: _listed(members, {}) for name, members in sets.items()},
         "casts": _cast_table(survey, casts, sets),
+        "costs": costs,
         "ops": [_entry(codes, row, sets) for row, codes in rows.items()],
         "deny": [_deny(code, denial) for code, denial in patterns if code in listed],
     }
@@ -66,12 +69,19 @@ def target_text(
 
 
 def _rows(
-    searches: Mapping[str, OperatorSearch], span: tuple[int, int], casts: Collection[tuple[DType, DType]]
+    searches: Mapping[str, OperatorSearch],
+    distrusted: Collection[str],
+    span: tuple[int, int],
+    casts: Collection[tuple[DType, DType]],
 ) -> dict[Row, list[str]]:
     """Ops with the same limits share a row. Those without denials come first."""
     rows: dict[Row, list[str]] = {}
     for code, search in sorted(searches.items()):
-        if row := _row(search, span):
+        own = None if code in distrusted else _row(search, search.successes, search.denials(), span)
+        usual = (
+            _row(search, form.probes, form.denials(search), span) for form in usual_forms(search, bool(own))
+        )
+        for row in dict.fromkeys(filter(None, (own, *usual))):
             rows.setdefault(row, []).append(code)
     if casts:
         rows.setdefault(Row(frozenset(dtype for pair in casts for dtype in pair)), []).append("Cast")
@@ -107,9 +117,11 @@ def _within(denial: Denial, span: tuple[int, int]) -> Denial | None:
     return replace(denial, clauses=tuple(kept))
 
 
-def _row(search: OperatorSearch, span: tuple[int, int]) -> Row | None:
-    probes = [each for each in search.successes if "." in search.code or each.op.kind.version <= span[1]]
-    denials = [found for each in search.denials() if (found := _within(each, span))]
+def _row(
+    search: OperatorSearch, right: Iterable[Probe], unless: Iterable[Denial], span: tuple[int, int]
+) -> Row | None:
+    probes = [each for each in right if "." in search.code or each.op.kind.version <= span[1]]
+    denials = [found for each in unless if (found := _within(each, span))]
     formals = formals_by_role(search.code)
     seen = _dtypes_by_role(probes)
     _fold_dtype_denials(denials, seen, formals)
@@ -122,7 +134,7 @@ def _row(search: OperatorSearch, span: tuple[int, int]) -> Row | None:
         return {only} if only else {each for each in dtypes if type_string(each) in formals[role].allowed}
 
     special = tuple((role, frozenset(found)) for role, found in seen.items() if found != implied(role))
-    remarks = _miscomputed_dtypes(search, dtypes)
+    remarks = _miscomputed_dtypes(search, set(map(search.dtype_of, search.successes)))
     return Row(dtypes, special, tuple(sorted({*denials, *remarks}, key=str)))
 
 

@@ -9,6 +9,7 @@ from .journal import Application, Decline, Journal, Note, PassRecord
 from .legaliser import legalise
 from .legality import Legality, is_stale
 from .rules import CALL, Replacement, Rule, RuleSet, rule
+from .selection import select
 from .target_info import TargetInfo, real_dtype
 
 __all__ = [
@@ -35,4 +36,5 @@ __all__ = [
     "rewrite",
     "rule",
     "rules_from",
+    "select",
 ]

@@ -75,14 +75,14 @@ def legalise(
     offered = RuleSet(*run.own_rules, rules_from(run.handler.rules if run.handler else ()), rules)
     resorts = sorted({each.last_resort for each in offered})
     tiers = [preferred or RuleSet(), *(RuleSet(*(r for r in offered if r.last_resort == n)) for n in resorts)]
-    search = _Search(run, legality, tiers, bridges, wanted, borrow)
+    search = Search(run, legality, tiers, bridges, wanted, borrow)
     return rewrite(
         module, run, cleanup, fold_and_cse=fold_and_cse, lowering=True, guard=legality.allows, fallback=search
     )
 
 
 @dataclass
-class _Search:
+class Search:
     run: Run
     legality: Legality
     tiers: Sequence[RuleSet]
@@ -106,7 +106,7 @@ class _Search:
         if not (refusals := self._to_legalise(op, b)):
             return None
         self.b = b
-        found = self._answered(op, refusals)
+        found = self.answered(op, refusals)
         if isinstance(found, Solution):
             return found.rewrite
         if found.declines and op.results:
@@ -119,7 +119,7 @@ class _Search:
             ]
         return None
 
-    def _answered(self, op: Op, refusals: list[Refusal]) -> Solution | Failure:
+    def answered(self, op: Op, refusals: list[Refusal]) -> Solution | Failure:
         """Search, unless that has failed for many ops in this situation."""
         b, form = self.b, self._form(op, refusals)
         if not self.own.matching(op) and (failure := self.cache.certain_failure(op, form, b.transaction)):
@@ -268,7 +268,7 @@ class _Search:
         if used.isdisjoint(each.name for each in resorts):
             return found
         direct = self._cheapest(op, refusals, resorts, [])
-        return direct if direct and self._cost(direct.rewrite) < self._cost(found.rewrite) else found
+        return direct if direct and self.cost(direct.rewrite) < self.cost(found.rewrite) else found
 
     def _as_if_unsupported(self, op: Op, refusals: list[Refusal]) -> Solution | None:
         """Where no rule mends the refusals, the op may still be made from others."""
@@ -330,17 +330,17 @@ class _Search:
                 self._declined(each, declined, declines)
                 self.state.wasted += len(made.history)
                 continue
-            if (cost := self._cost(found.rewrite) if len(started) > 1 else 0.0) < least:
+            if (cost := self.cost(found.rewrite) if len(started) > 1 else 0.0) < least:
                 best, least = found, cost
         return best
 
-    def _cost(self, made: Rewrite) -> float:
+    def cost(self, made: Rewrite) -> float:
         return sum(map(self.costs.cost, made.ops))
 
     def _estimate(self, made: Rewrite) -> float:
         """What a rewrite will cost once it is legal. An op that the target lacks becomes at least one costlier op."""
         unsupported = [op for op in made.ops if self._lacks(op)]
-        return self._cost(made) + _UNSUPPORTED_SURCHARGE * sum(map(self.costs.cost, unsupported))
+        return self.cost(made) + _UNSUPPORTED_SURCHARGE * sum(map(self.costs.cost, unsupported))
 
     def _lacks(self, op: Op) -> bool:
         if op.kind not in self.unsupported:

@@ -32,7 +32,7 @@ from onnxlower.ir import (
     type_string,
 )
 
-from ..engine import Builder, Legality, Rule, RuleSet, Run, attempt, legalise, rewrite
+from ..engine import Builder, Legality, Rule, RuleSet, Run, attempt, legalise, rewrite, select
 from ..engine.attempts import Rewrite
 from ..rules import bounded, catalogue, half_range
 from ..rules.contrib.packed import reads_packed
@@ -262,6 +262,12 @@ def legalise_layout(module: Module, run: Run) -> Module:
     )
 
 
+@built_in("choose-forms")
+def choose_forms(module: Module, run: Run) -> Module:
+    """Replace each legal op by legal ones that cost the target less."""
+    return select(module, run, Legality(_target(run)), catalogue.LEGALISING, BRIDGES)
+
+
 @built_in("finish")
 def finish(module: Module, run: Run) -> Module:
     """Spell each op plainly, give each output a value of its own, order the ops as the target asks, and store the facts."""
@@ -365,6 +371,6 @@ def lowering_pipeline(fp16: bool = False, half_first: bool = False) -> Pipeline:
             *early,
             *steps("retype-regions legalise-ops simplify"),
             *late,
-            *steps("choose-layouts simplify legalise-layout clean-up regroup-qdq finish"),
+            *steps("choose-layouts simplify legalise-layout clean-up choose-forms regroup-qdq finish"),
         )
     )

@@ -148,7 +148,7 @@ def modulo_by_long_division(x: Value, y: Value, b: Builder) -> Value | None:
     least = max(divisor.low, smallest_normal(real) * real.epsilon)
     most = min(dividend.magnitude, real.bounds[1])
     doublings = [size]
-    for _ in range(int(math.log2(most) - math.log2(least)) + 1 if most >= least else 0):
+    for _ in range(int(math.log2(most) - math.log2(least)) + 1 if most >= least and x is not y else 0):
         doublings.append(b.add(doublings[-1], doublings[-1]))
     rest = b.op("Abs", x)
     for each in reversed(doublings):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from onnxlower.backend import Cause
-from onnxlower.ir import Op, Value, ops
+from onnxlower.ir import Op, Value, ops, permutation, require, static
 
 from ..engine import Builder, rule
 
@@ -20,6 +20,23 @@ def space_to_depth_as_transpose(op: Op, x: Value, b: Builder) -> Value:
     """Split rows and columns into blocks, and move those beside the channels."""
     digits, perm = ops.views.space_to_depth(op)
     return b.reshape(b.transpose(b.reshape(x, digits), perm), op.output.shape)
+
+
+# The orders in which PyTorch and TensorFlow spell a pixel shuffle, with the axis at which its block starts.
+_SHUFFLES = {(0, 1, 4, 2, 5, 3): ("CRD", 2), (0, 3, 4, 1, 5, 2): ("DCR", 1)}
+
+
+@rule("Transpose(x)", mends=Cause.LAYOUT)
+def transpose_as_depth_to_space(op: Op, x: Value, b: Builder) -> Value | None:
+    """A pixel shuffle of rank 6 is one op of rank 4, where the target has that."""
+    if (shuffle := _SHUFFLES.get(tuple(permutation(op)))) is None:
+        return None
+    (mode, first), sizes = shuffle, static(x.shape)
+    require(sizes[first] == sizes[first + 1] > 0, "its block is not square")
+    image = b.reshape(x, (sizes[0], sizes[1] * sizes[2] * sizes[3], *sizes[4:]))
+    made = b.op("DepthToSpace", image, blocksize=sizes[first], mode=mode)
+    require(b.accepts(made), "the target has no such DepthToSpace")
+    return b.reshape(made, op.output.shape)
 
 
 @rule("Squeeze", "Unsqueeze", "Flatten", mends=(Cause.OP, Cause.FORM, Cause.LAYOUT))

@@ -242,6 +242,7 @@ RULES = {
     "sizes_as_scales": (X4, 'y=Resize(x,"","",[1,2,8,12])', {}),
     "nearest_as_repetition": (X4, 'y=Resize(x,"","",[1,2,8,12])', {}),
     # movement
+    "transpose_as_depth_to_space": ("float[2,3,2,2,4,5] x", "y=Transpose<perm=[0,1,4,2,5,3]>(x)", QNN),
     "depth_to_space_as_transpose": ("float[2,8,2,3] x", "y=DepthToSpace<blocksize=2>(x)", {}),
     "space_to_depth_as_transpose": (BATCH, "y=SpaceToDepth<blocksize=2>(x)", {}),
     "triangle_as_mask": (X3, "y=Trilu<upper=0>(x,@1)", {}),
@@ -309,6 +310,7 @@ RULES = {
 
 # Further rows, for forms that are seldom drawn.
 ALSO = {
+    "transpose_as_depth_to_space": [("float[1,2,2,3,4,5] x", "y=Transpose<perm=[0,3,4,1,5,2]>(x)", QNN)],
     "widen_half": [("float16[2] x", "y=Clip(x,,top)", {"constants": "float16 top={16384}", **DLA})],
     "shuffle_as_gather": [
         ("float[24,2] x", "r=Reshape(x,[2,3,4,2]) y=Transpose<perm=[2,0,1,3]>(r)", {}),

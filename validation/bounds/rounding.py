@@ -173,7 +173,9 @@ class _Noisy(Instrumenter):
             )
         if _stays_constant(op, value):
             return value
-        if relative <= self.noisy.get(value, 0.0) and (not relative or op.definition.terms is None):
+        # Whole numbers have had no noise, and a sine of one is off by a share of its angle all the same.
+        had = 0.0 if op.has(Trait.PERIODIC) and value in self.whole else self.noisy.get(value, 0.0)
+        if relative <= had and (not relative or op.definition.terms is None):
             return value
         return self._noised(op, value, relative, whole=not self.whole.isdisjoint(op.results))
 

@@ -284,3 +284,21 @@ def test_a_quantizer_that_is_decomposed_in_half_precision_may_flip_at_a_near_tie
     result = onnxlower.lower(module, "rknn", ranges={"x": (1, 8)}).module
     feed = {"x": np.linspace(1, 8, 4000, dtype=np.float32)}
     assert onnxlower.validate(module, result, inputs=feed, executor=HalfBackend())
+
+
+def test_a_count_that_was_folded_into_a_constant_still_keeps_its_angle_exact():
+    module = model("float[2] x", "p=Cast<to=1>([3001,4097]) a=Add(p,x) y=Cos(a)")
+    result = onnxlower.lower(module, "dla", fp16=True).module
+    feed = {"x": np.float32([0.25, 0.5])}
+    assert np.allclose(onnxlower.execute(result, feed)[0], np.cos([3001.25, 4097.5]), atol=2e-3)
+
+
+def test_the_cosine_of_a_whole_number_is_off_by_a_share_of_its_angle():
+    lowered(model("int64[1,1,1,40] i", "f=Cast<to=11>(i) y=Cos(f)"), "dla", ranges={"i": (11, 11)})
+
+
+def test_a_remainder_by_itself_is_zero_however_each_read_of_it_is_rounded():
+    module = model("float[1,1,3,9] x", "a=Add(x,#1.9775598) m=Mod<fmod=1>(a,a) y=Add(m,#1)")
+    result = onnxlower.lower(module, "dla", ranges={"x": (-4, 4)}, fp16=True).module
+    feed = {"x": np.random.default_rng(0).normal(size=(1, 1, 3, 9)).astype(np.float32)}
+    assert (onnxlower.execute(result, feed)[0] == 1).all()

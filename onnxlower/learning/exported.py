@@ -1,0 +1,67 @@
+"""Probes that are cut from what exporters write: single ops at real sizes, and their meetings of two and three.
+
+`benchmarks/zoo/probes.py` writes the file. Each line is a model, whose inputs named w stand for constants.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+import onnx
+
+from .. import api
+from ..frontend import load
+from ..ir import NEWEST_OPSET, Array, DType, InputError
+from ..testing.cases import Case
+from .probes import Probe, ProbeSpace
+
+
+@cache
+def _texts() -> dict[str, list[str]]:
+    """With the ops of each, so that only those that are needed are parsed."""
+    lines = Path(__file__).with_suffix(".onnxtxt").read_text(encoding="utf-8").splitlines()
+    known = (line for line in lines if int(re.findall(r'"": (\d+)', line)[0]) <= NEWEST_OPSET)
+    return {line: re.findall(r" = ([A-Z]\w*) [<(]", line) for line in known}
+
+
+def _drawn(declared: onnx.ValueInfoProto, statistics: str, rng: np.random.Generator) -> Array:
+    tensor = declared.type.tensor_type
+    dtype, (mean, spread, low, high) = DType(tensor.elem_type), map(float, statistics.split())
+    numbers = rng.normal(mean, spread, [each.dim_value for each in tensor.shape.dim])
+    numbers = np.clip(numbers, max(low, dtype.bounds[0]), min(high, dtype.bounds[1]))
+    return np.asarray(numbers if dtype.is_float else numbers.round()).astype(dtype.numpy)
+
+
+def _case(text: str) -> Case:
+    proto, rng = onnx.parser.parse_model(text), np.random.default_rng(0)
+    statistics = {each.key: each.value for each in proto.metadata_props}
+    feed = {each.name: _drawn(each, statistics[each.name], rng) for each in proto.graph.input}
+    for each in [each for each in proto.graph.input if each.name.startswith("w")]:
+        proto.graph.initializer.append(onnx.numpy_helper.from_array(feed.pop(each.name), each.name))
+        proto.graph.input.remove(each)
+    proto.ClearField("metadata_props")
+    return Case(load(proto), (feed,))
+
+
+def exported_count() -> int:
+    return len(_texts())
+
+
+def exported_cases() -> Iterator[Case]:
+    """The single ops come first."""
+    return map(_case, _texts())
+
+
+def exported_probes(code: str, space: ProbeSpace) -> Iterator[Probe]:
+    """Those of one op, in the nearest opset that the backend has."""
+    for case in (_case(text) for text, codes in _texts().items() if codes == [code]):
+        opset = min(max(case.module.opset, space.opsets[0]), space.opsets[1])
+        with suppress(InputError):
+            probe = Probe(Case(api.run(case.module, f"move-opset{{to={opset}}}").module, case.feeds))
+            if probe.case.module.op_counts() == {code: 1} and probe.fits(space, at_any_size=True):
+                yield probe

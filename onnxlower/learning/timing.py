@@ -1,0 +1,87 @@
+"""Measures what each op costs on the backend, as a factor on the estimate that every target starts from."""
+
+from __future__ import annotations
+
+import math
+import statistics
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+
+from .. import api
+from ..backend import BackendHandler, Costs, ExecutionError, External, serialised
+from ..ir import FLOAT, Trait, static
+from ..testing.cases import Case
+from .operator_search import OperatorSearch, oddness
+from .probes import Probe
+
+_ELEMENTS = 1 << 17  # enough that the kernel takes longer than the call, and few enough for a cache
+_LEAST_ELEMENTS = _ELEMENTS // 8
+_PROBES = 3  # for each op
+_NOISE = 1.5  # a factor nearer to 1 than this is not recorded
+
+
+class Timer:
+    def __init__(self, executor: External) -> None:
+        self.executor = executor
+        self.probes: dict[str, list[Probe]] = {}
+
+    def seconds(self, case: Case) -> float | None:
+        """None unless the executor tells how long it ran."""
+        with suppress(ExecutionError), serialised(case.module) as model:
+            return self.executor.seconds_to_run(
+                model, case.feeds[0], [p.name for p in case.module.graph.ports]
+            )
+        return None
+
+    def rate(self, search: OperatorSearch) -> float | None:
+        """Seconds for each unit of the estimate."""
+        self.probes[search.code] = probes = list(_large_probes(search))[:_PROBES]
+        rates = [found / Costs().cost(each.op) for each in probes if (found := self.seconds(each.case))]
+        return statistics.median(rates) if rates else None
+
+    def gains(self, code: str, handler: BackendHandler) -> bool:
+        """Whether what these costs make of the op is no slower than the op, which a backend's fusions can upset."""
+        for probe in self.probes[code]:
+            chosen = api.run(probe.case.module, "choose-forms", target=handler).module
+            if not chosen.same_as(probe.case.module):
+                before, after = self.seconds(probe.case), self.seconds(Case(chosen, probe.case.feeds))
+                if not (before and after and after * _NOISE < before):
+                    return False
+        return True
+
+
+def factors(rates: dict[str, float]) -> dict[str, float]:
+    """Beside the median op, to two digits."""
+    usual = statistics.median(rates.values()) if rates else 1
+    found = {code: float(f"{rate / usual:.2g}") for code, rate in sorted(rates.items())}
+    return {code: factor for code, factor in found.items() if not 1 / _NOISE < factor < _NOISE}
+
+
+def confirmed(
+    timer: Timer, costs: dict[str, float], handler_with: Callable[[dict[str, float]], BackendHandler]
+) -> dict[str, float]:
+    """Each factor is halved for as long as it leads to a form that is not faster."""
+    costs, handler = dict(costs), handler_with(costs)
+    for code in sorted(costs, key=costs.__getitem__):
+        while costs[code] > 1 and not timer.gains(code, handler):
+            costs[code] = float(f"{costs[code] / 2:.2g}")
+            handler = handler_with(costs)
+    return {code: factor for code, factor in costs.items() if not 1 / _NOISE < factor < _NOISE}
+
+
+def _large_probes(search: OperatorSearch) -> Iterator[Probe]:
+    """Exported ones, or else the plainest draw with one axis stretched."""
+    right = [p for p in search.successes if search.dtype_of(p) is FLOAT and not p.op.has(Trait.RESHAPES)]
+    yield from (exported := [p for p in right if p in search.exported and _elements(p) >= _LEAST_ELEMENTS])
+    for probe in [] if exported else sorted(right, key=oddness)[:_PROBES]:
+        sizes = static(probe.op.input.shape)
+        if size := max(sizes, default=1) > 1 and max(sizes):
+            growth = (_ELEMENTS / _elements(probe)) ** (1 / sizes.count(size))
+            stretched = probe.rebuilt({size: size * math.ceil(growth)})
+            if stretched and _elements(stretched) >= _LEAST_ELEMENTS:
+                yield stretched
+                return
+
+
+def _elements(probe: Probe) -> int:
+    return max(math.prod(static(value.shape)) for value in probe.data if value.tensor is None)

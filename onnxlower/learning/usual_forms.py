@@ -1,0 +1,83 @@
+"""Keeps an op for the forms that exporters write, where odd forms have cost it the rest of its trust."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from functools import reduce
+from operator import or_
+from typing import NamedTuple
+
+from ..backend import Denial
+from .explaining import bits, explain
+from .operator_search import OperatorSearch
+from .probes import Probe
+
+# Up to this price a clause names a feature: an operand, a mode, a rank. One that never ran right is denied.
+_FEATURE = 1.26
+_CONFIRMATIONS = 10  # drawn probes inside a form
+
+
+class UsualForm(NamedTuple):
+    probes: list[Probe]  # the exported ones, all of which ran right
+    unless: list[int]
+
+    def denials(self, search: OperatorSearch) -> list[Denial]:
+        return [*map(search.denial, self.unless), *search.by_size]
+
+
+def usual_forms(search: OperatorSearch, trusted: bool) -> Iterator[UsualForm]:
+    """For the exported probes that are right, though the op's own entry denies them or it has none."""
+    by_modes: dict[tuple[str, ...], list[Probe]] = {}
+    for probe in search.exported:
+        if search.verdicts[probe].right and (not trusted or search.is_denied(probe)):
+            settings = {**probe.op.kind.defaults, **probe.op.attrs}
+            modes = tuple(
+                sorted(f"{name} {item}" for name, item in settings.items() if isinstance(item, str))
+            )
+            by_modes.setdefault(modes, []).append(probe)
+    return (UsualForm(probes, _limits(search, probes)) for probes in by_modes.values())
+
+
+def confirm(search: OperatorSearch, trusted: bool) -> None:
+    """Run drawn probes that such a form admits. Each failure narrows it."""
+    for _ in range(_CONFIRMATIONS):
+        forms = list(usual_forms(search, trusted))
+        inside = (
+            probe
+            for probe in search.untried()
+            if any(not any(search.covers(each, probe) for each in form.unless) for form in forms)
+        )
+        if (probe := next(inside, None)) is None:
+            return
+        search.try_(probe)
+
+
+def _limits(search: OperatorSearch, probes: Sequence[Probe]) -> list[int]:
+    """The features that nothing vouches for, and then what sets the remaining failures apart."""
+    usual = reduce(or_, (search.masks[probe] for probe in probes))
+    shown = reduce(or_, (search.masks[probe] & ~search.blind[probe] for probe in search.successes), usual)
+    features = [
+        n
+        for n in bits(reduce(or_, search.masks.values()) & ~shown)
+        if search.prices[n] <= _FEATURE and search.clauses[n].subject.part != "dtype"
+    ]
+    denied = sum(1 << n for n in _broadest(search, features))
+    dtypes = set(map(search.dtype_of, probes))
+    inside = [p for p in search.verdicts if search.dtype_of(p) in dtypes and not search.masks[p] & denied]
+    # A failure is told from the exported probes alone, so that no denial can take them along.
+    evidence = [each._replace(silent=False) for each in search.evidence(inside) if each.failed]
+    rest = explain(
+        [*evidence, *search.evidence([*probes] * (1 + len(evidence)))], search.prices, search.breadth
+    )
+    return [*(1 << n for n in bits(denied)), *rest]
+
+
+def _broadest(search: OperatorSearch, features: Sequence[int]) -> list[int]:
+    """Without those that another on the same subject implies, as `P is given` does `P is constant`."""
+    holds = {n: {probe for probe, mask in search.masks.items() if mask >> n & 1} for n in features}
+    kept: list[int] = []
+    for n in sorted(features, key=lambda n: (-len(holds[n]), search.clauses[n].item != "given")):
+        name = search.clauses[n].subject.name
+        if not any(search.clauses[m].subject.name == name and holds[n] <= holds[m] for m in kept):
+            kept.append(n)
+    return kept

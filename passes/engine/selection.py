@@ -1,0 +1,46 @@
+"""Instruction selection: a legal op gives way to legal ops that cost the target less."""
+
+from __future__ import annotations
+
+from onnxlower.backend import Cause, Costs, Refusal
+from onnxlower.ir import Module, Op
+
+from .attempts import Rewrite
+from .builder import Builder
+from .context import Run
+from .derivations import Solution
+from .driver import rewrite
+from .graph_editor import Site
+from .legaliser import Search
+from .legality import Legality
+from .rules import RuleSet
+
+# Two ops move twice the bytes of one, so an op that costs less than twice its estimate has no cheaper form.
+_DEAR = 2.0
+_GAIN = 0.75  # of the cost; a smaller saving is within the error of the measurements
+
+
+def select(module: Module, run: Run, legality: Legality, rules: RuleSet, cleanup: RuleSet) -> Module:
+    """`rules` are those that would take the op apart if the target lacked it."""
+    handler, estimate = legality.handler or Costs(), Costs()
+
+    def is_dear(op: Op) -> bool:
+        return handler.cost(op) >= _DEAR * estimate.cost(op)
+
+    if not legality.handler or not any(map(is_dear, module.graph.walk())):
+        return module
+    offered = RuleSet(*(each for each in rules if each.codes and not each.last_resort))
+    search = _Selection(run, legality, [offered], (), is_dear, borrow=False)
+    return rewrite(module, run, cleanup, lowering=True, guard=legality.allows, fallback=search)
+
+
+class _Selection(Search):
+    def takes_up(self, node: Site) -> bool:
+        return self.wanted(node.op) and not self.legality.refuses(node, self.run)
+
+    def legalise(self, op: Op, b: Builder) -> Rewrite | None:
+        self.b = b
+        found = self.answered(op, [Refusal(Cause.OP)])
+        if not isinstance(found, Solution) or found.rewrite.assumptions_used:
+            return None  # what works as it is must not come to rest on a grant
+        return found.rewrite if self.cost(found.rewrite) < _GAIN * self.costs.cost(op) else None
