@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from onnxlower.backend import Cause, Costs, Refusal
-from onnxlower.ir import Module, Op
+from onnxlower.ir import Module, Op, is_bridge
 
 from .attempts import Rewrite
 from .builder import Builder
@@ -25,7 +25,8 @@ def select(module: Module, run: Run, legality: Legality, rules: RuleSet, cleanup
     handler, estimate = legality.handler or Costs(), Costs()
 
     def is_dear(op: Op) -> bool:
-        return handler.cost(op) >= _DEAR * estimate.cost(op)
+        # The choice of layouts has weighed the bridges.
+        return not is_bridge(op) and handler.cost(op) >= _DEAR * estimate.cost(op)
 
     if not legality.handler or not any(map(is_dear, module.graph.walk())):
         return module

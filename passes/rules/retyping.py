@@ -114,7 +114,8 @@ def _prove_whole(
 def _prove_result_fits(op: Op, result: Value, source: DType, dtype: DType, b: Builder) -> None:
     ideal = b.ideal(op)
     b.relies_on(ideal)
-    if op.code == "Div" and dtype.is_float:  # strictly inside, a quotient cannot round up to the next integer
+    if op.code == "Div" and dtype.is_float and not source.is_float:
+        # Strictly inside, a quotient cannot round up to the next integer.
         ideal = intervals.whole(-b.range(op.input).magnitude - 1, b.range(op.input).magnitude + 1)
         wraps = (
             source.is_integer

@@ -144,9 +144,8 @@ def modulo_by_long_division(x: Value, y: Value, b: Builder) -> Value | None:
     if x.dtype is DOUBLE and b.handler and DOUBLE not in b.target.native:
         raise Declined("it has to be narrowed first: float64 takes eight times the steps")
     dividend, divisor = b.range(x), b.range(size := b.op("Abs", y))
-    real = b.precision(x.dtype)
-    least = max(divisor.low, smallest_normal(real) * real.epsilon)
-    most = min(dividend.magnitude, real.bounds[1])
+    least = max(divisor.low, smallest_normal(x.dtype) * x.dtype.epsilon)
+    most = min(dividend.magnitude, x.dtype.bounds[1])
     doublings = [size]
     for _ in range(int(math.log2(most) - math.log2(least)) + 1 if most >= least and x is not y else 0):
         doublings.append(b.add(doublings[-1], doublings[-1]))

@@ -302,3 +302,9 @@ def test_a_remainder_by_itself_is_zero_however_each_read_of_it_is_rounded():
     result = onnxlower.lower(module, "dla", ranges={"x": (-4, 4)}, fp16=True).module
     feed = {"x": np.random.default_rng(0).normal(size=(1, 1, 3, 9)).astype(np.float32)}
     assert (onnxlower.execute(result, feed)[0] == 1).all()
+
+
+def test_a_quotient_of_whole_doubles_is_not_narrowed_in_silence():
+    module = model("int8[2,3] i", "f=Cast<to=11>(i) y=Div(f,six)", constants="double six={6}")
+    result = onnxlower.lower(module, "qnn")
+    assert "narrow_double" in result.report.rounding and onnxlower.validate(module, result)
