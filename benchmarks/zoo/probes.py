@@ -84,7 +84,7 @@ def text(name, module, chain, seen):
     drawn = (
         f'"{key}": "{statistics(v.tensor.array() if v.tensor else seen[v])}"' for key, v in inputs.items()
     )
-    body = re.sub(r"\s+", " ", re.sub(r": (?:int|float|string)s? =", " =", onnx.printer.to_text(graph)))
+    body = re.sub(r"\s+", " ", re.sub(r": (?:int|string)s? =", " =", onnx.printer.to_text(graph)))
     header = f'ir_version: {proto.ir_version}, opset_import: ["": {module.opset}]'
     return f"<{header}, metadata_props: [{', '.join(drawn)}]> {body.strip()}"
 

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -12,8 +13,12 @@ from small_targets import target_of
 import onnxlower
 from onnxlower.backend import get_executor
 from onnxlower.learning.explaining import Evidence, explain
+from onnxlower.learning.exported import exported_cases, exported_count
 from onnxlower.learning.journal import ProbeLog
+from onnxlower.learning.operator_search import OperatorSearch
 from onnxlower.learning.prober import Prober
+from onnxlower.learning.probes import ProbeSpace
+from onnxlower.learning.usual_forms import usual_forms
 from onnxlower.testing import Case
 
 ROOT = Path(__file__).parents[2]
@@ -146,3 +151,44 @@ def test_what_validation_calls_wrong_is_wrong_in_learning_too():
     result = onnxlower.repair(module, target_of(HOPEFUL), executor, inputs=feed)
     assert [each["op"] for each in result.report.denied] == ["Softmax"]
     assert result.report.validation["outcome"] == "match"
+
+
+def test_the_exported_probes_are_valid_models():
+    cases = list(islice(exported_cases(), 0, None, 20))
+    assert len(cases) > exported_count() / 21 > 30 and {case.size for case in cases} == {1, 2, 3}
+    assert all(onnxlower.execute(case.module, case.feeds[0], "onnxruntime") for case in cases)
+
+
+def test_an_op_that_is_not_trusted_keeps_the_forms_that_exporters_write():
+    space = ProbeSpace((17, 17), onnxlower.Layout(), [onnxlower.DType.FLOAT])
+    search = OperatorSearch("LSTM", Prober(get_executor(f"{RUNTIMES}:misreads_odd_lstms")), space).run()
+    forms = list(usual_forms(search, trusted=False))
+    denied = [
+        probe
+        for probe in search.verdicts
+        if all(any(search.covers(each, probe) for each in form.unless) for form in forms)
+    ]
+    failed = [probe for probe, verdict in search.verdicts.items() if verdict.failed]
+    assert failed and set(failed) <= set(denied)
+    assert search.exported and not set(search.exported) & set(denied)
+    assert all("clip is written" in map(str, form.denials(search)) for form in forms)
+
+
+def test_the_cheapest_legal_form_wins_by_the_times_that_were_learned(tmp_path):
+    module = model("float[1,8,32,32] x", "a=Mish(x) s=Softplus(a) t=Tanh(s) y=Mul(t,a)", opset=18)
+    target = onnxlower.learn(f"{RUNTIMES}:has_a_slow_mish", tmp_path / "t.toml", model=module)
+    assert target.costs["Mish"] > 20 and "Tanh" not in target.costs
+    result = onnxlower.lower(module, tmp_path / "t.toml")
+    assert (
+        result.report.legal and "Mish" not in result.module.op_counts() and onnxlower.validate(module, result)
+    )
+
+
+@pytest.mark.parametrize(("cost", "exact", "kept"), [(3, False, True), (30, False, False), (30, True, True)])
+def test_a_legal_op_gives_way_only_to_a_cheaper_form_that_is_allowed(cost, exact, kept, tmp_path):
+    table = (
+        f'format = 1\ncosts.Mish = {cost}\n[[ops]]\nnames = "Mish Softplus Tanh Mul"\ndtypes = "float32"\n'
+    )
+    (path := tmp_path / "t.toml").write_text(table)
+    result = onnxlower.lower(model("float[64,64] x", "y=Mish(x)"), path, exact=exact)
+    assert ("Mish" in result.module.op_counts()) == kept

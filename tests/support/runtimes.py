@@ -60,12 +60,34 @@ def fuses_wrongly(path, inputs):
 
 
 def flushes_small_probabilities(path, inputs):
-    import onnxruntime
-
-    session = onnxruntime.InferenceSession(path)
-    results = dict(zip((each.name for each in session.get_outputs()), session.run(None, inputs), strict=True))
+    results = _in_onnxruntime(path, inputs)
     if not any(node.op_type == "Softmax" for node in onnx.load(path).graph.node):
         return results
     return {
         name: np.where(np.abs(each) < 3e-4 * np.abs(each).max(), 0, each) for name, each in results.items()
     }
+
+
+def _in_onnxruntime(path, inputs):
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    session = onnxruntime.InferenceSession(path, options)
+    return dict(zip((each.name for each in session.get_outputs()), session.run(None, inputs), strict=True))
+
+
+def has_a_slow_mish(path, inputs):
+    """It claims a nanosecond for each element of each op, and forty for Mish."""
+    elements = max(each.size for each in inputs.values()) if inputs else 1
+    work = sum(40 if node.op_type == "Mish" else 1 for node in onnx.load(path).graph.node)
+    return _in_onnxruntime(path, inputs) | {"#seconds": 1e-9 * elements * work}
+
+
+def misreads_odd_lstms(path, inputs):
+    nodes = onnx.load(path).graph.node
+    odd = any(
+        {"clip", "activations"} & {each.name for each in node.attribute} or any(node.input[7:])
+        for node in nodes
+    )
+    return {name: each + odd for name, each in _in_onnxruntime(path, inputs).items()}
