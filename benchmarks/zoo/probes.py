@@ -14,6 +14,8 @@ import onnx
 import onnxlower
 from onnxlower.backend import get_executor
 from onnxlower.ir import region
+from onnxlower.learning.exported import case_from
+from onnxlower.learning.prober import expected
 from onnxlower.validation import inner_values
 
 sys.path.append(str(Path(__file__).parent.parent))
@@ -89,6 +91,12 @@ def text(name, module, chain, seen):
     return f"<{header}, metadata_props: [{', '.join(drawn)}]> {body.strip()}"
 
 
+def runs(line):
+    """Drawn indices can be out of range."""
+    case = case_from(line)
+    return expected(case.module, case.feeds[0]) is not None
+
+
 def main(folder, output):
     found = {}
     for path in sorted(Path(folder).glob("*.onnx")):
@@ -111,7 +119,7 @@ def main(folder, output):
                     for at in range(2)
                     if len(chain) == 3 and key(chain[at : at + 2]) not in found
                 }
-    probes = sorted(filter(None, found.values()), key=lambda each: each[1])
+    probes = sorted((each for each in found.values() if each and runs(each[0])), key=lambda each: each[1])
     Path(output).write_text("".join(f"{each}\n" for each, _ in probes))
     print(", ".join(f"{sum(n == length for _, n in probes)} of {length}" for length in (1, 2, 3)), "ops")
 

@@ -37,7 +37,7 @@ def _drawn(declared: onnx.ValueInfoProto, statistics: str, rng: np.random.Genera
     return np.asarray(numbers if dtype.is_float else numbers.round()).astype(dtype.numpy)
 
 
-def _case(text: str) -> Case:
+def case_from(text: str) -> Case:
     proto, rng = onnx.parser.parse_model(text), np.random.default_rng(0)
     statistics = {each.key: each.value for each in proto.metadata_props}
     feed = {each.name: _drawn(each, statistics[each.name], rng) for each in proto.graph.input}
@@ -54,12 +54,12 @@ def exported_count() -> int:
 
 def exported_cases() -> Iterator[Case]:
     """The single ops come first."""
-    return map(_case, _texts())
+    return map(case_from, _texts())
 
 
 def exported_probes(code: str, space: ProbeSpace) -> Iterator[Probe]:
     """Those of one op, in the nearest opset that the backend has."""
-    for case in (_case(text) for text, codes in _texts().items() if codes == [code]):
+    for case in (case_from(text) for text, codes in _texts().items() if codes == [code]):
         opset = min(max(case.module.opset, space.opsets[0]), space.opsets[1])
         with suppress(InputError):
             probe = Probe(Case(api.run(case.module, f"move-opset{{to={opset}}}").module, case.feeds))

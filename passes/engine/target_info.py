@@ -37,6 +37,7 @@ class TargetInfo:
         self.handler = handler
         self.verdicts: dict[Hashable, Any] = {}  # the handler's own memo
         self._routes: dict[tuple[DType, DType], list[Route]] = {}
+        self._castable: dict[DType, frozenset[DType]] = {}
         self._destinations: dict[DType, list[DType]] = {}
 
     @cached_property
@@ -63,21 +64,28 @@ class TargetInfo:
         return self._routes[source, destination]
 
     def _search(self, source: DType, destination: DType) -> list[Route]:
-        assert self.handler is not None
-        casts = self.handler.is_cast_supported
         found: list[Route] = []
         frontier: list[Route] = [(source,)]
-        for _ in range(_MAX_HOPS):
-            found += [path[1:] for path in frontier if casts(path[-1], destination)]
-            if len(found) > _ENOUGH_ROUTES:
+        reachable = any(destination in self._casts(each) for each in (source, *_PREFERRED))
+        for hops in range(1, _MAX_HOPS + 1 if reachable else 0):
+            found += [path[1:] for path in frontier if destination in self._casts(path[-1])]
+            if len(found) > _ENOUGH_ROUTES or hops == _MAX_HOPS:
                 break
             frontier = [
                 (*path, step)
                 for path in frontier
                 for step in _PREFERRED
-                if step not in path and step is not destination and casts(path[-1], step)
+                if step in self._casts(path[-1]) and step not in path and step is not destination
             ]
         return found
+
+    def _casts(self, source: DType) -> frozenset[DType]:
+        assert self.handler is not None
+        if source not in self._castable:
+            self._castable[source] = frozenset(
+                each for each in DType if self.handler.is_cast_supported(source, each)
+            )
+        return self._castable[source]
 
     def destinations(self, source: DType, adds_in: Callable[[DType], bool]) -> list[DType]:
         """Types to move to, best first: those that the target adds in and can reach by few Casts."""
