@@ -33,6 +33,7 @@ class Options:
     timeout: float | None = None  # infinite for work that is contained already
     other_kernels: bool = False  # the result is for a backend that may have kernels which onnxruntime lacks
     half_backend: bool = False  # which computes every float in float16
+    rounds_each_op: bool = False  # as that backend does, where onnxruntime keeps float32 between float16 ops
     source: Source | None = None  # of an original that was changed as it was read
     real_feeds: bool = False  # so one that breaks a grant refutes it, and is not only set aside
     locates: bool = True  # whether a mismatch of a whole model is traced to its segment
@@ -43,8 +44,9 @@ class Options:
     def for_target(self, target: BackendHandler | None) -> Options:
         if target is None:
             return self
+        half = target.half_precision
         return replace(
-            self, other_kernels=target.name != OnnxRuntime.name, half_backend=target.half_precision
+            self, other_kernels=target.name != OnnxRuntime.name, half_backend=half, rounds_each_op=half
         )
 
 

@@ -74,14 +74,14 @@ class Session:
         choices, models = [asked or "onnxruntime"], [(result, self.options.result_file)]
         if not asked and (is_too_new(original, result) or capabilities(self.baseline).is_reference):
             choices.append("reference")
-        if not asked and is_narrowed(original, result):
+        if rounded := not asked and is_narrowed(original, result, self.options):
             models.append((rounding_each_op(result), None))
         try:
             with self.clock.doing(Doing.RESULT):
                 loaded = [self._first_to_load(*each, choices) for each in models]
         except ExecutionError as error:
             raise self._failure("does not load", error) from None
-        return loaded[0][0], [runner for _, runner in loaded]
+        return loaded[0][0], [runner for _, runner in loaded[rounded and self.options.rounds_each_op :]]
 
     def _first_to_load(self, model: Module, file: Path | None, choices: list[Any]) -> tuple[Executor, Runner]:
         errors = []
@@ -126,9 +126,12 @@ def is_too_new(original: Module, result: Module) -> bool:
     return result.opset > original.opset and result.opset > newest_loaded_opset()
 
 
-def is_narrowed(original: Module, result: Module) -> bool:
+def is_narrowed(original: Module, result: Module, options: Options) -> bool:
     """Whether the result has to run with each float16 op rounded too."""
-    return half_results(result) > half_results(original) and result.opset >= 11
+    return (
+        half_results(result) > (0 if options.rounds_each_op else half_results(original))
+        and result.opset >= 11
+    )
 
 
 def may_lack_kernels(ops: Iterable[Op], options: Options) -> bool:

@@ -188,3 +188,16 @@ def test_a_right_lowering_matches_where_onnxruntimes_products_of_bytes_saturate(
         == 4 * 255 * 127
     )
     assert onnxlower.validate(module, result, inputs=feed)
+
+
+@pytest.mark.parametrize(
+    ("body", "x"),
+    [
+        ("y=ReduceMax<keepdims=0>(x)", [np.inf, np.nan]),
+        ('s=ScatterElements<reduction="min">(x,[0,1],W(2)) y=Gather(s,@1)', [1, np.nan]),
+    ],
+)
+def test_an_extreme_may_skip_a_nan_or_pass_it_on(body, x):
+    original, passing = model("float[2] x", body), model("float[2] x", "y=Gather(x,@1)")
+    assert onnxlower.validate(original, passing, inputs={"x": np.float32(x)}).outcome != "mismatch"
+    assert onnxlower.validate(original, passing, inputs={"x": np.float32([9, 7])}).outcome == "mismatch"

@@ -45,6 +45,12 @@ def _in_opset_9(module: Module) -> Module:
     return replace(with_each_op(module, moved), dialect=b.dialect)
 
 
+def _takes_extremes(op: Op) -> bool:
+    if op.has(Trait.SCATTERS):
+        return op.attrs.get("reduction") in ("min", "max")
+    return op.has(Trait.OPEN_ON_NAN) and op.code.endswith(("Max", "Min", "MaxPool")) and "Arg" not in op.code
+
+
 class _Unspecified(Instrumenter):
     narrows_double = False
 
@@ -68,7 +74,9 @@ class _Unspecified(Instrumenter):
             x = self.widened(value)
             clean = self.op("Greater", self.op("ReduceSum", self.op("Abs", x), axes=[op.attr("axis")]), -1)
             return self._unless(self.op("Or", self.op("Less", x, math.inf), clean), x, value)
-        if op.has(Trait.OPEN_ON_NAN) and (value.scalar is None or math.isnan(value.scalar)):
+        if (op.has(Trait.OPEN_ON_NAN) or _takes_extremes(op)) and (
+            value.scalar is None or math.isnan(value.scalar)
+        ):
             x = self.widened(value)
             return self._unless(self.op("Or", self.op("Less", x, 1), self.op("Greater", x, 0)), x, value)
         return value
@@ -77,6 +85,8 @@ class _Unspecified(Instrumenter):
         """An overflow or underflow is a rounding error as large as the value."""
         if op.definition.specified and (written := op.definition.specified(op, self, op.outputs.index(own))):
             return self._unless(written, self.widened(value), value)
+        if _takes_extremes(op) and own is op.outputs[0]:
+            value = self._passing_on_nan(op, value)
         if op.has(Trait.EXACT) or op.has(Trait.CONVERTS) or op.attrs.graphs:
             if value.dtype is not DOUBLE or not self.narrows_double:
                 return value
@@ -93,6 +103,20 @@ class _Unspecified(Instrumenter):
         x = self.mul(x, self.op("Where", self.op("Less", size, least), self.uniform(x, 0, 2), 1))
         odd = self._odd(op, own, value, size, most)
         return self._unless(self.op("Not", odd), x, value)
+
+    def _passing_on_nan(self, op: Op, value: Value) -> Value:
+        """A kernel may skip a NaN or pass it on. Beside an infinity, no number in its place would show that."""
+
+        def flagged(operand: Value | None, flag: float) -> Value | None:
+            if operand is None or not can_take_noise(operand):
+                return operand
+            x = self.widened(operand)
+            is_number = self.op("Or", self.op("Less", x, 1), self.op("Greater", x, 0))
+            return self.op("Where", is_number, self.constant(0, x.dtype), flag)
+
+        high, low = (self.like(op, *(flagged(each, flag) for each in op.inputs))[0] for flag in (1, -1))
+        reached = self.op("Greater", self.sub(high, low), 0)
+        return self._unless(self.op("Not", reached), self.widened(value), value)
 
     def _odd(self, op: Op, own: Value, value: Value, size: Value, most: float) -> Value:
         """Where the result may be anything."""

@@ -58,7 +58,7 @@ class Judge:
     ) -> None:
         self.original, self.result, self.options, self.clock = original, result, options, clock
         self.in_half = in_half
-        self._narrowed = options.executor is None and is_narrowed(original, result)
+        self._narrowed = options.executor is None and is_narrowed(original, result, options)
         stored = _as_written(result, options.result_file) if options.result_file else {}
         self._runtimes = {name: Sessions(get_executor(name), stored) for name in ("onnxruntime", "reference")}
         self._result_may_need_reference = is_too_new(original, result)

@@ -308,3 +308,9 @@ def test_a_quotient_of_whole_doubles_is_not_narrowed_in_silence():
     module = model("int8[2,3] i", "f=Cast<to=11>(i) y=Div(f,six)", constants="double six={6}")
     result = onnxlower.lower(module, "qnn")
     assert "narrow_double" in result.report.rounding and onnxlower.validate(module, result)
+
+
+def test_a_float16_result_for_a_half_backend_is_judged_with_each_op_rounded():
+    module = model("float16[3,1] x, float16[3,2] z", "a=Add(x,z) y=ArgMax<keepdims=0>(a)")
+    result = onnxlower.lower(module, "rknn", ranges={"x": (-9, 9), "z": (-9, 9)})
+    assert result.report.legal and onnxlower.validate(module, result, target="rknn")
