@@ -238,7 +238,7 @@ class _Learner:
         """One at a time, and never from the journal, since times hold only beside each other."""
         if not isinstance(executor := self.prober.executor, External):
             return
-        timer, rates, handler = Timer(executor), dict[str, float](), self.handler()
+        timer, rates, handler = Timer(executor, self.survey.least_case()), dict[str, float](), self.handler()
         listed = [search for code, search in self.searches.items() if code in handler.forms]
         for done, search in enumerate(listed, 1):
             self.progress(f"the time of {search.code}", done, len(listed))

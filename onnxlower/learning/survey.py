@@ -84,6 +84,9 @@ class Survey:
                 self.casts[source, destination] = self._cast(source, destination)
         return self
 
+    def least_case(self) -> Case:
+        return self._case(self.basics[0], self._sample())
+
     def _case(self, build: Build, array: Any, opset: int = 0) -> Case:
         b = CaseBuilder(dialect_with("", opset or self.opset), Random(0), Style())
         return b.case([build(b, b.captured(array))])
@@ -133,7 +136,7 @@ class Survey:
         high = reach(range(self.opset + 1, _NEWEST + 1))
         low = reach(range(self.opset - 1, min(_RICH_OPSET, high) - 1, -1))
         self.opset = low = max(low, min(_RICH_OPSET, high))
-        case = self._case(self.basics[0], self._sample())
+        case = self.least_case()
         for version in range(onnx.IR_VERSION, 3, -1):
             verdict = self.prober(Case(replace(case.module, ir_version=version), case.feeds))
             if verdict.right:

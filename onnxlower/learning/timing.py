@@ -6,6 +6,7 @@ import math
 import statistics
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from itertools import islice
 
 from .. import api
 from ..backend import BackendHandler, Costs, ExecutionError, External, serialised
@@ -15,15 +16,17 @@ from .operator_search import OperatorSearch, oddness
 from .probes import Probe
 
 _ELEMENTS = 1 << 17  # enough that the kernel takes longer than the call, and few enough for a cache
-_LEAST_ELEMENTS = _ELEMENTS // 8
-_PROBES = 3  # for each op
+_LEAST_ELEMENTS = _ELEMENTS // 4
+_PROBES, _TRIES = 3, 6  # that are timed for each op, and of which one has to stretch
 _NOISE = 1.5  # a factor nearer to 1 than this is not recorded
 
 
 class Timer:
-    def __init__(self, executor: External) -> None:
+    def __init__(self, executor: External, least: Case) -> None:
+        """`least` is so small that its time is that of a call."""
         self.executor = executor
         self.probes: dict[str, list[Probe]] = {}
+        self.call = self.seconds(least) or 0.0
 
     def seconds(self, case: Case) -> float | None:
         """None unless the executor tells how long it ran."""
@@ -35,8 +38,9 @@ class Timer:
 
     def rate(self, search: OperatorSearch) -> float | None:
         """Seconds for each unit of the estimate."""
-        self.probes[search.code] = probes = list(_large_probes(search))[:_PROBES]
-        rates = [found / Costs().cost(each.op) for each in probes if (found := self.seconds(each.case))]
+        self.probes[search.code] = probes = list(_large_probes(search))
+        times = {each: found - self.call for each in probes if (found := self.seconds(each.case))}
+        rates = [each / Costs().cost(probe.op) for probe, each in times.items() if each > self.call / 2]
         return statistics.median(rates) if rates else None
 
     def gains(self, code: str, handler: BackendHandler) -> bool:
@@ -70,18 +74,26 @@ def confirmed(
 
 
 def _large_probes(search: OperatorSearch) -> Iterator[Probe]:
-    """Exported ones, or else the plainest draw with one axis stretched."""
+    """The largest exported ones. An elementwise op, or one that has none, gets its plainest draw with one axis stretched."""
     right = [p for p in search.successes if search.dtype_of(p) is FLOAT and not p.op.has(Trait.RESHAPES)]
-    yield from (exported := [p for p in right if p in search.exported and _elements(p) >= _LEAST_ELEMENTS])
-    for probe in [] if exported else sorted(right, key=oddness)[:_PROBES]:
-        sizes = static(probe.op.input.shape)
-        if size := max(sizes, default=1) > 1 and max(sizes):
-            growth = (_ELEMENTS / _elements(probe)) ** (1 / sizes.count(size))
-            stretched = probe.rebuilt({size: size * math.ceil(growth)})
-            if stretched and _elements(stretched) >= _LEAST_ELEMENTS:
-                yield stretched
-                return
+    usual = (p for p in right if p in search.exported and not p.op.has(Trait.ELEMENTWISE))
+    exported = sorted((p for p in usual if _elements(p) >= _LEAST_ELEMENTS), key=_elements, reverse=True)
+    stretched = (_stretched(probe) for probe in sorted(right, key=oddness)[:_TRIES])
+    return islice(exported, _PROBES) if exported else islice(filter(None, stretched), 1)
+
+
+def _stretched(probe: Probe) -> Probe | None:
+    sizes = static(probe.op.input.shape)
+    if (size := max(sizes, default=1)) == 1:
+        return None
+    growth = (_ELEMENTS / _elements(probe)) ** (1 / sizes.count(size))
+    larger = probe.rebuilt({size: size * math.ceil(growth)})
+    return larger if larger and _elements(larger) >= _LEAST_ELEMENTS else None
 
 
 def _elements(probe: Probe) -> int:
-    return max(math.prod(static(value.shape)) for value in probe.data if value.tensor is None)
+    return max(
+        math.prod(static(value.shape))
+        for value in (*probe.op.operands, *probe.op.results)
+        if value.tensor is None
+    )

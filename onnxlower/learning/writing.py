@@ -77,7 +77,8 @@ def _rows(
     """Ops with the same limits share a row. Those without denials come first."""
     rows: dict[Row, list[str]] = {}
     for code, search in sorted(searches.items()):
-        own = None if code in distrusted else _row(search, search.successes, search.denials(), span)
+        trusted = code not in distrusted and not all(map(search.is_denied, search.successes))
+        own = _row(search, search.successes, search.denials(), span) if trusted else None
         usual = (
             _row(search, form.probes, form.denials(search), span) for form in usual_forms(search, bool(own))
         )
@@ -209,8 +210,9 @@ def _entry(codes: list[str], row: Row, sets: Mapping[str, frozenset[DType]]) -> 
     entry, lines = tomlkit.table(), textwrap.wrap(" ".join(sorted(codes)), _WIDTH)
     entry["names"] = tomlkit.string("\n".join(lines), multiline=len(lines) > 1)
     entry["dtypes"] = _listed(row.dtypes, sets)
-    for role, dtypes in row.roles:
-        entry.add(tomlkit.key(["roles", role]), _listed(dtypes, sets))
+    if row.roles:
+        entry["roles"] = tomlkit.inline_table()
+        entry["roles"].update({role: _listed(dtypes, sets) for role, dtypes in sorted(row.roles)})
     if len(row.unless) == 1:
         entry["unless"] = str(row.unless[0])
         if row.unless[0].why:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from onnxlower.backend import Cause, Costs, Refusal
-from onnxlower.ir import Module, Op, is_bridge
+from onnxlower.ir import Module, Op, Trait, is_bridge
 
 from .attempts import Rewrite
 from .builder import Builder
@@ -18,6 +18,7 @@ from .rules import RuleSet
 # Two ops move twice the bytes of one, so an op that costs less than twice its estimate has no cheaper form.
 _DEAR = 2.0
 _GAIN = 0.75  # of the cost; a smaller saving is within the error of the measurements
+_MAX_OPS = 12  # an unrolled form may run a little faster, but takes long to load
 
 
 def select(module: Module, run: Run, legality: Legality, rules: RuleSet, cleanup: RuleSet) -> Module:
@@ -25,8 +26,12 @@ def select(module: Module, run: Run, legality: Legality, rules: RuleSet, cleanup
     handler, estimate = legality.handler or Costs(), Costs()
 
     def is_dear(op: Op) -> bool:
-        # The choice of layouts has weighed the bridges.
-        return not is_bridge(op) and handler.cost(op) >= _DEAR * estimate.cost(op)
+        # The choice of layouts has weighed the bridges, and a recurrence has only its unrolled form.
+        return (
+            not is_bridge(op)
+            and not op.has(Trait.RECURRENT)
+            and handler.cost(op) >= _DEAR * estimate.cost(op)
+        )
 
     if not legality.handler or not any(map(is_dear, module.graph.walk())):
         return module
@@ -44,4 +49,5 @@ class _Selection(Search):
         found = self.answered(op, [Refusal(Cause.OP)])
         if not isinstance(found, Solution) or found.rewrite.assumptions_used:
             return None  # what works as it is must not come to rest on a grant
-        return found.rewrite if self.cost(found.rewrite) < _GAIN * self.costs.cost(op) else None
+        gains = self.cost(found.rewrite) < _GAIN * self.costs.cost(op)
+        return found.rewrite if gains and len(found.rewrite.ops) <= _MAX_OPS else None
