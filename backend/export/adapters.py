@@ -73,7 +73,10 @@ def without_adapters(module: Module) -> Module:
     bare = replace(bare.substituted(renamed), inputs=tuple(renamed.values()), defaults=defaults)
     recipe = _recipe(io_recipe(module), inputs, outputs)
     metadata = FrozenMap(module.metadata | {IO_METADATA: recipe})
-    return replace(module, graph=bare, metadata=metadata, grants=replace(module.grants, ranges=FrozenMap()))
+    granted = module.grants.ranges
+    uncast = (each for each in inputs if not any("cast" in step for step in each["steps"]))
+    ranges = FrozenMap({each["name"]: granted[each["from"]] for each in uncast if each["from"] in granted})
+    return replace(module, graph=bare, metadata=metadata, grants=replace(module.grants, ranges=ranges))
 
 
 def _removable(graph: Graph, entering: set[Op], leaving: set[Op]) -> set[Op]:

@@ -133,6 +133,12 @@ def ncnn(model: str, feed: Feed | None, outputs: list[str], device: str) -> Any:
         return int(found[1])
 
     ids = {word for line in layers if line.startswith("Embed ") for word in line.split()}
+    # An input with several readers goes through a Split first.
+    ids |= {
+        line.split()[4]
+        for line in layers
+        if line.startswith("Split ") and not ids.isdisjoint(line.split()[5:])
+    }
     blobs = {f"in{slot}": each for slot, each in enumerate(feed.values()) if f"in{slot}" in net.input_names()}
     dense = {
         blob: np.ascontiguousarray(each, np.int32 if blob in ids else np.float32)

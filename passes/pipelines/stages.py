@@ -39,6 +39,7 @@ from ..rules.contrib.packed import reads_packed
 from ..rules.layout.placement import layout_of, placements
 from ..rules.simplify import BRIDGES, FUSE, composites, identities
 from ..transforms import promotion
+from ..transforms.lookups import with_joined_lookups
 from ..transforms.opsets import keeps_calls, with_opset, without_unused_functions
 from ..transforms.spelling import plainly_spelt
 from .built_in import BEFORE_LAYOUT, PASSES, built_in
@@ -254,6 +255,10 @@ def legalise_layout(module: Module, run: Run) -> Module:
     )
     rules = catalogue.LEFTOVER_CASTS + catalogue.LEGALISING
     module = legalised(module, rules=rules, bridges={"Reshape"}, wanted=lambda op: op.code == "Cast")
+    if (joined := with_joined_lookups(module, run)) is not module:
+        module = legalised(
+            joined, rules=catalogue.LEGALISING, bridges={"Reshape"}, wanted=lambda op: op.code != "Reshape"
+        )
     forms = Legality(run.handler, frozenset({Cause.FORM}))
     if not any(op.code == "Reshape" for op in forms.refused(module, run)):
         return module
@@ -349,7 +354,11 @@ def adapt_io(module: Module, run: Run) -> Module:
     """Remove the Casts and Reshapes at the edges. The metadata then says how to feed and read the model."""
     adapted, stored = without_adapters(module), stored_facts(module).bounds
     run.adopt(adapted)
-    kept = {value: ends for value, ends in stored.items() if adapted.graph.producer(value)}
+    kept = {
+        value: ends
+        for value, ends in stored.items()
+        if adapted.graph.producer(value) or value in adapted.graph.inputs
+    }
     for value, (low, high) in kept.items():
         run.ranges.narrow(value, Range(low, high))
     return with_facts(adapted, kept)

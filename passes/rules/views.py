@@ -23,7 +23,10 @@ def space_to_depth_as_transpose(op: Op, x: Value, b: Builder) -> Value:
 
 
 # The orders in which PyTorch and TensorFlow spell a pixel shuffle, with the axis at which its block starts.
-_SHUFFLES = {(0, 1, 4, 2, 5, 3): ("CRD", 2), (0, 3, 4, 1, 5, 2): ("DCR", 1)}
+_SHUFFLES: dict[tuple[int, ...], tuple[str, int]] = {
+    (0, 1, 4, 2, 5, 3): ("CRD", 2),
+    (0, 3, 4, 1, 5, 2): ("DCR", 1),
+}
 
 
 @rule("Transpose(x)", mends=Cause.LAYOUT)

@@ -191,6 +191,18 @@ def test_adapters_go_to_the_ends_and_can_be_left_to_the_caller():
     assert onnxlower.validate(module, onnxlower.load(onnxlower.to_proto(bare.module)))
 
 
+def test_an_input_that_needs_no_cast_keeps_the_range_on_which_legality_rests():
+    module = model("int64[1,4] i", "y=Gather(W(12,3),i)")
+    result = lowered(module, "ncnn", ranges={"i": (0, 11)}, adapt_io=True)
+    assert onnxlower.check(onnxlower.load(onnxlower.to_proto(result.module)), "ncnn").legal
+
+
+def test_an_embedding_and_a_mask_of_the_same_tokens_are_one_lookup():
+    body = "e=Gather(W(12,3),i) f=Cast<to=1>(i) m=Min(f,#1) u=Unsqueeze(m,[2]) y=Mul(e,u)"
+    result = lowered(model("int64[1,4] i", body), "ncnn", ranges={"i": (0, 10)})
+    assert result.module.op_counts()["Gather"] == 1
+
+
 def test_an_output_that_repeats_another_needs_no_identity():
     result = lowered(model("float[1,2,2,2] x", "y=Relu(x) z=Relu(x)", outputs="y, z"), "dla")
     assert "Identity" not in [node.op_type for node in onnxlower.to_proto(result.module).graph.node]
