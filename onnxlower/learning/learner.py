@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import os
 import warnings
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 
 from onnxlower.backend import require_writable
@@ -107,7 +107,7 @@ class _Learner:
     distrusted: set[str] = field(default_factory=set)
     patterns: list[tuple[str, Denial]] = field(default_factory=list)
     costs: dict[str, float] = field(default_factory=dict)
-    right: list[Module] = field(default_factory=list)  # what became of exported probes, and ran right
+    right: list[Module] = field(default_factory=list)  # lowerings that ran right
 
     def text(self, **header: object) -> str:
         return target_text(self.survey, self.searches, self.distrusted, self.patterns, self.costs, header)
@@ -125,8 +125,9 @@ class _Learner:
         if model is None:
             self._search(codes, None)
             self._leave_out_the_erratic()
-            self._check_exported()
-            self._check_lowerings([code for code in codes if "." not in code])
+            self._check(
+                chain(self._exported(), self._unsupported([code for code in codes if "." not in code]))
+            )
         else:
             self._search_what_is_needed(model, codes)
         self._measure_costs()
@@ -179,11 +180,10 @@ class _Learner:
         for code, search in self.searches.items():
             confirm(search, trusted=code not in self.distrusted)
 
-    def _check_exported(self) -> None:
-        """Converters fuse, so many faults show only where ops meet. All run before any is blamed."""
+    def _check(self, cases: Iterable[Case]) -> None:
+        """All are lowered and run before any is blamed, so that no denial takes along what is right."""
         handler, failed = self.handler(), list[Case]()
-        for done, case in enumerate(map(with_true_ranges, exported_cases()), 1):
-            self.progress("what exporters write", done, exported_count())
+        for case in cases:
             result = api.lower(case.module, handler)
             verdict = self.prober(Case(result.module, case.feeds)) if result.report.legal else None
             if verdict and verdict.right:
@@ -191,36 +191,31 @@ class _Learner:
             elif verdict and verdict.failed:
                 failed.append(case)
         for done, case in enumerate(failed, 1):
-            self.progress("their faults", done, len(failed))
-            handler = self._learned_from(case, handler)
+            self.progress("the faults where ops meet", done, len(failed))
+            for _ in range(_RETRIES):
+                if not self._learns_from(case, handler):
+                    break
+                handler = self.handler()
 
-    def _check_lowerings(self, codes: list[str]) -> None:
-        """Lowerings make forms, and meetings of ops, that no draw does."""
-        handler, free = (
-            self.handler(),
-            replace(self.survey.bounds, layout=Layout(), opsets=(self.survey.bounds.opsets[0], NEWEST_OPSET)),
-        )
+    def _exported(self) -> Iterator[Case]:
+        """Converters fuse, so many faults show only where ops meet."""
+        for done, case in enumerate(exported_cases(), 1):
+            self.progress("what exporters write", done, exported_count())
+            yield with_true_ranges(case)
+
+    def _unsupported(self, codes: list[str]) -> Iterator[Case]:
+        """Their lowerings make forms, and meetings of ops, that no draw does."""
+        handler, bounds = self.handler(), self.survey.bounds
+        free = replace(bounds, layout=Layout(), opsets=(bounds.opsets[0], NEWEST_OPSET))
         for done, code in enumerate(codes, 1):
             self.progress(f"lowerings of {code}", done, len(codes))
-            main = self.searches[code].main.variable
-            usual = {main: FLOAT} if "tensor(float)" in self.searches[code].main.allowed else {}
-            cases = (
-                with_true_ranges(probe.case)
-                for probe in islice(
-                    drawn(code, free, usual, "lowering check"), _DRAWS_PER_CHECK * _LOWERING_CHECKS
-                )
-            )
-            for case in islice(
+            main = self.searches[code].main
+            usual = {main.variable: FLOAT} if "tensor(float)" in main.allowed else {}
+            probes = islice(drawn(code, free, usual, "lowering check"), _DRAWS_PER_CHECK * _LOWERING_CHECKS)
+            cases = (with_true_ranges(probe.case) for probe in probes)
+            yield from islice(
                 (each for each in cases if not api.check(each.module, handler).legal), _LOWERING_CHECKS
-            ):
-                handler = self._learned_from(case, handler)
-
-    def _learned_from(self, case: Case, handler: TableHandler) -> TableHandler:
-        for _ in range(_RETRIES):
-            if not self._learns_from(case, handler):
-                break
-            handler = self.handler()
-        return handler
+            )
 
     def _learns_from(self, case: Case, handler: TableHandler) -> bool:
         result = api.lower(case.module, handler)

@@ -146,6 +146,10 @@ class OperatorSearch:
             self._try_dtype(probes)
         if self.is_costly or not self.unexplained_failures():
             self.by_size += list(size_denials(self.successes, self.prober, self.bounds))
+        # More elements also show more of a kernel's error, which is no limit on a size that has run right.
+        self.by_size = [
+            each for each in self.by_size if not any(each.holds(p.op, p.scene) for p in self.successes)
+        ]
         self.by_size += magnitude_denials(self.successes, self.prober)
         return self
 
