@@ -73,10 +73,16 @@ def without_adapters(module: Module) -> Module:
     bare = replace(bare.substituted(renamed), inputs=tuple(renamed.values()), defaults=defaults)
     recipe = _recipe(io_recipe(module), inputs, outputs)
     metadata = FrozenMap(module.metadata | {IO_METADATA: recipe})
-    granted = module.grants.ranges
+    grants = replace(module.grants, ranges=_ranges_kept(module.grants.ranges, inputs))
+    return replace(module, graph=bare, metadata=metadata, grants=grants)
+
+
+def _ranges_kept(
+    granted: Mapping[str, tuple[float, float]], inputs: list[dict[str, Any]]
+) -> FrozenMap[str, tuple[float, float]]:
+    """Those of the inputs that are fed in their own type."""
     uncast = (each for each in inputs if not any("cast" in step for step in each["steps"]))
-    ranges = FrozenMap({each["name"]: granted[each["from"]] for each in uncast if each["from"] in granted})
-    return replace(module, graph=bare, metadata=metadata, grants=replace(module.grants, ranges=ranges))
+    return FrozenMap({each["name"]: granted[each["from"]] for each in uncast if each["from"] in granted})
 
 
 def _removable(graph: Graph, entering: set[Op], leaving: set[Op]) -> set[Op]:

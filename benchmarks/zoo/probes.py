@@ -64,6 +64,19 @@ def statistics(array):
     return " ".join(f"{each:.4g}" for each in (finite.mean(), finite.std(), finite.min(), finite.max()))
 
 
+def with_short_names(graph, kept):
+    names = {each: each for each in ("", *kept)}
+    del graph.value_info[:]
+    for each in graph.initializer:
+        each.name = names.setdefault(each.name, f"k{len(names)}")
+    for node in graph.node:
+        for field in ("name", "doc_string", "metadata_props"):
+            node.ClearField(field)
+        for side in (node.input, node.output):
+            side[:] = [names.setdefault(each, f"v{len(names)}") for each in side]
+    return graph
+
+
 def text(name, module, chain, seen):
     """Inputs and large constants stand as inputs, x and w, with the statistics of their values."""
     made = {v for op in chain for v in op.results}
@@ -73,15 +86,7 @@ def text(name, module, chain, seen):
     inputs |= {f"w{n}": v for n, v in enumerate(weights)}
     outputs = {f"y{n}": v for n, v in enumerate(chain[-1].results)}
     proto = onnxlower.to_proto(region(module, chain, inputs, outputs))
-    graph, names = proto.graph, {each: each for each in ("", *inputs, *outputs)}
-    del graph.value_info[:]
-    for each in graph.initializer:
-        each.name = names.setdefault(each.name, f"k{len(names)}")
-    for node in graph.node:
-        for field in ("name", "doc_string", "metadata_props"):
-            node.ClearField(field)
-        for side in (node.input, node.output):
-            side[:] = [names.setdefault(each, f"v{len(names)}") for each in side]
+    graph = with_short_names(proto.graph, [*inputs, *outputs])
     graph.name = name
     drawn = (
         f'"{key}": "{statistics(v.tensor.array() if v.tensor else seen[v])}"' for key, v in inputs.items()

@@ -144,13 +144,7 @@ class OperatorSearch:
         self.explore()
         for probes in others.values():
             self._try_dtype(probes)
-        if self.is_costly or not self.unexplained_failures():
-            self.by_size += list(size_denials(self.successes, self.prober, self.bounds))
-        # More elements also show more of a kernel's error, which is no limit on a size that has run right.
-        self.by_size = [
-            each for each in self.by_size if not any(each.holds(p.op, p.scene) for p in self.successes)
-        ]
-        self.by_size += magnitude_denials(self.successes, self.prober)
+        self._try_sizes()
         return self
 
     def start_from(self, failure: Probe, verdict: Verdict) -> Denial:
@@ -212,6 +206,15 @@ class OperatorSearch:
                 tries -= 0.5 if verdict.result is Behaviour.WRONG else 1  # then it does have the op
                 shared.update(bits(self.masks[probe]))
         return False
+
+    def _try_sizes(self) -> None:
+        if self.is_costly or not self.unexplained_failures():
+            self.by_size += list(size_denials(self.successes, self.prober, self.bounds))
+        # More elements also show more of a kernel's error, which is no limit on a size that has run right.
+        self.by_size = [
+            each for each in self.by_size if not any(each.holds(p.op, p.scene) for p in self.successes)
+        ]
+        self.by_size += magnitude_denials(self.successes, self.prober)
 
     def _try_dtype(self, probes: list[Probe]) -> None:
         """One success will do for a float or a rare integer. Mixed results take a few more."""
