@@ -84,7 +84,7 @@ def _large_probes(search: OperatorSearch) -> Iterator[Probe]:
 
 def _stretched(probe: Probe) -> Probe | None:
     sizes = static(probe.op.input.shape)
-    if (size := max(sizes, default=1)) == 1:
+    if (size := max(sizes, default=1)) == 1 or probe.op.attrs.graphs:  # a body has sizes of its own
         return None
     growth = (_ELEMENTS / _elements(probe)) ** (1 / sizes.count(size))
     larger = probe.rebuilt({size: size * math.ceil(growth)})

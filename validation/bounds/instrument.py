@@ -21,6 +21,7 @@ from onnxlower.ir import (
     TensorType,
     Value,
     element_dtype,
+    has_static_shape,
     is_parameter,
     is_static,
     static,
@@ -104,7 +105,7 @@ class Instrumenter(GraphBuilder):
         return value
 
     def made(self) -> Module:
-        module = with_each_op(self.original, self._extended)
+        module = with_each_op(with_each_op(self.original, self._extended), self._with_true_shape)
         inputs = (*module.graph.inputs, *([self._noise] if self._tables else []))
         graph = replace(module.graph, inputs=inputs, ops=(*self._prelude, *module.graph.ops))
         return replace(module, graph=graph, dialect=self.dialect)
@@ -124,6 +125,16 @@ class Instrumenter(GraphBuilder):
                     outputs[slot], self.ops[-1] = inner, self.ops[-1].rewired(self.ops[-1].inputs, [value])
         self.changes += bool(before or self.ops)
         yield from [*before, op.rewired(inputs, outputs), *self.ops]
+
+    def _with_true_shape(self, op: Op) -> Iterator[Op]:
+        """For a pool that rounds up, onnxruntime may infer a window more than it computes. No noise would fit that."""
+        if not op.attrs.get("ceil_mode") or not has_static_shape(op.output) or 0 in op.output.shape:
+            yield op
+            return
+        self.ops, inner = [], replace(op.output)
+        self.op("Reshape", inner, shape=inner.shape)
+        yield op.rewired(op.inputs, [inner, *op.outputs[1:]])
+        yield self.ops[-1].rewired(self.ops[-1].inputs, [op.output])
 
     def as_type(self, value: Value, dtype: int) -> Value:
         return value if value.dtype == dtype else self.op("Cast", value, to=dtype)
