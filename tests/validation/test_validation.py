@@ -206,8 +206,8 @@ def test_an_extreme_may_skip_a_nan_or_pass_it_on(body, x):
 def test_what_is_open_stays_so_beside_a_pool_whose_shape_onnxruntime_infers_wrongly():
     body = "p=AveragePool<ceil_mode=1,kernel_shape=[1],strides=[2]>(x) {} y=Cast<to=7>(f)"
     original, other = (
-        model("float[1,1,6] x, float[2] z", body.format(each), outputs="p, y")
+        model("float[1,1,6] x, float[8] z", body.format(each), outputs="p, y")
         for each in ("f=Identity(z)", "f=Cast<to=6>(z)")
     )
-    feed = {"x": np.ones((1, 1, 6), np.float32), "z": np.float32([1, np.nan])}
+    feed = {"x": np.ones((1, 1, 6), np.float32), "z": np.float32([*range(7), np.nan])}
     assert onnxlower.validate(original, other, inputs=feed)
