@@ -211,3 +211,13 @@ def test_what_is_open_stays_so_beside_a_pool_whose_shape_onnxruntime_infers_wron
     )
     feed = {"x": np.ones((1, 1, 6), np.float32), "z": np.float32([*range(7), np.nan])}
     assert onnxlower.validate(original, other, inputs=feed)
+
+
+@pytest.mark.parametrize(("length", "outcome"), [(40, "mismatch"), (40_000, "match")])
+def test_a_sum_along_an_open_axis_is_off_by_as_much_as_its_real_length_allows(length, outcome):
+    original, other = (
+        model("float[2,n] x", f"s=ReduceSum(x,[1]) y=Mul(s,#{factor})") for factor in ("3", "3.0001")
+    )
+    assert (
+        onnxlower.validate(original, other, inputs={"x": np.ones((2, length), np.float32)}).outcome == outcome
+    )

@@ -16,7 +16,7 @@ from onnxlower.ir import HALF, Declined, Module, is_seeded
 from ..compare import Comparison, Difference, Tolerance
 from ..effort import is_heavy
 from .instrument import NOISE, NOISE_LENGTH, half_results
-from .rounding import ULPS, Results, with_rounding_error
+from .rounding import ULPS, Results, long_axes, with_rounding_error
 from .unspecified import with_unspecified_results
 
 # An element may be off by this many times the most that it moved in a perturbed model.
@@ -82,13 +82,14 @@ class ErrorBound:
         counting: Results | None = None,
     ) -> None:
         self.slack = slack
+        self.sizes: dict[tuple[str, ...], int] = {}
         self.tolerance, precision = tolerance, module.grants.precision
         self.saturates = HALF in precision
         self.heavy = is_heavy(module)
         reusable = not any(map(is_seeded, module.graph.ops))  # the model's own draws have to start afresh
         reusable &= module.opset >= 14 or capabilities(executor).is_onnxruntime  # see `Instrumenter.uniform`
         self.rounded = _Sampler(
-            lambda seed: with_rounding_error(module, precision, ulps, seed, counting),
+            lambda seed: with_rounding_error(module, precision, ulps, seed, counting, self.sizes),
             executor,
             stack,
             reusable,
@@ -122,6 +123,8 @@ class ErrorBound:
                 comparison.waive()
             return made
 
+        if (sizes := long_axes(self.module, feed)) != self.sizes:  # a longer sum is off by more
+            self.sizes, self.rounded.runner = sizes, None
         each_output = compared(self.tolerance or self.slack)
         if not self.tolerance and not self.module.grants.exact:
             for comparison in each_output:

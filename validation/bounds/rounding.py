@@ -7,11 +7,12 @@ Ops that never round get none, which is why a tie or a threshold before any roun
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Sequence, Set
+from collections.abc import Collection, Mapping, Sequence, Set
 
 import numpy as np
 import onnx
 
+from onnxlower.backend import Feed
 from onnxlower.ir import (
     BOOL,
     DOUBLE,
@@ -51,16 +52,36 @@ LARGE_CONSTANT = 1 << 14
 _SCALED_NORMS = ("LayerNormalization", "RMSNormalization")
 # Ops with nested graphs are rebuilt, so ops are known by their results.
 Results = Set[tuple[Value | None, ...]]
+OpenSizes = Mapping[tuple[str, ...], int]  # what the products of these symbols are in a feed
 
 
 def with_rounding_error(
-    module: Module, precision: Collection[str], ulps: float, seed: int, counting: Results | None = None
+    module: Module,
+    precision: Collection[str],
+    ulps: float,
+    seed: int,
+    counting: Results | None,
+    sizes: OpenSizes,
 ) -> Module | None:
     """None if nothing in the module rounds. For a segment, the whole model tells which ops are `counting`."""
     perturbed = _Noisy(without_calls(module), precision, ulps, seed)
     perturbed.counting = counting_ops(perturbed.original, precision) if counting is None else counting
+    perturbed.open_sizes = sizes
     made = perturbed.made()
     return made if perturbed.changes else None
+
+
+def long_axes(module: Module, feed: Feed) -> dict[tuple[str, ...], int]:
+    """The open sizes of the inputs that are beyond the usual one."""
+    arrays = (
+        (v.known_shape or (), np.shape(each))
+        for v in module.graph.inputs
+        if isinstance(each := feed.get(v.name), np.ndarray)
+    )
+    pairs = (pair for declared, fed in arrays for pair in zip(declared, fed, strict=False))
+    return {
+        dim.symbols: n // dim.coefficient for dim, n in pairs if not isinstance(dim, int) and n > _USUAL_SIZE
+    }
 
 
 def counting_ops(module: Module, precision: Collection[str]) -> Results:
@@ -77,7 +98,7 @@ def counting_ops(module: Module, precision: Collection[str]) -> Results:
 def least_error(ops: Sequence[Op], half: bool, ulps: float, dtype: DType) -> Allowance:
     """It allows less than the noise on these ops would, so that it need not be run."""
     rounding = [op for op in ops if not _never_rounds(op)]
-    terms = max((_terms(op) for op in rounding if op.definition.terms), default=1)
+    terms = max((_terms(op, {}) for op in rounding if op.definition.terms), default=1)
     if half or dtype.bits <= 16:
         relative = _LEAST_HALF_ULPS * FLOAT16.epsilon if rounding or half else 0.0
     else:
@@ -106,6 +127,7 @@ class _Noisy(Instrumenter):
         # Sizes are often computed in floats and rounded down.
         self.sizes = shape_deciding_values(module.graph) - from_data
         self.counting: Results = set()
+        self.open_sizes: OpenSizes = {}
 
     def _is_whole(self, value: Value) -> bool:
         if not can_take_noise(value) or value.tensor is None:
@@ -134,7 +156,7 @@ class _Noisy(Instrumenter):
         stored = self._stored_as(op, value)
         if _never_rounds(op):
             return 0.0 if stored is value.dtype else stored.epsilon * _HALF_ULPS
-        ulps = self.ulps + _ULPS_PER_ROOT_OF_TERMS * (math.sqrt(_terms(op)) - 1)
+        ulps = self.ulps + _ULPS_PER_ROOT_OF_TERMS * (math.sqrt(_terms(op, self.open_sizes)) - 1)
         if stored.bits > 16:
             return ulps * stored.epsilon
         stores = 1 if op.has(Trait.CORRECTLY_ROUNDED) else 2
@@ -250,7 +272,10 @@ class _Noisy(Instrumenter):
             noisy = self.as_type(
                 self.add(
                     wide,
-                    self.mul(self.uniform(wide, -relative, relative), self.mul(peak, math.sqrt(_terms(op)))),
+                    self.mul(
+                        self.uniform(wide, -relative, relative),
+                        self.mul(peak, math.sqrt(_terms(op, self.open_sizes))),
+                    ),
                 ),
                 value.dtype,
             )
@@ -297,10 +322,13 @@ def _is_defined_in_float32(op: Op) -> bool:
     return tainted and not _never_rounds(op) and op.code not in ("Gemm", "CastLike")
 
 
-def _terms(op: Op) -> int:
+def _terms(op: Op, sizes: OpenSizes) -> int:
     """An estimate, where the definition does not say."""
-    if (terms := term_count(op)) is not None:
-        return max(1, terms if isinstance(terms, int) else terms.coefficient * _USUAL_SIZE)
+    if isinstance(terms := term_count(op), int):
+        return max(1, terms)
+    if terms is not None:
+        fed = sizes.get(terms.symbols) or math.prod(sizes.get((each,), 1) for each in terms.symbols)
+        return terms.coefficient * max(fed, _USUAL_SIZE)
     if op.has(Trait.ELEMENTWISE):
         return 1
     return max([_USUAL_SIZE, *(size for v in op.operands if has_static_shape(v) for size in static(v.shape))])
