@@ -215,6 +215,13 @@ def undefined_integers(op: Op, seen: Seen) -> str | None:
     return None
 
 
+def _joins_misfits(op: Op, seen: Seen) -> str | None:
+    """onnxruntime does not check an empty operand's sizes, and leaves its part of the result unwritten."""
+    arrays = [_array(value, seen) for value in op.operands] if op.code == "Concat" else []
+    others = {tuple(np.delete(each.shape, op.attr("axis"))) for each in arrays if np.ndim(each)}
+    return f"Concat {op.label!r} joins shapes that do not fit" if len(others) > 1 else None
+
+
 def _has_infinity(tensor: Tensor) -> bool:
     return tensor.dtype.is_float and any(np.isinf(block).any() for block in tensor.blocks())
 
@@ -231,6 +238,7 @@ def require_fit(module: Module, feed: Feed, failing: Iterable[Value], executor: 
         reasons = (
             broken_fact(op, seen, grants.assumptions, HALF in grants.precision)
             or undefined_integers(op, seen)
+            or _joins_misfits(op, seen)
             for op, seen in runs
         )
         reason = next(filter(None, reasons), None)

@@ -20,7 +20,7 @@ from ..backend import (
     get_executor,
 )
 from ..ir import Declined, InputError, Module, verify
-from ..passes import OpsetUnreachable, Pipeline, decomposed, rules_from
+from ..passes import OpsetUnreachable, Pipeline, decomposed, illegal_ops, rules_from
 from ..validation import (
     Options,
     Outcome,
@@ -170,6 +170,9 @@ class Job:
         if result.report.validation is not None:  # the runtime was asked, or the float model validated
             return result
         options = replace(self.options, result_file=None if self.options.executor is not None else file)
+        if options.half_backend and not result.report.legal and (handler := result._run.handler):
+            hosted = (value for each in illegal_ops(result.module, handler) for value in each.op.results)
+            options = replace(options, hosted=frozenset(hosted))
         found = compare_models(self.module, result.module, options)
         if found.outcome is Outcome.NOT_PROVEN:
             again = self._by_the_users_rules(result, options)

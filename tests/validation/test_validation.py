@@ -216,8 +216,17 @@ def test_what_is_open_stays_so_beside_a_pool_whose_shape_onnxruntime_infers_wron
 @pytest.mark.parametrize(("length", "outcome"), [(40, "mismatch"), (40_000, "match")])
 def test_a_sum_along_an_open_axis_is_off_by_as_much_as_its_real_length_allows(length, outcome):
     original, other = (
-        model("float[2,n] x", f"s=ReduceSum(x,[1]) y=Mul(s,#{factor})") for factor in ("3", "3.0001")
+        model("float[2,n] x", each) for each in ("y=ReduceSum(x,[1])", "m=Mul(x,#1.00005) y=ReduceSum(m,[1])")
     )
     assert (
         onnxlower.validate(original, other, inputs={"x": np.ones((2, length), np.float32)}).outcome == outcome
     )
+
+
+def test_a_feed_that_onnxruntime_joins_though_it_does_not_fit_is_set_aside():
+    inputs = "float[2,n] x, float[2,m] z"
+    original, other = (
+        model(inputs, body) for body in ("y=Concat<axis=0>(x,z)", "a=Concat<axis=0>(x,z) y=Add(a,#7)")
+    )
+    found = onnxlower.validate(original, other, inputs={"x": np.ones((2, 3), "f"), "z": np.ones((2, 0), "f")})
+    assert found.outcome == "not proven" and "do not fit" in found.cause

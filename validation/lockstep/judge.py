@@ -111,7 +111,10 @@ class Judge:
         if part not in self._as_computed:
             module = part.segment.module
             if self.in_half:
-                self._as_computed[part] = part if _is_quantized_group(part) else Slice.of(halved(module))
+                hosted = any(not self.options.hosted.isdisjoint(op.results) for op in part.ops)
+                self._as_computed[part] = (
+                    part if _is_quantized_group(part) or hosted else Slice.of(halved(module))
+                )
             else:
                 self._as_computed[part] = Slice.of(rounding_each_op(module)) if half_results(module) else part
         return self._as_computed[part]

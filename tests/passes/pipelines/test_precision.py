@@ -314,3 +314,15 @@ def test_a_float16_result_for_a_half_backend_is_judged_with_each_op_rounded():
     module = model("float16[3,1] x, float16[3,2] z", "a=Add(x,z) y=ArgMax<keepdims=0>(a)")
     result = onnxlower.lower(module, "rknn", ranges={"x": (-9, 9), "z": (-9, 9)})
     assert result.report.legal and onnxlower.validate(module, result, target="rknn")
+
+
+def test_what_is_left_to_the_host_is_not_held_to_half_precision(tmp_path):
+    module = model("float[4] x", "k=Greater(x,#0) c=Compress(x,k) y=Div(c,#1e-5)")
+    options = {
+        "target": "qnn",
+        "allow_illegal": True,
+        "executor": "onnxruntime",
+        "inputs": {"x": np.float32([1, 2, -3, 4])},
+    }
+    report = onnxlower.compile(module, tmp_path / "out.onnx", **options).report
+    assert "Div" in {each.op for each in report.illegal} and report.validation["outcome"] == "match"
