@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import math
 
+import numpy as np
+
 from onnxlower.backend import Cause
 from onnxlower.ir import DOUBLE, INT32, INT64, NO_SIGNED_ZEROS, Declined, Op, Range, Value, require
 
@@ -144,7 +146,7 @@ def modulo_by_long_division(x: Value, y: Value, b: Builder) -> Value | None:
     if x.dtype is DOUBLE and b.handler and DOUBLE not in b.target.native:
         raise Declined("it has to be narrowed first: float64 takes eight times the steps")
     dividend, divisor = b.range(x), b.range(size := b.op("Abs", y))
-    least = max(divisor.low, smallest_normal(x.dtype) * x.dtype.epsilon)
+    least = max(_least_above_zero(y), divisor.low, smallest_normal(x.dtype) * x.dtype.epsilon)
     most = min(dividend.magnitude, x.dtype.bounds[1])
     doublings = [size]
     for _ in range(int(math.log2(most) - math.log2(least)) + 1 if most >= least and x is not y else 0):
@@ -157,3 +159,9 @@ def modulo_by_long_division(x: Value, y: Value, b: Builder) -> Value | None:
     if divisor.has_zero or divisor.may_be_nan:
         rest = b.op("Where", b.op("Less", 0, size), rest, math.nan)
     return b.add(rest, zero)
+
+
+def _least_above_zero(divisor: Value) -> float:
+    """Of a constant's magnitudes. A zero gives NaN, however many steps there are."""
+    sizes = [np.abs(block[np.abs(block) > 0]) for block in divisor.tensor.blocks()] if divisor.tensor else []
+    return min((float(each.min()) for each in sizes if each.size), default=0.0)

@@ -116,3 +116,8 @@ def test_a_remainder_takes_the_steps_of_the_type_in_which_it_is_computed():
     module = model("double[1,1,1,4] x, double[1,1,1,4] d", "y=Mod<fmod=1>(x,d)")
     result = lowered(module, "dla", ranges={"x": (-1e-30, 1e-30)})
     assert len(result.module.graph.ops) < 1000
+
+
+def test_a_zero_among_constant_divisors_adds_no_steps_to_a_remainder():
+    module = model("float[1,1,1,3] x", "y=Mod<fmod=1>(x,d)", constants="float[3] d={0,0.5,-3}")
+    assert len(lowered(module, "dla", ranges={"x": (1, 9)}).module.graph.ops) < 100
