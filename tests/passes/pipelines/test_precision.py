@@ -313,7 +313,7 @@ def test_a_quotient_of_whole_doubles_is_not_narrowed_in_silence():
 def test_a_float16_result_for_a_half_backend_is_judged_with_each_op_rounded():
     module = model("float16[3,1] x, float16[3,2] z", "a=Add(x,z) y=ArgMax<keepdims=0>(a)")
     result = onnxlower.lower(module, "rknn", ranges={"x": (-9, 9), "z": (-9, 9)})
-    assert result.report.legal and onnxlower.validate(module, result, target="rknn")
+    assert "ArgMax" not in result.module.op_counts() and onnxlower.validate(module, result, target="rknn")
 
 
 def test_what_is_left_to_the_host_is_not_held_to_half_precision(tmp_path):
