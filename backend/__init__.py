@@ -43,11 +43,11 @@ from .runtime.vendors import VENDORS
 from .targets import Target, get_target, target_names
 from .targets.conditions import CONDITIONS, PLANE_ALIGNMENT
 from .targets.denying import Denying
-from .targets.hosting import Hosting, source_node
+from .targets.hosting import Hosting
 from .targets.predicates import Clause, Denial, Measure, Scene
 from .targets.table import TableHandler, formals_by_role
 from .targets.target_file import BUILT_IN_FOLDER, target_from
-from .workloads import Workload, by_source, peak_bytes, workload
+from .workloads import Workload, by_source, ops_by_source, peak_bytes, source_node, workload
 
 __all__ = [
     "BUILT_IN_FOLDER",
@@ -133,6 +133,7 @@ __all__ = [
     "newest_loaded_opset",
     "onnxruntime",
     "opened",
+    "ops_by_source",
     "peak_bytes",
     "plain",
     "require_ours",

@@ -57,12 +57,21 @@ def workload(ops: Iterable[Op]) -> Workload:
     return Workload(count, products, moved, largest)
 
 
+def source_node(op: Op) -> str:
+    """The label of the model's own node that the op is, or came from."""
+    return op.origin.node if op.origin else op.label
+
+
+def ops_by_source(graph: Graph) -> dict[str, list[Op]]:
+    groups = defaultdict(list)
+    for op in graph.walk():
+        groups[source_node(op)].append(op)
+    return groups
+
+
 def by_source(graph: Graph) -> dict[str, Workload]:
     """For each node of the imported model, that of the ops which stand for it."""
-    groups: dict[str, list[Op]] = defaultdict(list)
-    for op in graph.walk():
-        groups[op.origin.node if op.origin else op.label].append(op)
-    return {label: workload(ops) for label, ops in groups.items()}
+    return {label: workload(ops) for label, ops in ops_by_source(graph).items()}
 
 
 def peak_bytes(graph: Graph) -> int:

@@ -115,11 +115,10 @@ def _decode_remarks(message: Any) -> bool:
 
 
 def _opsets(proto: onnx.ModelProto) -> dict[str, int]:
-    imports = sorted(
-        proto.opset_import, key=lambda each: each.version
-    )  # of two for one domain, the higher counts
-    opsets = dict.fromkeys(("" if o.domain == "ai.onnx" else o.domain for o in proto.opset_import), 0)
-    opsets |= {"" if o.domain == "ai.onnx" else o.domain: o.version for o in imports}
+    opsets: dict[str, int] = {}
+    for each in proto.opset_import:
+        domain = "" if each.domain == "ai.onnx" else each.domain
+        opsets[domain] = max(each.version, opsets.get(domain, 0))  # of two for one domain, the higher counts
     if not opsets and proto.ir_version >= 3:
         raise InputError("the model is truncated or not a valid ONNX model: it names no opset")
     require_text(*opsets)

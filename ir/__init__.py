@@ -130,7 +130,7 @@ from .schemas import (
     standard_op_types,
     type_string,
 )
-from .segment import Segment, region, run_in_order
+from .segment import Segment, region, run_in_order, with_outputs
 from .standard_library import StrEnum, file_digest, tomllib
 from .tensor import Tensor, plain_cast
 from .types import ContainerType, TensorType, Type, contradict, element_dtype, map_dims, without_shape
@@ -321,5 +321,6 @@ __all__ = [
     "unknown",
     "unknown_name",
     "verify",
+    "with_outputs",
     "without_shape",
 ]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import count, islice
 from typing import Any
 
 from .errors import InputError
@@ -51,6 +52,17 @@ def region(
         metadata=metadata,
         grants=replace(module.grants, ranges=FrozenMap(ranges)),
         source=None,
+    )
+
+
+def with_outputs(module: Module, values: Sequence[Value]) -> Module:
+    """The module that gives these values of its main graph, in place of its own outputs."""
+    graph = module.graph
+    taken = {value.name for value in graph.inputs}
+    names = (name for number in count() if (name := f"probe{number}") not in taken)
+    ports = tuple(map(Port, islice(names, len(values))))
+    return module.with_graph(
+        replace(graph, ops=tuple(live(graph.ops, values)), outputs=tuple(values), ports=ports)
     )
 
 

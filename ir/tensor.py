@@ -74,6 +74,10 @@ class Tensor:
         """The elements in row-major order, in pieces of bounded size."""
         return self.payload.blocks()
 
+    def is_whole(self) -> bool:
+        """Whether every element is a whole number."""
+        return not self.dtype.is_float or all((np.floor(block) == block).all() for block in self.blocks())
+
     def pieces(self) -> Iterator[bytes | memoryview]:
         """The bytes of ONNX's `raw_data`, in pieces of bounded size."""
         if isinstance(self.payload, InFile):

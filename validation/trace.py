@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import replace
 from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from onnxlower.backend import ExecutionError, Executor, Feed, UniqueNames, execute
+from onnxlower.backend import ExecutionError, Executor, Feed, execute
 from onnxlower.ir import (
     FINITE,
     FLOAT,
@@ -22,7 +21,6 @@ from onnxlower.ir import (
     Graph,
     Module,
     Op,
-    Port,
     Segment,
     Tensor,
     Trait,
@@ -34,6 +32,7 @@ from onnxlower.ir import (
     live,
     run_in_order,
     undefined_elements,
+    with_outputs,
 )
 
 Seen = Mapping[Value, Any]
@@ -49,13 +48,6 @@ def inner_values(module: Module, values: Iterable[Value], feed: Feed, executor: 
         if wanted
         else {}
     )
-
-
-def with_outputs(module: Module, values: Sequence[Value]) -> Module:
-    graph = module.graph
-    names = UniqueNames(value.name for value in graph.inputs)
-    ports = tuple(Port(names.claim(f"probe{i}")) for i in range(len(values)))
-    return module.with_graph(replace(graph, outputs=tuple(values), ports=ports))
 
 
 def unrepeatable_values(graph: Graph) -> set[Value]:

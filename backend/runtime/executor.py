@@ -46,6 +46,7 @@ class Capabilities:
     half_precision: bool = False  # it computes every float in float16
     approximates: bool = False  # its kernels trade more digits for speed than any rewrite may
     contained: bool = False  # it runs in a process of its own, which may crash or hang
+    simulated: bool = False  # a run of a real model takes minutes, but it can be asked just to compile one
     on_the_cpu: bool = False  # it is onnxruntime's CPU provider or onnx.reference: quick, and safe in a fork
     is_onnxruntime: bool = False  # it can read weights in place, and draws other noise in each run
     is_reference: bool = False  # it is wrong for some ops

@@ -53,7 +53,8 @@ class External:
 
     @property
     def capabilities(self) -> Capabilities:
-        return Capabilities(half_precision=self.half_precision, approximates=True, contained=True)
+        simulated = self.vendor is not None and self.vendor.simulated
+        return Capabilities(self.half_precision, approximates=True, contained=True, simulated=simulated)
 
     def open(self, model: Path | bytes) -> Runner:
         proto = open_model(model, mapped=True)[0] if isinstance(model, Path) else onnx.load_from_string(model)

@@ -10,11 +10,7 @@ from onnxlower.ir import Op
 from ..handler import BackendHandler
 from ..legality import Surroundings
 from ..refusals import Refusal
-
-
-def source_node(op: Op) -> str:
-    """The label of the model's own node that the op is, or came from."""
-    return op.origin.node if op.origin else op.label
+from ..workloads import source_node
 
 
 class Hosting(BackendHandler):

@@ -156,7 +156,7 @@ def _blocks(constants: Iterable[Value]) -> Iterator[Array]:
 
 
 def _are_whole(constants: Iterable[Value]) -> bool:
-    return all((np.floor(block) == block).all() for block in _blocks(constants))
+    return all(value.tensor.is_whole() for value in constants if value.tensor)
 
 
 def _names_integers(constants: Sequence[Value]) -> bool:

@@ -13,7 +13,6 @@ from ..backend import (
     BackendHandler,
     BoundExceeded,
     Executor,
-    External,
     Feed,
     Padding,
     capabilities,
@@ -119,8 +118,7 @@ class Job:
     ) -> Result:
         from .asking import Asker
 
-        vendor = runtime.vendor if isinstance(runtime, External) else None
-        compiles_only = may_only_compile and vendor is not None and vendor.simulated
+        compiles_only = may_only_compile and capabilities(runtime).simulated
         asker = Asker(self.module, handler, runtime, self.options, compiles_only, self.watching.progress)
         plainer = [partial(self.lowered, handler, each) for each in self.settings.plainer()]
         return asker.best(lowered, self.lowered, plainer, folder)

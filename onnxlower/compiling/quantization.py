@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from ..api import Result, check
-from ..backend import BackendHandler, CompilerOf, ExecutionError, Executor, External
+from ..backend import BackendHandler, CompilerOf, ExecutionError, Executor, External, capabilities
 from ..ir import Declined, Module
 from ..validation import Options, compare_models
 from .job import CompileError, Job
@@ -79,9 +79,7 @@ def _asked(result: Result, runtime: Executor, by_default: bool, options: Options
     """The runtime has to give what the quantized model gives in onnxruntime."""
     from .asking import what_was_asked
 
-    compiles_only = (
-        by_default and isinstance(runtime, External) and bool(runtime.vendor and runtime.vendor.simulated)
-    )
+    compiles_only = by_default and capabilities(runtime).simulated
     if fault := _objection(result.module, runtime, compiles_only, options):
         raise CompileError(f"the quantized model is not right on {runtime.name}: {fault}")
     return result.with_report(replace(result.report, asked=what_was_asked(runtime, compiles_only)))

@@ -57,8 +57,11 @@ class Timer:
 def factors(rates: dict[str, float]) -> dict[str, float]:
     """Beside the median op, to two digits."""
     usual = statistics.median(rates.values()) if rates else 1
-    found = {code: float(f"{rate / usual:.2g}") for code, rate in sorted(rates.items())}
-    return {code: factor for code, factor in found.items() if not 1 / _NOISE < factor < _NOISE}
+    return _telling({code: float(f"{rate / usual:.2g}") for code, rate in sorted(rates.items())})
+
+
+def _telling(costs: dict[str, float]) -> dict[str, float]:
+    return {code: factor for code, factor in costs.items() if not 1 / _NOISE < factor < _NOISE}
 
 
 def confirmed(
@@ -70,7 +73,7 @@ def confirmed(
         while costs[code] > 1 and not timer.gains(code, handler):
             costs[code] = float(f"{costs[code] / 2:.2g}")
             handler = handler_with(costs)
-    return {code: factor for code, factor in costs.items() if not 1 / _NOISE < factor < _NOISE}
+    return _telling(costs)
 
 
 def _large_probes(search: OperatorSearch) -> Iterator[Probe]:

@@ -114,17 +114,9 @@ def with_quantizers(
 
 
 def _has_floats(op: Op) -> bool:
-    data = (
-        [element_dtype(value.type) for value in (op.input, op.output)]
-        if op.operands and op.outputs[0]
-        else []
-    )
-    return (
-        FLOAT in data[:1]
-        and op.kind.standard
-        and not op.attrs.graphs
-        and op.code not in ("Cast", "Shape", "Size")
-    )
+    if not (op.operands and op.outputs[0] and op.kind.standard) or op.attrs.graphs:
+        return False
+    return element_dtype(op.input.type) is FLOAT and op.code not in ("Cast", "Shape", "Size")
 
 
 def _with_copies(module: Module, spared: Collection[Op]) -> tuple[Graph, dict[str, str]]:

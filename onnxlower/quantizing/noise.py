@@ -5,13 +5,13 @@ from __future__ import annotations
 import math
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from ..backend import Feed, get_executor, opened, source_node
-from ..ir import Graph, Module, Op, Port, Segment, Value, is_float
+from ..backend import Feed, execute, get_executor, opened, source_node
+from ..ir import Graph, Module, Op, Segment, Value, is_float, with_outputs
 
 _FEEDS_FOR_LAYERS = 4
 
@@ -72,17 +72,13 @@ def layer_noise(exact: Module, quantized: Module, feeds: Sequence[Feed]) -> list
     kept = {op.name for op in quantized.graph.ops}
     ends = {op: _end_of(exact.graph, op, kept) for op in layers}
     values = tuple(dict.fromkeys(v for op in layers for v in (*op.operands, ends[op]) if v.tensor is None))
-    watched = replace(
-        exact.graph, outputs=values, ports=tuple(Port(f"value {i}") for i in range(len(values)))
-    )
     powers = {op: _Powers() for op in layers}
     with ExitStack() as stack:
-        run = opened(exact.with_graph(watched), get_executor("onnxruntime"), stack)
+        run = opened(with_outputs(exact, values), get_executor("onnxruntime"), stack)
         for feed in feeds[:_FEEDS_FOR_LAYERS]:
             known = dict(zip(values, run(feed), strict=True))
             for op, segment in layers.items():
-                with ExitStack() as inner:
-                    got = opened(segment.module, get_executor("onnxruntime"), inner)(segment.feed(known))
+                got = execute(segment.module, segment.feed(known))
                 powers[op].add(known[ends[op]], got[0])
     total = sum(each.ratio for each in powers.values() if math.isfinite(each.ratio)) or 1
     return [

@@ -43,19 +43,14 @@ def _exact(graph: Graph) -> Iterator[Op]:
     exact = {value for value in graph.inputs if not is_float(value)}
     for op in graph.ops:
         read = [value for value in op.operands if value.tensor is None]
-        looks_up = (op.has(Trait.GATHERS) or op.has(Trait.CONTRACTS)) and not all(map(_is_whole, op.operands))
+        tables = (value.tensor for value in op.operands if value.tensor)
+        looks_up = (op.has(Trait.GATHERS) or op.has(Trait.CONTRACTS)) and not all(
+            each.is_whole() for each in tables
+        )
         if read and exact.issuperset(read) and not looks_up and not op.has(Trait.QUANTIZES):
             exact.update(op.results)
             yield op
         exact.update(value for value in op.results if not is_float(value))
-
-
-def _is_whole(value: Value) -> bool:
-    return (
-        value.tensor is None
-        or not is_float(value)
-        or all((np.floor(each) == each).all() for each in value.tensor.blocks())
-    )
 
 
 def _inner_steps(original: Graph, lowered: Graph) -> Iterator[Op]:

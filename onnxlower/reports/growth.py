@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ..backend import Workload, by_source, source_node
+from ..backend import Workload, by_source, ops_by_source, source_node
 from ..ir import Graph, Op, Value
 
 _NOTABLE, _SMALL, _SHARE = 4, 16, 0.01
@@ -69,7 +68,7 @@ def expansions(
     chosen: dict[str, str] = {}
     for row in (*grown(rows), *longest):
         chosen.setdefault(row["op"], row["node"])
-    sides = [_by_source(each) for each in (original, graph)]
+    sides = [ops_by_source(each) for each in (original, graph)]
     return [
         {
             "node": node,
@@ -83,13 +82,6 @@ def expansions(
         }
         for code, node in list(chosen.items())[:_EXPANSIONS]
     ]
-
-
-def _by_source(graph: Graph) -> dict[str, list[Op]]:
-    groups = defaultdict(list)
-    for op in graph.walk():
-        groups[source_node(op)].append(op)
-    return groups
 
 
 def _drawing(graph: Graph, ops: Sequence[Op], names: dict[object, str]) -> list[dict[str, Any]]:

@@ -10,7 +10,7 @@ from dataclasses import replace
 import numpy as np
 
 from onnxlower.backend import ExecutionError, Feed, get_executor, opened
-from onnxlower.ir import Array, Graph, Module, Op, Port, Tensor, Trait, Value, is_float, live
+from onnxlower.ir import Array, Graph, Module, Op, Tensor, Trait, Value, is_float, with_outputs
 
 from ..engine import Run
 from .decomposing import decomposed
@@ -99,12 +99,8 @@ def _shrunk(module: Module, fills: dict[tuple[Op, Value], None], size: int) -> M
 
 
 def _weights(module: Module, feeds: Sequence[Feed]) -> Iterator[list[Array]]:
-    graph = module.graph
-    outputs = tuple(op.output for op in _softmaxes(graph))
-    ports = tuple(Port(f"weights {number}") for number in range(len(outputs)))
-    watched = module.with_graph(
-        replace(graph, ops=tuple(live(graph.ops, outputs)), outputs=outputs, ports=ports)
-    )
+    """Computed again for each comparison, since those of all feeds together can fill the memory."""
+    watched = with_outputs(module, [op.output for op in _softmaxes(module.graph)])
     with ExitStack() as stack:
         yield from map(opened(watched, get_executor("onnxruntime"), stack), feeds)
 

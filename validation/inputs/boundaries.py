@@ -9,9 +9,7 @@ from typing import Any
 import numpy as np
 
 from onnxlower.backend import ExecutionError, Executor, Feed, opened
-from onnxlower.ir import BOOL, PLAIN, Array, Module, Trait, Value, element_dtype
-
-from ..trace import with_outputs
+from onnxlower.ir import BOOL, PLAIN, Array, Module, Trait, Value, element_dtype, with_outputs
 
 _MAX_GATES = 6  # each costs a bisection, and a model's layers repeat their thresholds
 _HALVINGS = 32  # enough to reach neighbouring float32 values

@@ -47,10 +47,14 @@ def _appended(b: Builder, past: Value | None, new: Value | None, starts: Value, 
     rows = b.concat([*given, blank], 2)
     if batch == 1:
         return b.op("Gather", rows, b.reshape(sources, (room,)), axis=2)
-    flat = b.add(
-        with_axis(b, sources, 1), bounded.arange(batch * heads).reshape(batch, heads, 1) * (old + length + 1)
-    )
-    return b.op("Gather", b.reshape(rows, (batch * heads * (old + length + 1), width)), flat)
+    return _rows_of_each_sample(b, rows, sources)
+
+
+def _rows_of_each_sample(b: Builder, cache: Value, sources: Value) -> Value:
+    """`sources` has a list of rows for each sample, which all its heads share."""
+    batch, heads, rows, width = static(cache.shape)
+    flat = b.add(with_axis(b, sources, 1), bounded.arange(batch * heads).reshape(batch, heads, 1) * rows)
+    return b.op("Gather", b.reshape(cache, (batch * heads * rows, width)), flat)
 
 
 def _slides_over_padding(op: Op) -> bool:
@@ -141,10 +145,8 @@ def _in_a_window(b: Builder, op: Op, batch: int, length: int) -> _Places:
 
 
 def _window_kept(b: Builder, x: Value, dropped: Value, rows: int) -> Value:
-    batch, heads, room, width = static(x.shape)
-    sources = b.op("Min", counting_from(b, dropped, rows, room + rows), room - 1)
-    flat = b.add(with_axis(b, sources, 1), bounded.arange(batch * heads).reshape(batch, heads, 1) * room)
-    return b.op("Gather", b.reshape(x, (batch * heads * room, width)), flat)
+    (room,) = static(x.shape[2:3])
+    return _rows_of_each_sample(b, x, b.op("Min", counting_from(b, dropped, rows, room + rows), room - 1))
 
 
 def _parts(b: Builder, op: Op, shares: bool) -> list[Value]:
