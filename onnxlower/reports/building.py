@@ -171,7 +171,9 @@ def _rules(run: Run, graph: Graph, illegal: Sequence[Illegal]) -> dict[str, str]
     named = {name for op in graph.walk() if op.origin for name in op.origin.rules}
     named |= {each.rule for left in illegal for each in left.declines}
     named = named.union(run.journal.rounding, *run.journal.assumptions.values())
-    known = {each.name: each.summary for each in (*ALL_RULES, *run.own_rules) if each.name in named}
+    known = {
+        each.name: each.summary for each in (*ALL_RULES.imported(), *run.own_rules) if each.name in named
+    }
     return known | {name: text for name, text in run.journal.summaries.items() if name in named}
 
 

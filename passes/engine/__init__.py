@@ -8,7 +8,8 @@ from .importing import RuleSource, imported, rules_from
 from .journal import Application, Decline, Journal, Note, PassRecord
 from .legaliser import legalise
 from .legality import Legality, is_stale
-from .rules import CALL, Replacement, Rule, RuleSet, rule
+from .rule_sets import Family, RuleSet
+from .rules import CALL, Replacement, Rule, rule
 from .selection import select
 from .target_info import TargetInfo, real_dtype
 
@@ -18,6 +19,7 @@ __all__ = [
     "Application",
     "Builder",
     "Decline",
+    "Family",
     "Journal",
     "Legality",
     "Note",

@@ -25,7 +25,8 @@ from .builder import Builder
 from .context import Run
 from .graph_editor import Site
 from .journal import Decline
-from .rules import Rule, RuleSet
+from .rule_sets import RuleSet
+from .rules import Rule
 from .transaction import Transaction
 
 # How often what one op became may be rewritten again. It stops rules that undo each other.

@@ -13,7 +13,8 @@ from typing import Any, TypeAlias
 
 from onnxlower.ir import InputError, note_read, unknown_name
 
-from .rules import Rule, RuleSet
+from .rule_sets import RuleSet
+from .rules import Rule
 
 RuleSource: TypeAlias = Rule | RuleSet | ModuleType | str | os.PathLike[str]
 

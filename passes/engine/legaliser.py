@@ -6,10 +6,11 @@ a cycle where an op turns up under itself, and remembers what it has found for e
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import takewhile
+from itertools import groupby, takewhile
+from operator import attrgetter
 
 from onnxlower.backend import Cause, Costs, Refusal, form_of
 from onnxlower.ir import (
@@ -40,7 +41,8 @@ from .importing import rules_from
 from .journal import Decline
 from .legality import Legality, is_stale
 from .rewriter import MAX_OPS_PER_OP
-from .rules import Rule, RuleSet
+from .rule_sets import RuleSet
+from .rules import Rule
 
 # Limits on the search for one op. The longest derivation among the built-in rules is about half as deep.
 MAX_DEPTH = 24
@@ -73,9 +75,7 @@ def legalise(
     if not any(map(wanted, legality.refused(module, run))):
         return module
     offered = RuleSet(*run.own_rules, rules_from(run.handler.rules if run.handler else ()), rules)
-    resorts = sorted({each.last_resort for each in offered})
-    tiers = [preferred or RuleSet(), *(RuleSet(*(r for r in offered if r.last_resort == n)) for n in resorts)]
-    search = Search(run, legality, tiers, bridges, wanted, borrow)
+    search = Search(run, legality, preferred or RuleSet(), offered, bridges, wanted, borrow)
     return rewrite(
         module, run, cleanup, fold_and_cse=fold_and_cse, lowering=True, guard=legality.allows, fallback=search
     )
@@ -85,7 +85,8 @@ def legalise(
 class Search:
     run: Run
     legality: Legality
-    tiers: Sequence[RuleSet]
+    preferred: RuleSet
+    offered: RuleSet
     bridges: Collection[str]
     wanted: Callable[[Op], bool]
     borrow: bool
@@ -95,9 +96,9 @@ class Search:
         self.native = self.run.target.native if self.legality.handler else frozenset()
         self.cache, self.state = LoweringCache(), SearchState()
         self.unsupported: dict[OpKind, bool] = {}
-        rules = RuleSet(*self.tiers)
-        self.own = RuleSet(*(each for each in rules if not each.is_built_in))
-        self.looking_back = RuleSet(*(each for each in rules if each.feeders))
+        self.rules = self.preferred + self.offered
+        self.own = self.rules.where(lambda each: not each.is_built_in)
+        self.looking_back = self.rules.where(lambda each: bool(each.feeders))
 
     def takes_up(self, node: Site) -> bool:
         return self.wanted(node.op) and self.legality.refuses(node, self.run)
@@ -196,7 +197,7 @@ class Search:
     def _has_a_new_rival(self, known: Derivation, op: Op, refusals: list[Refusal]) -> bool:
         """A user's rule may look at anything, such as a node's name. So whether it applies is never remembered."""
         applying = set()
-        for each in self._rules(op, refusals, [self.own]):
+        for each in self._rules(op, refusals, self.own):
             with suppress(Declined):
                 if self._attempt(each, op, refusals):
                     applying.add(each)
@@ -207,7 +208,7 @@ class Search:
         return handler is not None and handler.is_constant(value, self.b.transaction)
 
     def _followed(self, derivation: Derivation, op: Op, refusals: list[Refusal]) -> Rewrite | None:
-        if self.own.rules and self._has_a_new_rival(derivation, op, refusals):
+        if self.own.matching(op) and self._has_a_new_rival(derivation, op, refusals):
             return None
         inner, refusals = (
             iter(derivation.inner),
@@ -223,7 +224,7 @@ class Search:
         try:
             made = (
                 self._attempt(derivation.rule, op, refusals)
-                if derivation.rule in self._rules(op, refusals, self.tiers)
+                if derivation.rule in self._rules(op, refusals, self.rules)
                 else None
             )
             return made and self._completed(made, next_step)
@@ -249,8 +250,8 @@ class Search:
         state.ancestors.append(here)
         declines: list[tuple[Rule, Declined]] = []
         try:
-            for tier in self.tiers:
-                rules = [each for each in self._rules(op, refusals, [tier]) if self._is_promising(each)]
+            for tier in self._tiers(op, refusals):
+                rules = list(filter(self._is_promising, tier))
                 if best := self._cheapest(op, refusals, rules, declines):
                     return self._without_detour(op, refusals, best)
             if not unsupported and (best := self._as_if_unsupported(op, refusals)):
@@ -264,7 +265,9 @@ class Search:
         if found.derivation.rule.last_resort or not found.rewrite.inner_rules:
             return found
         used = set(found.rewrite.inner_rules)
-        resorts = [each for each in self._rules(op, refusals, self.tiers) if each.last_resort and each.codes]
+        resorts = [
+            each for tier in self._tiers(op, refusals) for each in tier if each.last_resort and each.codes
+        ]
         if used.isdisjoint(each.name for each in resorts):
             return found
         direct = self._cheapest(op, refusals, resorts, [])
@@ -279,10 +282,10 @@ class Search:
             or op.attrs.graphs
         ):
             return None
-        lack, tried = [Refusal(Cause.OP)], self._rules(op, refusals, self.tiers)
+        lack, tried = [Refusal(Cause.OP)], self._rules(op, refusals, self.rules)
         self.state.ancestors[-1] = self.state.ancestors[-1]._replace(unsupported=True)
-        for tier in self.tiers:
-            rules = [each for each in self._rules(op, lack, [tier]) if each.codes and each not in tried]
+        for tier in self._tiers(op, lack):
+            rules = [each for each in tier if each.codes and each not in tried]
             if best := self._cheapest(op, lack, list(filter(self._is_promising, rules)), []):
                 return best._replace(derivation=best.derivation._replace(as_if_unsupported=True))
         return None
@@ -296,14 +299,19 @@ class Search:
         trailing = {one.code for one in takewhile(lambda one: one.non_native, reversed(self.state.ancestors))}
         return not each.codes or len(trailing) <= (1 if each.last_resort else _MAX_NON_NATIVE_DEPTH)
 
-    def _rules(self, op: Op, refusals: list[Refusal], tiers: Sequence[RuleSet]) -> list[Rule]:
+    def _tiers(self, op: Op, refusals: list[Refusal]) -> list[list[Rule]]:
+        """The preferred rules, the ordinary ones, and then each degree of last resort."""
+        degree = attrgetter("last_resort")
+        offered = groupby(sorted(self._rules(op, refusals, self.offered), key=degree), degree)
+        return [self._rules(op, refusals, self.preferred), *(list(tier) for _, tier in offered)]
+
+    def _rules(self, op: Op, refusals: list[Refusal], among: RuleSet) -> list[Rule]:
         causes = {each.cause for each in refusals}
         # A bridge is legalised later, outside this search, so its own history has to stop a cycle.
         history = op.origin.rules if op.origin and op.has(Trait.CONVERTS) else ()
         return [
             each
-            for tier in tiers
-            for each in tier.matching(op)
+            for each in among.matching(op)
             if not causes.isdisjoint(each.mends)
             and each.name not in self.run.disabled
             and history.count(each.name) < 2

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from types import ModuleType
 from typing import Any, TypeAlias
 
 from onnxlower.backend import Cause
@@ -183,35 +182,3 @@ def _as_chain(
             f"rule {name} needs {len(links) + 1} parameters: each op of its pattern, then the builder"
         )
     return trees, tuple(map(str, range(len(links))))
-
-
-class RuleSet:
-    """Rules indexed by op code. Sets compose with `+`, and earlier rules are tried first."""
-
-    def __init__(self, *sources: Rule | RuleSet | ModuleType) -> None:
-        """A Python module contributes the rules that it defines."""
-        found: list[Rule] = []
-        for source in sources:
-            if isinstance(source, ModuleType):
-                defined = (each for each in vars(source).values() if isinstance(each, Rule))
-                found += [each for each in defined if each.function.__module__ == source.__name__]
-            else:
-                found += [source] if isinstance(source, Rule) else source.rules
-        self.rules: tuple[Rule, ...] = tuple(dict.fromkeys(found))
-        self._by_code: dict[str, tuple[Rule, ...]] = {}
-
-    def __add__(self, other: Rule | RuleSet) -> RuleSet:
-        return RuleSet(self, other)
-
-    def __iter__(self) -> Iterator[Rule]:
-        return iter(self.rules)
-
-    def matching(self, op: Op) -> tuple[Rule, ...]:
-        """The rules whose patterns may have this op at their root."""
-        found = self[op.kind.code]
-        return tuple(dict.fromkeys(found + self[CALL])) if op.kind.function else found
-
-    def __getitem__(self, code: str) -> tuple[Rule, ...]:
-        if code not in self._by_code:
-            self._by_code[code] = tuple(each for each in self.rules if not each.codes or code in each.codes)
-        return self._by_code[code]

@@ -13,7 +13,7 @@ from .driver import rewrite
 from .graph_editor import Site
 from .legaliser import Search
 from .legality import Legality
-from .rules import RuleSet
+from .rule_sets import RuleSet
 
 # Two ops move twice the bytes of one, so an op that costs less than twice its estimate has no cheaper form.
 _DEAR = 2.0
@@ -35,8 +35,8 @@ def select(module: Module, run: Run, legality: Legality, rules: RuleSet, cleanup
 
     if not legality.handler or not any(map(is_dear, module.graph.walk())):
         return module
-    offered = RuleSet(*(each for each in rules if each.codes and not each.last_resort))
-    search = _Selection(run, legality, [offered], (), is_dear, borrow=False)
+    offered = rules.where(lambda each: bool(each.codes) and not each.last_resort)
+    search = _Selection(run, legality, RuleSet(), offered, (), is_dear, borrow=False)
     return rewrite(module, run, cleanup, lowering=True, guard=legality.allows, fallback=search)
 
 

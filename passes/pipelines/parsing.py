@@ -98,7 +98,7 @@ def _named(name: str, options: dict[str, str]) -> Pass:
     if name == "lower" and options.keys() <= {"fp16"}:
         return lowering_pipeline(fp16=options.get("fp16", "false").lower() in ("true", "1"))
     found: Pass
-    rules = {each.name: each for each in ALL_RULES}
+    rules = {} if name in PASSES else {each.name: each for each in ALL_RULES}
     if name in PASSES:
         found = PASSES[name]
     elif all(":" in each or each in rules for each in name.split("+")) and (name in rules or "+" in name):

@@ -35,8 +35,8 @@ from onnxlower.ir import (
 from ..engine import Builder, Legality, Rule, RuleSet, Run, attempt, legalise, rewrite, select
 from ..engine.attempts import Rewrite
 from ..rules import bounded, catalogue, half_range
-from ..rules.contrib.packed import reads_packed
 from ..rules.layout.placement import layout_of, placements
+from ..rules.quantization import reads_packed
 from ..rules.simplify import BRIDGES, FUSE, composites, identities
 from ..transforms import promotion
 from ..transforms.lookups import with_joined_lookups

@@ -2,20 +2,15 @@
 
 from __future__ import annotations
 
-from ..engine import RuleSet
+from ..engine import Family, RuleSet
 from . import (
     activations,
     arithmetic,
-    bits,
     casts,
-    circular,
     comparisons,
-    control,
     convolutions,
-    creation,
     emptiness,
     extremes,
-    features,
     functions,
     half_range,
     indexing,
@@ -23,33 +18,32 @@ from . import (
     logic,
     movement,
     normalisation,
-    pools,
     powers,
-    predictors,
     products,
     quantization,
     quantized_operators,
-    ranking,
-    recurrent,
     reductions,
-    resizing,
-    roundings,
-    sampling,
-    scatters,
-    signal,
     spellings,
-    trees,
     versions,
     views,
     windows,
 )
-from .contrib import attention, caches, experts, forerunners, fused, hybrid, packed, quantized
 from .layout import along_axes, elementwise, matmul, spatial, transposes
 from .simplify import FUSE, SIMPLIFY, identities
 
 
 def _without(rules: RuleSet, others: RuleSet) -> RuleSet:
-    return RuleSet(*(each for each in rules if each not in others.rules))
+    left_out = frozenset(others)
+    return rules.where(lambda each: each not in left_out)
+
+
+def _rare(module: str, codes: str) -> Family:
+    """Most models have none of these ops, or none that their target refuses."""
+    return Family(f"{__package__}.{module}", tuple(codes.split()))
+
+
+_ML, _CONTRIB = "ai.onnx.ml.*", "com.microsoft.*"
+_CONTRIB_FAMILIES = ("attention", "caches", "hybrid", "experts", "forerunners", "packed", "quantized")
 
 
 # These wait until the bridges that can cancel have done so.
@@ -79,18 +73,54 @@ IN_RANGE = (
 
 _TRIVIAL = RuleSet(identities.identity, identities.dropout_at_inference, identities.cast_like_as_cast)
 _FAMILIES = RuleSet(
-    emptiness, comparisons, logic, arithmetic, extremes, powers, roundings, circular, activations, bits, normalisation,
-    reductions, ranking, products, windows, convolutions, pools, resizing, sampling, signal, views, movement, creation,
-    indexing, scatters, quantization, integer_products, recurrent, features, predictors, trees, versions, functions,
-    fused, attention, caches, hybrid, experts, forerunners, packed, quantized,
-)  # fmt: skip
+    emptiness,
+    comparisons,
+    logic,
+    arithmetic,
+    extremes,
+    powers,
+    _rare("roundings", "Ceil Floor Mod Round"),
+    _rare("circular", "Acos Asin Atan Cos Sin Tan"),
+    activations,
+    _rare("bits", "Bit*"),
+    normalisation,
+    reductions,
+    _rare("ranking", "ArgMax ArgMin TopK"),
+    products,
+    windows,
+    convolutions,
+    _rare("pools", "AveragePool Global* LpPool MaxPool MaxUnpool"),
+    _rare("resizing", "Resize Upsample"),
+    _rare("sampling", "AffineGrid DeformConv GridSample MaxRoiPool RoiAlign"),
+    _rare("signal", "DFT STFT"),
+    views,
+    movement,
+    _rare("creation", "ConstantOfShape Dropout EyeLike Range"),
+    indexing,
+    _rare("scatters", "Scatter* TensorScatter"),
+    quantization,
+    integer_products,
+    _rare("recurrent", "GRU LSTM RNN com.microsoft.DynamicQuantizeLSTM"),
+    _rare("features", f"TfIdfVectorizer {_ML}"),
+    _rare("predictors", _ML),
+    _rare("trees", _ML),
+    versions,
+    functions,
+    _rare("contrib.fused", f"ai.onnx.* {_CONTRIB}"),
+    *(_rare(f"contrib.{each}", _CONTRIB) for each in _CONTRIB_FAMILIES),
+)
 _LAYOUT = RuleSet(elementwise, transposes, along_axes, matmul, spatial)
 
 # What needs no target to say an op by others.
 DECOMPOSITIONS = _without(
     _TRIVIAL + _FAMILIES, LEFTOVER_CASTS + _ON_REQUEST + RESTATING + RuleSet(*QUANTIZED_PATTERNS)
 )
-LEGALISING = _without(RuleSet(casts), LEFTOVER_CASTS) + DECOMPOSITIONS + _LAYOUT + RuleSet(control, spellings)
+LEGALISING = (
+    _without(RuleSet(casts), LEFTOVER_CASTS)
+    + DECOMPOSITIONS
+    + _LAYOUT
+    + RuleSet(_rare("control", "If Loop Scan"), spellings)
+)
 ALL_RULES = (
     RuleSet(*QUANTIZED_PATTERNS, *IN_RANGE)
     + SIMPLIFY

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from onnxlower.backend import Cause
+from onnxlower.backend import BackendHandler, Cause
 from onnxlower.ir import (
     FLOAT,
     INT8,
@@ -236,3 +236,7 @@ def cast_as_quantize(op: Op, x: Value, b: Builder) -> Value | None:
     if not steps.is_integer or steps.bits > 16 or x.dtype is not FLOAT or not b.fits(x, steps):
         return None
     return b.op("QuantizeLinear", x, *_one_and_zero(b, steps))
+
+
+def reads_packed(handler: BackendHandler | None, dtype: DType = DType.UINT4) -> bool:
+    return handler is None or handler.is_dtype_supported("DequantizeLinear", "x", dtype)

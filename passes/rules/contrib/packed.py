@@ -6,7 +6,7 @@ import math
 
 import numpy as np
 
-from onnxlower.backend import BackendHandler, Cause
+from onnxlower.backend import Cause
 from onnxlower.ir import (
     FLOAT,
     INT8,
@@ -25,7 +25,7 @@ from onnxlower.ir import (
 from ...engine import Builder, rule
 from .. import bounded
 from ..facts import counted
-from ..quantization import WORTH_PACKING, note_widening
+from ..quantization import WORTH_PACKING, note_widening, reads_packed
 from ..tables import gathered, with_axis
 
 _UNSIGNED = {2: DType.UINT2, 4: DType.UINT4, 8: UINT8}
@@ -53,10 +53,6 @@ def unpacked(b: Builder, packed: Value, bits: int) -> Value:
     if packed.tensor.nbytes >= WORTH_PACKING:
         note_widening(b, steps.dtype, byte)
     return b.cast(steps, byte)
-
-
-def reads_packed(handler: BackendHandler | None, dtype: DType = DType.UINT4) -> bool:
-    return handler is None or handler.is_dtype_supported("DequantizeLinear", "x", dtype)
 
 
 def _fields(b: Builder, packed: Value, bits: int) -> Value:
