@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from onnxlower.ir import Graph, InputError, Op, Trait, Value
 
@@ -38,7 +38,7 @@ class UniqueNames:
 class Names:
     """The exported names. They are unique across all nested graphs, so nothing is shadowed."""
 
-    def __init__(self, graph: Graph, constants: Iterable[Value], ops: list[Op]) -> None:
+    def __init__(self, graph: Graph, constants: Collection[Value], ops: list[Op]) -> None:
         self.of: dict[object, str] = {value: value.name for value in graph.inputs}
         self.values = UniqueNames(self.of.values())
         public = {value.name: value for value in graph.inputs}
@@ -54,7 +54,11 @@ class Names:
         wishes += [(v, v.name) for op in ops for g in op.attrs.graphs for v in g.inputs]
         wishes += [(value, value.name) for value in sorted(constants, key=lambda value: value.derived)]
         self.values.assign(wishes, self.of)
-        UniqueNames().assign([(op, op.name) for op in ops if op.name], self.of)
+        nodes = UniqueNames()
+        nodes.assign([(op, op.name) for op in ops if op.name and not op.origin], self.of)
+        # Some runtimes make a node of each input and constant, and then find its name twice.
+        nodes.taken.update(self.of[value] for value in (*graph.inputs, *constants))
+        nodes.assign([(op, op.name) for op in ops if op.name], self.of)
         self.of[None] = ""
 
 

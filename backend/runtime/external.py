@@ -30,6 +30,8 @@ from .vendors import VENDORS, Vendor
 
 _HERE = Path(__file__).parent
 _START_SECONDS = 300
+# Otherwise glibc maps each large tensor afresh, and the time of a small model is that of its page faults.
+_REUSED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(1 << 25), "MALLOC_TRIM_THRESHOLD_": str(1 << 26)}
 _VENDOR = re.compile(rf"({'|'.join(VENDORS)})(?:\{{device=([\w.:-]+)\}})?")
 # A worker serves any thread, so there are only as many as there are runs at one time. A device may allow one.
 _idle: dict[tuple[Any, ...], list[_Worker]] = defaultdict(list)
@@ -172,6 +174,7 @@ class _Worker(Child):
         self.name, self.folder = executor.name, Path(tempfile.mkdtemp(prefix="onnxlower-"))
         self.log = self.folder / "log"
         environment = {
+            **_REUSED_MEMORY,
             **os.environ,
             "TMPDIR": str(self.folder),
             "ONNXLOWER_LOG": str(self.log),

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import islice
+from operator import itemgetter
 
 from .. import api
 from ..backend import BackendHandler, Clause, Denial, Denying, Measure, roles
@@ -15,6 +18,10 @@ from .operator_search import OperatorSearch
 from .prober import Prober, Verdict
 from .probes import Probe
 from .sizes import shrunk
+
+# A clause sees two ops. Where three make a fault, the denial of one pair also hits the probes of that pair alone.
+# A pair that is in more of them is so common that going round it would slow most models down.
+_MAX_TAKEN_ALONG = 8
 
 
 @dataclass(frozen=True)
@@ -55,28 +62,39 @@ def diagnose(
         if isinstance(found, Denial):
             return Diagnosis(code, found, small, verdict)
         return Diagnosis(code, search_of(code).start_from(found, verdict), found.case, verdict, searched=True)
-    why = verdict.why
-    options = [Diagnosis(op.code, Denial(clauses, why), small, verdict) for op, clauses in _candidates(small)]
-    harmless = (each for each in options if not _denies_any(each, handler, right))
-    return next((each for each in harmless if _gets_round(each, prober, handler)), None)
+    for candidates in (_meetings(small), _shapes(small)):
+        options = [
+            Diagnosis(op.code, Denial(clauses, verdict.why), small, verdict) for op, clauses in candidates
+        ]
+        harm = [_taken_along(each, handler, right) for each in options]
+        for taken, option in sorted(zip(harm, options, strict=True), key=itemgetter(0)):
+            if taken <= _MAX_TAKEN_ALONG and _gets_round(option, prober, handler):
+                return option
+    return None
 
 
-def _candidates(case: Case) -> Iterator[tuple[Op, tuple[Clause, ...]]]:
-    """For a fault that takes several ops: first one of them behind another, then each in exactly its shapes."""
+def _suspects(case: Case) -> list[Op]:
+    return sorted(case.module.graph.ops, key=lambda op: not op.has(Trait.RESHAPES))[::-1]
+
+
+def _meetings(case: Case) -> Iterator[tuple[Op, tuple[Clause, ...]]]:
+    """For a fault that takes several ops: one of them behind another."""
     graph = case.module.graph
-    ops = sorted(graph.ops, key=lambda op: not op.has(Trait.RESHAPES))[::-1]
-    for op in ops:
+    for op in _suspects(case):
         for role, value in roles(op):
             if (source := graph.producer(value)) and source is not op:
-                yield (
-                    op,
-                    (
-                        Clause(Measure(role, "source"), "==", source.code),
-                        Clause(Measure(role, "rank"), "==", value.rank),
-                    ),
+                behind = (
+                    Clause(Measure(role, "source"), "==", source.code),
+                    Clause(Measure(role, "rank"), "==", value.rank),
                 )
-    for op in ops:
-        yield op, _in_its_shapes(op)
+                if op.has(Trait.BROADCASTS) and any(each.shape != op.output.shape for each in op.operands):
+                    yield op, (*behind, Clause(Measure("no_broadcasting", "condition"), "==", False))
+                yield op, behind
+
+
+def _shapes(case: Case) -> Iterator[tuple[Op, tuple[Clause, ...]]]:
+    """The last resort, which says nothing of other models."""
+    return ((op, _in_its_shapes(op)) for op in _suspects(case))
 
 
 def _in_its_shapes(op: Op) -> tuple[Clause, ...]:
@@ -102,13 +120,18 @@ def narrowed(finding: Diagnosis) -> Diagnosis:
     return replace(finding, denial=Denial(_in_its_shapes(op), finding.denial.why))
 
 
-def _denies_any(finding: Diagnosis, handler: BackendHandler, modules: Sequence[Module]) -> bool:
+def _taken_along(finding: Diagnosis, handler: BackendHandler, right: Sequence[Module]) -> float:
+    """How many of the models that ran right it denies too. It must leave them another form."""
     denying = Denying(handler, [(finding.code, finding.denial)])
-    return any(
-        not api.check(each, denying).legal and api.check(each, handler).legal
-        for each in modules
+    denied = (
+        each
+        for each in right
         if finding.code in each.op_counts()
+        and not api.check(each, denying).legal
+        and api.check(each, handler).legal
     )
+    taken = list(islice(denied, _MAX_TAKEN_ALONG + 1))
+    return len(taken) if all(api.lower(each, denying).report.legal for each in taken) else math.inf
 
 
 def _gets_round(finding: Diagnosis, prober: Prober, handler: BackendHandler) -> bool:

@@ -58,10 +58,15 @@ def exported_cases() -> Iterator[Case]:
 
 
 def exported_probes(code: str, space: ProbeSpace) -> Iterator[Probe]:
-    """Those of one op, in the nearest opset that the backend has."""
-    for case in (case_from(text) for text, codes in _texts().items() if codes == [code]):
-        opset = min(max(case.module.opset, space.opsets[0]), space.opsets[1])
-        with suppress(InputError):
-            probe = Probe(Case(api.run(case.module, f"move-opset{{to={opset}}}").module, case.feeds))
-            if probe.case.module.op_counts() == {code: 1} and probe.fits(space, at_any_size=True):
-                yield probe
+    """Those of one op, in the nearest opset that the backend has. The first comes in the newest too."""
+    cases = (case_from(text) for text, codes in _texts().items() if codes == [code])
+    for number, case in enumerate(cases):
+        nearest = min(max(case.module.opset, space.opsets[0]), space.opsets[1])
+        versions = set[int]()
+        for opset in [nearest] if number else [nearest, space.opsets[1]]:
+            with suppress(InputError):
+                probe = Probe(Case(api.run(case.module, f"move-opset{{to={opset}}}").module, case.feeds))
+                fits = probe.case.module.op_counts() == {code: 1} and probe.fits(space, at_any_size=True)
+                if fits and probe.op.kind.version not in versions:
+                    versions.add(probe.op.kind.version)
+                    yield probe

@@ -185,7 +185,9 @@ class _Learner:
         handler, failed = self.handler(), list[Case]()
         for case in cases:
             result = api.lower(case.module, handler)
-            verdict = self.prober(Case(result.module, case.feeds)) if result.report.legal else None
+            verdict = (
+                self.prober(Case(result.module, case.feeds)).at_real_size if result.report.legal else None
+            )
             if verdict and verdict.right:
                 self.right.append(result.module)
             elif verdict and verdict.failed:
@@ -220,7 +222,7 @@ class _Learner:
     def _learns_from(self, case: Case, handler: TableHandler) -> bool:
         result = api.lower(case.module, handler)
         lowered = Case(result.module, case.feeds)
-        if not result.report.legal or not self.prober(lowered).failed:
+        if not result.report.legal or not self.prober(lowered).at_real_size.failed:
             return False
         found = diagnose(
             lowered, self.prober, handler, self.searches.__getitem__, _SHRINKING_SECONDS, self.right

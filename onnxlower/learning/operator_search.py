@@ -178,7 +178,7 @@ class OperatorSearch:
         for probe in probes:
             if not self.successes and len(self.exported) >= _FIRST_SUCCESS_TRIES:
                 return
-            verdict = self.prober(probe.case)
+            verdict = self.prober(probe.case).at_real_size
             found = shrunk(probe, verdict, self.prober) if verdict.failed and self.successes else probe
             if isinstance(found, Denial):
                 self.by_size.append(found)
@@ -203,14 +203,14 @@ class OperatorSearch:
             if (verdict := self.try_(probe, explained=False)).right:
                 return True
             if verdict.failed:
-                tries -= 0.5 if verdict.result is Behaviour.WRONG else 1  # then it does have the op
+                tries -= 0.5 if verdict.is_wrong else 1  # then it does have the op
                 shared.update(bits(self.masks[probe]))
         return False
 
     def _try_sizes(self) -> None:
         if self.is_costly or not self.unexplained_failures():
             self.by_size += list(size_denials(self.successes, self.prober, self.bounds))
-        # More elements also show more of a kernel's error, which is no limit on a size that has run right.
+        # What has run right at a size shows that the size is not the cause.
         self.by_size = [
             each for each in self.by_size if not any(each.holds(p.op, p.scene) for p in self.successes)
         ]
@@ -285,13 +285,11 @@ class OperatorSearch:
 
         faults = self.faults()
         stall_limit = _MIN_STALL + self.common.bit_count() * (2 if faults else 1) // _CLAUSES_PER_PROBE
-        if faults[Behaviour.WRONG]:
+        if silent := any(each.is_wrong for each in self.verdicts.values()):
             stall_limit += _STALL_IF_WRONG
         best = max(options, key=lambda p: (new_pairs(p), _elements(p)))
         return (
-            best
-            if stalled < stall_limit and (new_pairs(best) or faults[Behaviour.WRONG] or stalled <= _MIN_STALL)
-            else None
+            best if stalled < stall_limit and (new_pairs(best) or silent or stalled <= _MIN_STALL) else None
         )
 
     def untried(self) -> list[Probe]:
@@ -332,7 +330,9 @@ class OperatorSearch:
         """The clauses for these probes and for those that have been run."""
         self.pool = list(dict.fromkeys(pool))
         everything = [*self.pool, *more, *self.verdicts]
-        priced = vocabulary(everything) if everything else {}
+        # A size that only exporters' probes have would tell them from all draws, and so seem to explain any failure.
+        drawn_or_failed = [p for p in everything if p not in self.exported or self.verdicts[p].failed]
+        priced = vocabulary(drawn_or_failed or everything) if everything else {}
         self.clauses, self.prices = list(priced), list(priced.values())
         self.masks = {probe: self._mask(probe) for probe in everything}
         self.blind = {probe: self._blindness(probe) for probe in self.successes}
@@ -377,9 +377,7 @@ class OperatorSearch:
 
     def evidence(self, probes: Iterable[Probe]) -> list[Evidence]:
         return [
-            Evidence(
-                self.masks[probe], verdict.failed, verdict.result is Behaviour.WRONG, self.blind.get(probe, 0)
-            )
+            Evidence(self.masks[probe], verdict.failed, verdict.is_wrong, self.blind.get(probe, 0))
             for probe in probes
             if (verdict := self.verdicts[probe]).result is not Behaviour.UNKNOWN
         ]

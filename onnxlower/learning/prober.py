@@ -32,12 +32,14 @@ from .journal import ProbeLog
 
 # After so many failures in a row, a model that ran before is run again, in case the device is lost.
 _FAILURES_BETWEEN_CHECKS = 6
+_IMPRECISION = 2e-3  # of the peak; a misread attribute or a wrong layout is off by far more
 
 
 class Behaviour(StrEnum):
     RIGHT = "right"
     REFUSED = "refused"
     WRONG = "wrong results"
+    IMPRECISE = "imprecise"
     CRASHED = "crashed"
     HUNG = "hung"
     UNKNOWN = "unknown"  # nothing here can tell what is right
@@ -54,6 +56,16 @@ class Verdict(NamedTuple):
     @property
     def failed(self) -> bool:
         return self.result not in (Behaviour.RIGHT, Behaviour.UNKNOWN)
+
+    @property
+    def is_wrong(self) -> bool:
+        """Whether it failed without a word."""
+        return self.result in (Behaviour.WRONG, Behaviour.IMPRECISE)
+
+    @property
+    def at_real_size(self) -> Verdict:
+        """More elements show more of a kernel's error, as of Winograd's. That is no limit of the backend."""
+        return Verdict(Behaviour.RIGHT) if self.result is Behaviour.IMPRECISE else self
 
     @property
     def why(self) -> str:
@@ -151,17 +163,25 @@ class Prober:
             return Verdict(Behaviour.HUNG if death.timed_out else Behaviour.CRASHED, str(death))
         except ExecutionError as error:
             return Verdict(Behaviour.REFUSED, str(error))
-        fault = self._fault(module, feed, baseline, want, got, exact)
-        return Verdict(Behaviour.WRONG, fault) if fault else Verdict(Behaviour.RIGHT)
+        actual = [self._where_defined(*pair) for pair in zip(want, map(np.asarray, got), strict=True)]
+        if not (fault := self._fault(module, feed, baseline, want, actual, exact)):
+            return Verdict(Behaviour.RIGHT)
+        is_near = not exact and all(map(_is_near, want, actual))
+        return Verdict(Behaviour.IMPRECISE if is_near else Behaviour.WRONG, fault)
 
     def _fault(
-        self, module: Module, feed: Feed, baseline: str, want: Sequence[Any], got: Sequence[Any], exact: bool
+        self,
+        module: Module,
+        feed: Feed,
+        baseline: str,
+        want: Sequence[Any],
+        actual: Sequence[Any],
+        exact: bool,
     ) -> str:
         """By the error bound that `validate` would apply, so that the two agree on what is wrong."""
         if self.half:
             module = giving_up(module, [HALF, HALF_THROUGHOUT])
         names = [port.name for port in module.graph.ports]
-        actual = [self._where_defined(*pair) for pair in zip(want, map(np.asarray, got), strict=True)]
         with ExitStack() as stack:
             bound = ErrorBound(
                 module,
@@ -181,6 +201,13 @@ class Prober:
             return got
         largest = FLOAT16.bounds[1] if self.half else np.inf
         return np.where(np.abs(want) < largest, got, want)
+
+
+def _is_near(want: Array, got: Array) -> bool:
+    if want.shape != got.shape or want.dtype != got.dtype or want.dtype.kind != "f":
+        return want.dtype == got.dtype and np.array_equal(want, got)
+    peak = np.abs(want[np.isfinite(want)]).max(initial=0)
+    return np.allclose(got, want, rtol=0, atol=_IMPRECISION * float(peak), equal_nan=True)
 
 
 def _tells(result: Any) -> bool:

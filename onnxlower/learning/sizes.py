@@ -67,7 +67,7 @@ def shrunk(failure: Probe, verdict: Verdict, prober: Prober) -> Probe | Denial:
     for size in sorted((each for each in _sizes(failure) if each > SMALL), reverse=True):
         short = next(each for each in (4, 6, 3, 5, 7, 9, 10, 11, 12) if each not in _sizes(failure))
         smaller = failure.rebuilt({size: short})
-        if smaller and (found := prober(smaller.case)).right:
+        if smaller and (found := prober(smaller.case).at_real_size).right:
             return _denial(failure, size, longest(_works(failure, size, prober), short, size), verdict)
         if smaller and found.failed:
             failure = smaller
@@ -84,7 +84,7 @@ def _sizes(probe: Probe) -> list[int]:
 
 def _with_size(probe: Probe, old: int, new: int, prober: Prober) -> Verdict:
     stretched = probe.rebuilt({old: new})
-    return prober(stretched.case) if stretched else Verdict(Behaviour.UNKNOWN)
+    return prober(stretched.case).at_real_size if stretched else Verdict(Behaviour.UNKNOWN)
 
 
 def _works(probe: Probe, size: int, prober: Prober) -> Callable[[int], bool]:

@@ -18,7 +18,8 @@ from .probes import Probe
 _ELEMENTS = 1 << 17  # enough that the kernel takes longer than the call, and few enough for a cache
 _LEAST_ELEMENTS = _ELEMENTS // 4
 _PROBES, _TRIES = 3, 6  # that are timed for each op, and of which one has to stretch
-_NOISE = 1.5  # a factor nearer to 1 than this is not recorded
+_NOISE = 2.0  # a factor nearer to 1 than this is not recorded
+_GAIN = 1.5  # that another form has to show
 
 
 class Timer:
@@ -49,7 +50,7 @@ class Timer:
             chosen = api.run(probe.case.module, "choose-forms", target=handler).module
             if not chosen.same_as(probe.case.module):
                 before, after = self.seconds(probe.case), self.seconds(Case(chosen, probe.case.feeds))
-                if not (before and after and after * _NOISE < before):
+                if not (before and after and after * _GAIN < before):
                     return False
         return True
 
@@ -78,7 +79,8 @@ def confirmed(
 
 def _large_probes(search: OperatorSearch) -> Iterator[Probe]:
     """The largest exported ones. An elementwise op, or one that has none, gets its plainest draw with one axis stretched."""
-    right = [p for p in search.successes if search.dtype_of(p) is FLOAT and not p.op.has(Trait.RESHAPES)]
+    floats = (p for p in search.successes if search.dtype_of(p) is FLOAT)
+    right = [p for p in floats if not p.op.has(Trait.RESHAPES) and not p.op.has(Trait.READS_ONLY_SHAPE)]
     usual = (p for p in right if p in search.exported and not p.op.has(Trait.ELEMENTWISE))
     exported = sorted((p for p in usual if _elements(p) >= _LEAST_ELEMENTS), key=_elements, reverse=True)
     stretched = (_stretched(probe) for probe in sorted(right, key=oddness)[:_TRIES])

@@ -11,6 +11,7 @@ from ..backend import Denial
 from .explaining import bits, explain
 from .operator_search import OperatorSearch
 from .probes import Probe
+from .vocabulary import values
 
 # Up to this price a clause names a feature: an operand, a mode, a rank. One that never ran right is denied.
 _FEATURE = 1.26
@@ -61,7 +62,7 @@ def _limits(search: OperatorSearch, probes: Sequence[Probe]) -> list[int]:
         for n in bits(reduce(or_, search.masks.values()) & ~shown)
         if search.prices[n] <= _FEATURE and search.clauses[n].subject.part != "dtype"
     ]
-    denied = sum(1 << n for n in _broadest(search, features))
+    denied = sum(1 << n for n in _broadest(search, [*features, *_other_modes(search, probes)]))
     dtypes = set(map(search.dtype_of, probes))
     inside = [p for p in search.verdicts if search.dtype_of(p) in dtypes and not search.masks[p] & denied]
     # A failure is told from the exported probes alone, so that no denial can take them along.
@@ -72,11 +73,24 @@ def _limits(search: OperatorSearch, probes: Sequence[Probe]) -> list[int]:
     return [*(1 << n for n in bits(denied)), *rest]
 
 
+def _other_modes(search: OperatorSearch, probes: Sequence[Probe]) -> Iterator[int]:
+    """A mode that ran right beside other settings says little of this form."""
+    idle = reduce(or_, (search.blind[probe] for probe in probes))
+    for n, clause in enumerate(search.clauses):
+        is_a_mode = clause.test == "!=" and isinstance(clause.item, str) and not idle >> n & 1
+        if is_a_mode and {item for probe in probes for item in values(probe, clause.subject)} == {
+            clause.item
+        }:
+            yield n
+
+
 def _broadest(search: OperatorSearch, features: Sequence[int]) -> list[int]:
     """Without those that another on the same subject implies, as `P is given` does `P is constant`."""
     holds = {n: {probe for probe, mask in search.masks.items() if mask >> n & 1} for n in features}
     kept: list[int] = []
-    for n in sorted(features, key=lambda n: (-len(holds[n]), search.clauses[n].item != "given")):
+    for n in sorted(
+        dict.fromkeys(features), key=lambda n: (-len(holds[n]), search.clauses[n].item != "given")
+    ):
         name = search.clauses[n].subject.name
         if not any(search.clauses[m].subject.name == name and holds[n] <= holds[m] for m in kept):
             kept.append(n)

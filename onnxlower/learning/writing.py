@@ -227,6 +227,6 @@ def _entry(codes: list[str], row: Row, sets: Mapping[str, frozenset[DType]]) -> 
 
 
 def _left_out(searches: Mapping[str, OperatorSearch]) -> Iterator[str]:
-    for result in (Behaviour.WRONG, Behaviour.CRASHED, Behaviour.HUNG):
+    for result in (Behaviour.WRONG, Behaviour.IMPRECISE, Behaviour.CRASHED, Behaviour.HUNG):
         if codes := [code for code, search in sorted(searches.items()) if search.faults()[result]]:
             yield from textwrap.wrap(f"Left out ({result}): {' '.join(codes)}", _WIDTH)

@@ -61,6 +61,14 @@ def test_names_survive(target, fp16):
     assert {"k0", "k5"} <= {each.name for each in graph.initializer}
 
 
+def test_no_new_node_has_the_name_of_a_constant():
+    module = model("float[1,1,3,4] x", 'y = GridSample<mode="nearest">(x, W(1,2,3,2))', opset=20)
+    graph = onnxlower.to_proto(lowered(module, target_of("Gather Reshape"))).graph
+    assert len(graph.node) > 2 and not {each.name for each in graph.node} & {
+        each.name for each in graph.initializer
+    }
+
+
 def test_a_value_that_stays_keeps_its_name_beside_its_copy():
     module = model("float[2] x", "r=Relu(x) n=Mul(r,#1e9) y=Div(n,#1e9)")
     result = onnxlower.run(module, "to-fp16").module

@@ -12,6 +12,7 @@ from small_targets import target_of
 
 import onnxlower
 from onnxlower.backend import get_executor
+from onnxlower.learning.diagnosis import diagnose
 from onnxlower.learning.explaining import Evidence, explain
 from onnxlower.learning.exported import exported_cases, exported_count
 from onnxlower.learning.journal import ProbeLog
@@ -172,6 +173,27 @@ def test_an_op_that_is_not_trusted_keeps_the_forms_that_exporters_write():
     assert failed and set(failed) <= set(denied)
     assert search.exported and not set(search.exported) & set(denied)
     assert all("clip is written" in map(str, form.denials(search)) for form in forms)
+
+
+def test_a_kernel_that_is_a_little_imprecise_at_real_sizes_is_kept():
+    space = ProbeSpace((17, 17), onnxlower.Layout(), [onnxlower.DType.FLOAT])
+    prober = Prober(get_executor(f"{RUNTIMES}:is_imprecise_at_real_sizes"))
+    search = OperatorSearch("Sigmoid", prober, space).run()
+    assert "imprecise" in {prober(each.case).result for each in search.exported}
+    assert not search.denials()
+
+
+def test_a_fault_of_three_ops_is_denied_though_each_pair_runs_right():
+    def case(body):
+        return Case(model("float[2,3] x", body, opset=17), ({"x": np.ones((2, 3), np.float32)},))
+
+    prober, target = Prober(get_executor(f"{RUNTIMES}:fuses_three_wrongly")), target_of(HOPEFUL)
+    pairs = [case("a=Exp(x) y=LeakyRelu(a)"), case("a=LeakyRelu(x) y=Sigmoid(a)")]
+    assert all(prober(each).right for each in pairs)
+    three, right = case("a=Exp(x) b=LeakyRelu(a) y=Sigmoid(b)"), [each.module for each in pairs]
+    assert "source ==" in str(diagnose(three, prober, target, {}.get, 10, right).denial)
+    common = diagnose(three, prober, target, {}.get, 10, 9 * right)
+    assert common is None or "source ==" not in str(common.denial)
 
 
 def test_the_cheapest_legal_form_wins_by_the_times_that_were_learned(tmp_path):

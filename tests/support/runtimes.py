@@ -91,3 +91,19 @@ def misreads_odd_lstms(path, inputs):
         for node in nodes
     )
     return {name: each + odd for name, each in _in_onnxruntime(path, inputs).items()}
+
+
+def is_imprecise_at_real_sizes(path, inputs):
+    results = _in_onnxruntime(path, inputs)
+    return {
+        name: each + np.float32(1.5e-3 * (each.size > 3_000)) * np.abs(each).max()
+        for name, each in results.items()
+    }
+
+
+def fuses_three_wrongly(path, inputs):
+    chain = " ".join(node.op_type for node in onnx.load(path).graph.node)
+    return {
+        name: each + np.float32("Exp LeakyRelu Sigmoid" in chain)
+        for name, each in _in_onnxruntime(path, inputs).items()
+    }
