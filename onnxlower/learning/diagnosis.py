@@ -17,7 +17,7 @@ from ..testing.reduction import reduce
 from .operator_search import OperatorSearch
 from .prober import Prober, Verdict
 from .probes import Probe
-from .sizes import shrunk
+from .sizes import shrunk, special_value_denial
 
 # A clause sees two ops. Where three make a fault, the denial of one pair also hits the probes of that pair alone.
 # A pair that is in more of them is so common that going round it would slow most models down.
@@ -58,7 +58,7 @@ def diagnose(
         and DEFINITIONS[code].draw
         and code != "Cast"
     ):
-        found = shrunk(Probe(small), verdict, prober)
+        found = special_value_denial(Probe(small), verdict, prober) or shrunk(Probe(small), verdict, prober)
         if isinstance(found, Denial):
             return Diagnosis(code, found, small, verdict)
         return Diagnosis(code, search_of(code).start_from(found, verdict), found.case, verdict, searched=True)

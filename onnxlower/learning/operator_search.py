@@ -158,6 +158,11 @@ class OperatorSearch:
             self.try_(probe)
         return self.denial_of(failure)
 
+    def take_as_exported(self, probes: Sequence[Probe]) -> None:
+        self.exported += probes
+        self.verdicts |= {probe: self.prober(probe.case).at_real_size for probe in probes}
+        self._prepare(self.pool, [])
+
     def explore(self) -> None:
         stalled = 0  # probes in a row that were right, as foreseen
         failed_retries = 0
@@ -331,8 +336,8 @@ class OperatorSearch:
         self.pool = list(dict.fromkeys(pool))
         everything = [*self.pool, *more, *self.verdicts]
         # A size that only exporters' probes have would tell them from all draws, and so seem to explain any failure.
-        drawn_or_failed = [p for p in everything if p not in self.exported or self.verdicts[p].failed]
-        priced = vocabulary(drawn_or_failed or everything) if everything else {}
+        small = [*self.pool, *more, *(p for p in self.verdicts if p not in self.exported)]
+        priced = vocabulary(small or everything) if everything else {}
         self.clauses, self.prices = list(priced), list(priced.values())
         self.masks = {probe: self._mask(probe) for probe in everything}
         self.blind = {probe: self._blindness(probe) for probe in self.successes}
@@ -397,7 +402,7 @@ def _attributes_without_effect(probe: Probe) -> Iterator[str]:
     if not names or probe.op.attrs.graphs or not (want := expected(probe.case.module, probe.case.feeds[0])):
         return
     for name in names:
-        without = probe.rebuilt(without=name)
+        without = probe.rebuilt(None, None, None, **{name: None})
         got = without and expected(without.case.module, without.case.feeds[0])
         if got and not compare("", want, got, _NO_EFFECT).fault:
             yield name

@@ -100,8 +100,17 @@ class Probe:
             for value in self.data
         )
 
-    def rebuilt(self, sizes: Mapping[int, int] | None = None, without: str = "") -> Probe | None:
-        """The op with each size in `sizes` replaced by another, or without an attribute."""
+    def rebuilt(
+        self,
+        sizes: Mapping[int, int] | None = None,
+        toggled: Value | None = None,
+        dropped: Value | None = None,
+        **attrs: Any,
+    ) -> Probe | None:
+        """The op with each size in `sizes` replaced by another, and with these `attrs`, of which None omits one.
+
+        The `toggled` operand is a constant if it was none, and the other way round.
+        """
         b, op, data = CaseBuilder(self.dialect, Random(0), Style()), self.op, self.data
         made: dict[Value, Value] = {}
         for value in op.operands:
@@ -112,11 +121,12 @@ class Probe:
                 return None
             if list(array.shape) != shape:
                 array = np.asarray(np.random.default_rng(0).choice(array.ravel()[:4096], shape))
-            made[value] = made.get(value) or (b.constant(array) if value.tensor else b.captured(array))
+            if value is not dropped and value not in made:
+                made[value] = (
+                    b.constant(array) if bool(value.tensor) != (value is toggled) else b.captured(array)
+                )
         try:
-            results = b.like(
-                op, *(value and made[value] for value in op.inputs), **dict.fromkeys(filter(None, [without]))
-            )
+            results = b.like(op, *(value and made.get(value) for value in op.inputs), **attrs)
         except (Declined, InputError):
             return None
         fits = all(

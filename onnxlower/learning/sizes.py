@@ -1,4 +1,4 @@
-"""Limits on the length of an axis, which small probes cannot show."""
+"""Limits on the length of an axis and on the size of values, which ordinary probes cannot show."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 
 from ..backend import Clause, Denial, Measure, roles
-from ..ir import FLOAT, INT32, INT64, Trait, static
+from ..ir import FLOAT, FLOAT16, INT32, INT64, Trait, static
 from ..testing.cases import Case
 from .prober import Behaviour, Prober, Verdict
 from .probes import Probe, ProbeSpace
@@ -118,3 +118,16 @@ def magnitude_denials(successes: Sequence[Probe], prober: Prober) -> Iterator[De
             role = op.kind.operand(0).role
             clauses = Clause(Measure(role, "dtype"), "==", dtype), Clause(Measure(role, "max"), ">", limit)
             yield Denial(clauses[dtype is FLOAT :], Behaviour.WRONG)
+
+
+def special_value_denial(failure: Probe, verdict: Verdict, prober: Prober) -> Denial | None:
+    """If it is right once its infinities and NaNs are gone, they are the cause. Only a bounded operand has none."""
+    feed = failure.case.feeds[0]
+    special = {
+        name for name, array in feed.items() if array.dtype.kind == "f" and not np.isfinite(array).all()
+    }
+    finite = feed | {name: np.nan_to_num(feed[name], posinf=1, neginf=-1) for name in special}
+    if not special or not prober(Case(failure.case.module, (finite,))).right:
+        return None
+    role = next(role for role, value in roles(failure.op) if value.name in special)
+    return Denial((Clause(Measure(role, "max"), ">", int(FLOAT16.bounds[1])),), verdict.why)

@@ -83,7 +83,8 @@ def _large_probes(search: OperatorSearch) -> Iterator[Probe]:
     right = [p for p in floats if not p.op.has(Trait.RESHAPES) and not p.op.has(Trait.READS_ONLY_SHAPE)]
     usual = (p for p in right if p in search.exported and not p.op.has(Trait.ELEMENTWISE))
     exported = sorted((p for p in usual if _elements(p) >= _LEAST_ELEMENTS), key=_elements, reverse=True)
-    stretched = (_stretched(probe) for probe in sorted(right, key=oddness)[:_TRIES])
+    plainest = sorted(right, key=lambda p: (p not in search.exported, oddness(p)))
+    stretched = (_stretched(probe) for probe in plainest[:_TRIES])
     return islice(exported, _PROBES) if exported else islice(filter(None, stretched), 1)
 
 

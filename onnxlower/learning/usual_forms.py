@@ -15,6 +15,7 @@ from .vocabulary import values
 
 # Up to this price a clause names a feature: an operand, a mode, a rank. One that never ran right is denied.
 _FEATURE = 1.26
+_OTHER_EPSILON = 1e-2  # large enough to show if it is dropped
 _CONFIRMATIONS = 10  # drawn probes inside a form
 
 
@@ -40,7 +41,10 @@ def usual_forms(search: OperatorSearch, trusted: bool) -> Iterator[UsualForm]:
 
 
 def confirm(search: OperatorSearch, trusted: bool) -> None:
-    """Run drawn probes that such a form admits. Each failure narrows it."""
+    """Run the neighbours of such a form, which widen it, and then drawn probes that it admits, which narrow it."""
+    if least := [min(form.probes, key=_size) for form in usual_forms(search, trusted)]:
+        near = (each for probe in least for each in _neighbours(probe) if each)
+        search.take_as_exported([each for each in near if each.fits(search.bounds, at_any_size=True)])
     for _ in range(_CONFIRMATIONS):
         forms = list(usual_forms(search, trusted))
         inside = (
@@ -51,6 +55,23 @@ def confirm(search: OperatorSearch, trusted: bool) -> None:
         if (probe := next(inside, None)) is None:
             return
         search.try_(probe)
+
+
+def _size(probe: Probe) -> int:
+    return sum(probe.array(value).size for value in probe.op.operands)
+
+
+def _neighbours(probe: Probe) -> Iterator[Probe | None]:
+    """What other models have in its place: a state that is fed, no bias, another epsilon, one direction."""
+    op = probe.op
+    for slot, value in enumerate(op.inputs):
+        if slot and value in probe.data:
+            yield probe.rebuilt(toggled=value)
+            yield probe.rebuilt(dropped=value) if slot >= op.kind.operand_counts.start else None
+    if "epsilon" in op.kind.defaults:
+        yield probe.rebuilt(epsilon=_OTHER_EPSILON)
+    if op.attr("direction", "") == "bidirectional":
+        yield probe.rebuilt({2: 1}, direction=None)
 
 
 def _limits(search: OperatorSearch, probes: Sequence[Probe]) -> list[int]:

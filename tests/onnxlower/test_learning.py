@@ -19,7 +19,7 @@ from onnxlower.learning.journal import ProbeLog
 from onnxlower.learning.operator_search import OperatorSearch
 from onnxlower.learning.prober import Prober
 from onnxlower.learning.probes import ProbeSpace
-from onnxlower.learning.usual_forms import usual_forms
+from onnxlower.learning.usual_forms import confirm, usual_forms
 from onnxlower.testing import Case
 
 ROOT = Path(__file__).parents[2]
@@ -163,7 +163,9 @@ def test_the_exported_probes_are_valid_models():
 def test_an_op_that_is_not_trusted_keeps_the_forms_that_exporters_write():
     space = ProbeSpace((17, 17), onnxlower.Layout(), [onnxlower.DType.FLOAT])
     search = OperatorSearch("LSTM", Prober(get_executor(f"{RUNTIMES}:misreads_odd_lstms")), space).run()
+    confirm(search, trusted=False)
     forms = list(usual_forms(search, trusted=False))
+    assert any("initial_h is variable" not in map(str, form.denials(search)) for form in forms)
     denied = [
         probe
         for probe in search.verdicts
@@ -194,6 +196,12 @@ def test_a_fault_of_three_ops_is_denied_though_each_pair_runs_right():
     assert "source ==" in str(diagnose(three, prober, target, {}.get, 10, right).denial)
     common = diagnose(three, prober, target, {}.get, 10, 9 * right)
     assert common is None or "source ==" not in str(common.denial)
+
+
+def test_a_fault_on_nan_is_blamed_on_the_values_and_not_on_the_shape():
+    case = Case(model("float[3] x", "y=Less(x, #1.0)", opset=17), ({"x": np.float32([0, np.nan, 2])},))
+    prober = Prober(get_executor(f"{RUNTIMES}:reads_nan_as_zero"))
+    assert str(diagnose(case, prober, target_of(HOPEFUL), {}.get, 10).denial) == "A.max > 65504"
 
 
 def test_the_cheapest_legal_form_wins_by_the_times_that_were_learned(tmp_path):

@@ -107,3 +107,7 @@ def fuses_three_wrongly(path, inputs):
         name: each + np.float32("Exp LeakyRelu Sigmoid" in chain)
         for name, each in _in_onnxruntime(path, inputs).items()
     }
+
+
+def reads_nan_as_zero(path, inputs):
+    return _in_onnxruntime(path, {name: np.nan_to_num(each) for name, each in inputs.items()})
