@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from functools import reduce
 from operator import or_
 from typing import NamedTuple
 
-from ..backend import Denial
+from ..backend import Denial, Died, isolated
 from .explaining import bits, explain
 from .operator_search import OperatorSearch
+from .prober import expected
 from .probes import Probe
 from .vocabulary import values
 
@@ -44,7 +46,9 @@ def confirm(search: OperatorSearch, trusted: bool) -> None:
     """Run the neighbours of such a form, which widen it, and then drawn probes that it admits, which narrow it."""
     if least := [min(form.probes, key=_size) for form in usual_forms(search, trusted)]:
         near = (each for probe in least for each in _neighbours(probe) if each)
-        search.take_as_exported([each for each in near if each.fits(search.bounds, at_any_size=True)])
+        search.take_as_exported(
+            [each for each in near if each.fits(search.bounds, at_any_size=True) and _is_valid(each)]
+        )
     for _ in range(_CONFIRMATIONS):
         forms = list(usual_forms(search, trusted))
         inside = (
@@ -59,6 +63,13 @@ def confirm(search: OperatorSearch, trusted: bool) -> None:
 
 def _size(probe: Probe) -> int:
     return sum(probe.array(value).size for value in probe.op.operands)
+
+
+def _is_valid(probe: Probe) -> bool:
+    """No schema says which operands go together, and onnxruntime may crash without one."""
+    with suppress(Died):
+        return isolated(expected, probe.case.module, probe.case.feeds[0]) is not None
+    return False
 
 
 def _neighbours(probe: Probe) -> Iterator[Probe | None]:
