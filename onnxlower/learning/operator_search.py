@@ -98,7 +98,7 @@ class OperatorSearch:
         """Whether a model would run much slower with the op made from others."""
         traits, named = (
             DEFINITIONS[self.code].traits,
-            ("Conv", "ConvTranspose", "MatMul", "Gemm", "MaxPool", "AveragePool", "Resize"),
+            ("Conv", "ConvTranspose", "MatMul", "Gemm", "MaxPool", "AveragePool", "Resize", "Pad"),
         )
         return (
             self.code in named

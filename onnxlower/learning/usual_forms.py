@@ -17,6 +17,7 @@ from .vocabulary import values
 
 # Up to this price a clause names a feature: an operand, a mode, a rank. One that never ran right is denied.
 _FEATURE = 1.26
+_COMMONEST = 1.0  # an operand that is variable or given, or an attribute that is not at its default
 _OTHER_EPSILON = 1e-2  # large enough to show if it is dropped
 _CONFIRMATIONS = 10  # drawn probes inside a form
 
@@ -40,6 +41,27 @@ def usual_forms(search: OperatorSearch, trusted: bool) -> Iterator[UsualForm]:
             )
             by_modes.setdefault(modes, []).append(probe)
     return (UsualForm(probes, _limits(search, probes)) for probes in by_modes.values())
+
+
+def untried_features(search: OperatorSearch) -> list[Denial]:
+    """What never ran right, since each probe that had it was denied for something else."""
+    drawn = reduce(or_, (search.masks[probe] for probe in search.pool), 0)
+    shown = reduce(or_, (search.masks[probe] for probe in search.successes), 0)
+    features = [n for n in _features(search, drawn & ~shown, _COMMONEST) if 1 << n not in search.found]
+    having = {n: [probe for probe in search.pool if search.masks[probe] >> n & 1] for n in features}
+    # Nothing is added where one other denial has all of them.
+    own = [
+        n
+        for n in features
+        if not any(all(search.covers(each, p) for p in having[n]) for each in search.found)
+    ]
+    return [Denial((search.clauses[n],)) for n in _broadest(search, own)]
+
+
+def _features(search: OperatorSearch, clauses: int, price: float) -> list[int]:
+    return [
+        n for n in bits(clauses) if search.prices[n] <= price and search.clauses[n].subject.part != "dtype"
+    ]
 
 
 def confirm(search: OperatorSearch, trusted: bool) -> None:
@@ -89,11 +111,7 @@ def _limits(search: OperatorSearch, probes: Sequence[Probe]) -> list[int]:
     """The features that nothing vouches for, and then what sets the remaining failures apart."""
     usual = reduce(or_, (search.masks[probe] for probe in probes))
     shown = reduce(or_, (search.masks[probe] & ~search.blind[probe] for probe in search.successes), usual)
-    features = [
-        n
-        for n in bits(reduce(or_, search.masks.values()) & ~shown)
-        if search.prices[n] <= _FEATURE and search.clauses[n].subject.part != "dtype"
-    ]
+    features = _features(search, reduce(or_, search.masks.values()) & ~shown, _FEATURE)
     denied = sum(1 << n for n in _broadest(search, [*features, *_other_modes(search, probes)]))
     dtypes = set(map(search.dtype_of, probes))
     inside = [p for p in search.verdicts if search.dtype_of(p) in dtypes and not search.masks[p] & denied]

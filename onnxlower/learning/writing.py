@@ -16,7 +16,7 @@ from .operator_search import OperatorSearch
 from .prober import Behaviour
 from .probes import Probe
 from .survey import Survey
-from .usual_forms import usual_forms
+from .usual_forms import untried_features, usual_forms
 
 _WIDTH = 100  # of a line of names, which has its key beside it
 # A backend that loses so many ops in an opset has not caught up with that opset.
@@ -78,7 +78,11 @@ def _rows(
     rows: dict[Row, list[str]] = {}
     for code, search in sorted(searches.items()):
         trusted = code not in distrusted and not all(map(search.is_denied, search.successes))
-        own = _row(search, search.successes, search.denials(), span) if trusted else None
+        own = (
+            _row(search, search.successes, [*search.denials(), *untried_features(search)], span)
+            if trusted
+            else None
+        )
         usual = (
             _row(search, form.probes, form.denials(search), span) for form in usual_forms(search, bool(own))
         )

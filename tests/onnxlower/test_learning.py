@@ -19,7 +19,7 @@ from onnxlower.learning.journal import ProbeLog
 from onnxlower.learning.operator_search import OperatorSearch
 from onnxlower.learning.prober import Prober
 from onnxlower.learning.probes import ProbeSpace
-from onnxlower.learning.usual_forms import confirm, usual_forms
+from onnxlower.learning.usual_forms import confirm, untried_features, usual_forms
 from onnxlower.testing import Case
 
 ROOT = Path(__file__).parents[2]
@@ -175,6 +175,18 @@ def test_an_op_that_is_not_trusted_keeps_the_forms_that_exporters_write():
     assert failed and set(failed) <= set(denied)
     assert search.exported and not set(search.exported) & set(denied)
     assert all("clip is written" in map(str, form.denials(search)) for form in forms)
+
+
+def test_a_feature_that_never_ran_right_is_denied():
+    space = ProbeSpace((15, 15), onnxlower.Layout(), [onnxlower.DType.FLOAT])
+    prober = Prober(get_executor(f"{RUNTIMES}:normalises_only_by_constants"))
+    search = OperatorSearch("BatchNormalization", prober, space).run()
+    denials = [*search.denials(), *untried_features(search)]
+    admitted = [p for p in search.pool if not any(each.holds(p.op, p.scene) for each in denials)]
+    assert search.successes and all(prober(each.case).right for each in admitted)
+    assert all(
+        any(each.holds(p.op, p.scene) for each in denials) for p in search.pool if p.op.attr("training_mode")
+    )
 
 
 def test_a_kernel_that_is_a_little_imprecise_at_real_sizes_is_kept():

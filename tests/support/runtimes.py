@@ -111,3 +111,10 @@ def fuses_three_wrongly(path, inputs):
 
 def reads_nan_as_zero(path, inputs):
     return _in_onnxruntime(path, {name: np.nan_to_num(each) for name, each in inputs.items()})
+
+
+def normalises_only_by_constants(path, inputs):
+    (node,) = onnx.load(path).graph.node
+    if len(node.output) > 1 or not inputs.keys().isdisjoint(node.input[1:]):
+        raise ValueError("no such layer")
+    return _in_onnxruntime(path, inputs)
