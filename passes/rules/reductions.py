@@ -291,5 +291,7 @@ def reduce_in_parts(op: Op, b: Builder) -> Value | None:
 
 
 def _log_add_exp(b: Builder, x: Value, y: Value) -> Value:
+    if b.precision(x) is not x.dtype:  # the ends of the type are infinite there, and would stop nothing
+        b.require_finite(x, y)
     peak = b.op("Clip", b.op("Max", x, y), min=x.dtype.bounds[0], max=x.dtype.bounds[1])
     return b.add(b.op("Log", b.add(*(b.op("Exp", b.sub(each, peak)) for each in (x, y)))), peak)

@@ -22,7 +22,7 @@ def over_peak(
     require(0 not in (x.shape[axis] for axis in axes), "it reduces an empty tensor")
     peak, least = b.reduce("ReduceMax", b.op("Abs", x), axes), max(least, smallest_normal(b.precision(x)))
     if (found := b.range(x)).may_be_infinite and keeps_infinity:
-        unit = b.op("Clip", peak, min=least, max=x.dtype.bounds[1])
+        unit = b.op("Clip", peak, min=least, max=largest(b, x))
         return b.div(x, unit), unit
     unit = b.op("Max", peak, least)
     return b.vouch(b.div(x, unit), Range(-1, 1, may_be_nan=not found.finite)), unit

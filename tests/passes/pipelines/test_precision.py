@@ -79,6 +79,14 @@ def test_a_form_for_a_half_backend_is_right_in_both_precisions(inputs, body, fee
     agree(module, result, feed, ["float16"])
 
 
+@pytest.mark.parametrize("body", ["y=LpPool<kernel_shape=[3]>(x)", "y=GlobalLpPool(x)", "y=ReduceL2(x,[2])"])
+@pytest.mark.parametrize("executor", ["onnxruntime", "float16"])
+def test_a_norm_of_an_infinity_is_infinite_on_a_half_backend(body, executor):
+    result = legal(model("float[1,2,3] x", body), "qnn")
+    (found,) = onnxlower.execute(result, {"x": np.float32([[[1, np.inf, 2], [0, 3, 4]]])}, executor)
+    np.testing.assert_allclose(found.ravel(), [np.inf, 5], rtol=0.01)
+
+
 def test_a_norm_becomes_the_targets_own():
     module = model("float[3,4] x", RMS)
     assert legal(module, "qnn").op_counts()["RMSNormalization"] == 1
