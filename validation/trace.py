@@ -82,12 +82,12 @@ def outside_ranges(module: Module, feed: Feed) -> str | None:
     return None
 
 
-def observed(module: Module, feed: Feed, executor: Executor) -> dict[Value, Any]:
-    """Every tensor of the main graph, for one feed."""
+def observed(module: Module, feed: Feed, executor: Executor, ops: Iterable[Op]) -> dict[Value, Any]:
+    """The inputs, and each tensor that these ops of the main graph make, for one feed."""
     graph = module.graph
     seen = {value: tensor.array() for value, tensor in graph.defaults.items()}
     seen |= {value: feed[value.name] for value in graph.inputs if value.name in feed and is_tensor(value)}
-    made = (value for op in graph.ops for value in op.results if is_tensor(value))
+    made = (value for op in ops for value in op.results if is_tensor(value))
     return seen | inner_values(module, made, feed, executor)
 
 
@@ -226,7 +226,8 @@ def require_fit(module: Module, feed: Feed, failing: Iterable[Value], executor: 
     """Raise ExecutionError if, on the way to these values, the feed breaks a grant or makes integers undefined."""
     grants, reason = module.grants, None
     with suppress(ExecutionError, Declined), np.errstate(all="ignore"):
-        runs = executed(module, live(module.graph.ops, failing), observed(module, feed, executor), executor)
+        ops = live(module.graph.ops, failing)
+        runs = executed(module, ops, observed(module, feed, executor, ops), executor)
         reasons = (
             broken_fact(op, seen, grants.assumptions, HALF in grants.precision)
             or undefined_integers(op, seen)

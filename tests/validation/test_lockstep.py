@@ -325,3 +325,11 @@ def test_an_upgrade_from_opset_6_is_a_match(node):
     old = model("float[2,3,3,3] x", f"y={node}", opset=6)
     assert onnxlower.validate(old, onnxlower.run(old, "move-opset{to=13}").module)
     assert onnxlower.validate(old, model("float[2,3,3,3] x", "y=Abs(x)")).outcome == "mismatch"
+
+
+def test_an_integer_that_was_made_of_a_nan_breaks_the_grant_and_is_no_mismatch():
+    body = "m=Mod<fmod=1>(x,#0) r=Reshape(m,[6,2]) i=Cast<to=6>(r) y=MatMul(i,ones)"
+    module = model("float[1,3,4] x", body, opset=13, constants="int32[2,2] ones = {1,1,1,1}")
+    feed = {"x": np.arange(1, 13, dtype=np.float32).reshape(1, 3, 4)}
+    found = onnxlower.validate(module, onnxlower.lower(module, "dla", assume=["finite"]), inputs=feed)
+    assert found.outcome == "not proven"

@@ -129,7 +129,7 @@ class Walk:
             if excuse := self.judge.excuse(mine, theirs):
                 self.found.unproven |= dict.fromkeys(pair.cuts, excuse)
                 return [replace(each, fault="", open=1.0) for each in found]
-            if FINITE in self.plan.original.grants.assumptions and any(map(_has_infinity, mine.operands)):
+            if FINITE in self.plan.original.grants.assumptions and any(map(_may_hide_a_cause, mine.operands)):
                 require_fit(
                     self.plan.original, self.feed, pair.original.reads, mine.runtime
                 )  # where it arose
@@ -244,5 +244,6 @@ class Walk:
         return walk.through(pairs)
 
 
-def _has_infinity(array: Any) -> bool:
-    return isinstance(array, np.ndarray) and array.dtype.kind == "f" and bool(np.isinf(array).any())
+def _may_hide_a_cause(array: Any) -> bool:
+    """An infinity may be a mask's or an overflow's, and an integer may have been made of a NaN."""
+    return isinstance(array, np.ndarray) and (array.dtype.kind != "f" or bool(np.isinf(array).any()))
