@@ -1,7 +1,10 @@
 """A target that has an op, but not in every form, gets it in a form that it has."""
 
 import pytest
+from helpers import model
 from small_targets import faults, limiting
+
+import onnxlower
 
 POOLS, REDUCTIONS = "MaxPool AveragePool LpPool", "ReduceSum ReduceMax ReduceMean ReduceL2"
 ALONG_AN_AXIS = "Softmax LogSoftmax ArgMax TopK CumSum Concat Split Gather GatherElements ScatterElements"
@@ -57,3 +60,12 @@ def test_an_op_arrives_in_a_form_that_the_target_has(codes, limits):
     outcomes = [faults(code, limiting(codes, limits), 10) for code in codes.split()]
     assert sum(lowered for _, lowered in outcomes)
     assert not (found := [each for found, _ in outcomes for each in found]), found[0]
+
+
+@pytest.mark.parametrize(("sizes", "kept"), [("1,2,8,12", True), ("1,2,1,12", False)])
+def test_pytorchs_half_pixel_is_the_standards_unless_an_axis_shrinks_to_one(sizes, kept):
+    body = f'y=Resize<mode="linear",coordinate_transformation_mode="pytorch_half_pixel">(x,"","",[{sizes}])'
+    module = model("float[1,2,4,6] x", body, opset=17)
+    result = onnxlower.lower(module, "mnn")
+    assert result.report.legal and ("Resize" in result.module.op_counts()) == kept
+    assert onnxlower.validate(module, result)
