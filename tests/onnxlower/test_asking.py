@@ -110,7 +110,7 @@ def test_the_host_gets_the_originals_nodes_and_not_their_lowerings():
 
 def test_defaults_that_runtimes_misread_are_written_out():
     module = model("float[4,4] x", "a,b=Split(x) n=ReduceL2<axes=[1]>(a) y=Div(b,n)", opset=13)
-    result = onnxlower.lower(module, "mnn").module
+    result = onnxlower.lower(module, "opencv").module
     assert {op.code: dict(op.attrs).keys() & {"axis", "keepdims"} for op in result.graph.ops} == {
         "Split": {"axis"},
         "ReduceL2": {"keepdims"},

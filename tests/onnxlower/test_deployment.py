@@ -63,7 +63,7 @@ def test_names_survive(target, fp16):
 
 def test_no_new_node_has_the_name_of_a_constant():
     module = model("float[1,1,3,4] x", 'y = GridSample<mode="nearest">(x, W(1,2,3,2))', opset=20)
-    graph = onnxlower.to_proto(lowered(module, target_of("Gather Reshape"))).graph
+    graph = onnxlower.to_proto(lowered(module, "tract")).graph
     assert len(graph.node) > 2 and not {each.name for each in graph.node} & {
         each.name for each in graph.initializer
     }

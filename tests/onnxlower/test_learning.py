@@ -148,7 +148,7 @@ def test_what_validation_calls_wrong_is_wrong_in_learning_too():
     module, executor = model("float[1,1000] x", "y=Softmax(x)"), f"{RUNTIMES}:flushes_small_probabilities"
     feed = {"x": np.random.default_rng(0).normal(0, 2, (1, 1000)).astype(np.float32)}
     assert onnxlower.validate(module, module, inputs=feed, executor=executor).outcome == "mismatch"
-    assert Prober(get_executor(executor))(Case(module, (feed,))).result == "wrong results"
+    assert Prober(get_executor(executor))(Case(module, (feed,))).is_wrong
     result = onnxlower.repair(module, target_of(HOPEFUL), executor, inputs=feed)
     assert [each["op"] for each in result.report.denied] == ["Softmax"]
     assert result.report.validation["outcome"] == "match"
