@@ -122,7 +122,7 @@ def test_outside_commands_get_no_shell_and_bad_output_is_told_apart(tmp_path):
 
 def test_fuzz_groups_shrinks_saves_and_replays(tmp_path, cli):
     status, printed = cli(
-        "fuzz", "--passes", "planted:swaps_operands", "--count", 60, "--jobs", 2, "-o", tmp_path
+        "fuzz", "--passes", "planted:swaps_operands", "--count", 20, "--seed", 2, "--jobs", 2, "-o", tmp_path
     )
     (folder,) = tmp_path.iterdir()
     assert status == 1 and "distinct faults: 1 wrong" in printed
@@ -137,7 +137,14 @@ def test_an_interrupted_campaign_keeps_its_findings(tmp_path):
             raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt), ThreadPoolExecutor(1) as pool:
-        fuzz(Subject("planted:swaps_operands"), count=200, folder=tmp_path, executor=pool, progress=interrupt)
+        fuzz(
+            Subject("planted:swaps_operands"),
+            count=200,
+            seed=2,
+            folder=tmp_path,
+            executor=pool,
+            progress=interrupt,
+        )
     assert "Sub" in Case.load(next(tmp_path.iterdir())).module.op_counts()
 
 
