@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from onnxlower.backend import Cause
 from onnxlower.ir import Module, Op, Trait, Value, having, quantized_axis
 
-from ..engine import Builder, RuleSet, Run, rewrite, rule
+from ..engine import Builder, Legality, RuleSet, Run, rewrite, rule
 from ..rules.layout.views import axis_after
 
 _MOVES = having(Trait.RESHAPES) | {"Transpose", "Split", "Slice"}
@@ -56,4 +57,7 @@ def regroup_quantized(module: Module, run: Run) -> Module:
             for each, again in zip(b.like(op, *op.inputs), wanted, strict=True)
         ]
 
-    return rewrite(module, run, RuleSet(repeat_quantization), fold_and_cse=False, once=True)
+    guard = Legality(
+        run.handler, frozenset({Cause.FORM})
+    ).allows  # a target may refuse a quantizer after some ops
+    return rewrite(module, run, RuleSet(repeat_quantization), fold_and_cse=False, guard=guard, once=True)

@@ -69,3 +69,14 @@ def test_pytorchs_half_pixel_is_the_standards_unless_an_axis_shrinks_to_one(size
     result = onnxlower.lower(module, "mnn")
     assert result.report.legal and ("Resize" in result.module.op_counts()) == kept
     assert onnxlower.validate(module, result)
+
+
+def test_a_quantized_group_is_not_restored_where_the_target_refuses_it(tmp_path):
+    denial = '[[deny]]\nnames = "QuantizeLinear"\nwhen = "x.source == Split"\n'
+    (target := tmp_path / "t.toml").write_text(f'format = 1\nextends = "tract"\n{denial}')
+    parts = "a=Slice(d,[0],[2],[1]) b=Slice(d,[2],[4],[1]) s=Add(a,b) y=QuantizeLinear(s,#0.5,z)"
+    module = model(
+        "int8[1,4,3,3] x", f"d=DequantizeLinear(x,#0.5,z) {parts}", opset=17, constants="int8 z = {0}"
+    )
+    result = onnxlower.lower(module, target)
+    assert "Split" in result.module.op_counts() and result.report.legal and onnxlower.validate(module, result)
