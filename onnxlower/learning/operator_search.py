@@ -402,7 +402,7 @@ def _attributes_without_effect(probe: Probe) -> Iterator[str]:
     if not names or probe.op.attrs.graphs or not (want := expected(probe.case.module, probe.case.feeds[0])):
         return
     for name in names:
-        without = probe.rebuilt(None, None, None, **{name: None})
+        without = probe.rebuilt(**{name: None})
         got = without and expected(without.case.module, without.case.feeds[0])
         if got and not compare("", want, got, _NO_EFFECT).fault:
             yield name

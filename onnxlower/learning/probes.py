@@ -103,6 +103,8 @@ class Probe:
     def rebuilt(
         self,
         sizes: Mapping[int, int] | None = None,
+        /,
+        *,
         toggled: Value | None = None,
         dropped: Value | None = None,
         **attrs: Any,
