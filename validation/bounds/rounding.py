@@ -244,6 +244,9 @@ class _Noisy(Instrumenter):
             and not weights
             and any(map(can_take_noise, op.operands))
             and 0 not in op.kind.shaping_slots
+            and not any(
+                isinstance(item, float) for item in op.attrs.values()
+            )  # an old Clip's bound, or a Pad's fill
         ):
             return value  # its operands had the noise
         return self._with_absolute_error(

@@ -334,3 +334,10 @@ def test_what_is_left_to_the_host_is_not_held_to_half_precision(tmp_path):
     }
     report = onnxlower.compile(module, tmp_path / "out.onnx", **options).report
     assert "Div" in {each.op for each in report.illegal} and report.validation["outcome"] == "match"
+
+
+@pytest.mark.parametrize("body", ["y=Clip<min=-0.9,max=0.9>(x)", "y=Pad<pads=[0,0,1,0,0,1],value=0.9>(x)"])
+def test_a_value_that_is_an_attribute_may_be_rounded_to_half_too(body):
+    module = model("float[1,1,5] x", body, opset=9)
+    feed = {"x": np.full((1, 1, 5), 1.868, np.float32)}
+    assert onnxlower.validate(module, legal(module, "dla", fp16=True), inputs=feed)
