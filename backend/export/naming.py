@@ -54,12 +54,16 @@ class Names:
         wishes += [(v, v.name) for op in ops for g in op.attrs.graphs for v in g.inputs]
         wishes += [(value, value.name) for value in sorted(constants, key=lambda value: value.derived)]
         self.values.assign(wishes, self.of)
-        nodes = UniqueNames()
-        nodes.assign([(op, op.name) for op in ops if op.name and not op.origin], self.of)
-        # Some runtimes make a node of each input and constant, and then find its name twice.
-        nodes.taken.update(self.of[value] for value in (*graph.inputs, *constants))
-        nodes.assign([(op, op.name) for op in ops if op.name], self.of)
+        _name_nodes(ops, [self.of[value] for value in (*graph.inputs, *constants)], self.of)
         self.of[None] = ""
+
+
+def _name_nodes(ops: list[Op], sources: list[str], names: dict[object, str]) -> None:
+    """Some runtimes make a node of each input and constant, so a new node takes none of the names of those `sources`."""
+    nodes = UniqueNames()
+    nodes.assign([(op, op.name) for op in ops if op.name and not op.origin], names)
+    nodes.taken.update(sources)
+    nodes.assign([(op, op.name) for op in ops if op.name], names)
 
 
 def _bridged(ops: list[Op]) -> set[tuple[Value, str]]:

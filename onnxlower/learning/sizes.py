@@ -126,7 +126,7 @@ def special_value_denial(failure: Probe, verdict: Verdict, prober: Prober) -> De
     special = {
         name for name, array in feed.items() if array.dtype.kind == "f" and not np.isfinite(array).all()
     }
-    finite = feed | {name: np.nan_to_num(feed[name], posinf=1, neginf=-1) for name in special}
+    finite = dict(feed) | {name: np.nan_to_num(feed[name], posinf=1, neginf=-1) for name in special}
     if not special or not prober(Case(failure.case.module, (finite,))).right:
         return None
     role = next(role for role, value in roles(failure.op) if value.name in special)
