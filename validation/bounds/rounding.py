@@ -169,7 +169,7 @@ class _Noisy(Instrumenter):
         if op.has(Trait.CONVERTS) and element_dtype(op.output.type) is BOOL and op.inputs[slot] in self.sums:
             return self._cancelled(noisy, self._relative(self.sums[op.input], value))
         if (
-            (op.has(Trait.COMPARES) or _is_stepwise(op))
+            (op.has(Trait.COMPARES) or _is_stepwise(op) or op.code == "Mod")
             and self._stored_as(op, value) is FLOAT16
             and self.opset >= 11
         ):

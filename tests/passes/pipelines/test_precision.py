@@ -341,3 +341,10 @@ def test_a_value_that_is_an_attribute_may_be_rounded_to_half_too(body):
     module = model("float[1,1,5] x", body, opset=9)
     feed = {"x": np.full((1, 1, 5), 1.868, np.float32)}
     assert onnxlower.validate(module, legal(module, "dla", fp16=True), inputs=feed)
+
+
+def test_a_remainder_of_operands_that_are_rounded_to_half_may_be_zero():
+    module = model("float[1,4] x, float[1,4] z", "m=Mod<fmod=1>(x,z) y=Cast<to=9>(m)", opset=17)
+    feed = {"x": np.float32([[1.2001, 5, 7, 8]]), "z": np.float32([[0.6, 3, 3, 3]])}
+    result = onnxlower.run(module, "to-fp16").module
+    assert not onnxlower.execute(result, feed)[0][0, 0] and onnxlower.validate(module, result, inputs=feed)
