@@ -62,9 +62,20 @@ class SourceFile:
                 _MAPPED.discard(each)
 
     def view(self, offset: int, length: int) -> memoryview:
+        self._require_unchanged()
+        return self._bytes[offset : offset + length]
+
+    def read(self, offset: int, length: int) -> bytes | memoryview:
+        """For bytes that are needed once. A copy costs less than their pages would to map and release."""
+        if self._map is None or not hasattr(os, "pread"):
+            return self.view(offset, length)
+        data = os.pread(self._descriptor, length, offset)
+        self._require_unchanged()
+        return data
+
+    def _require_unchanged(self) -> None:
         if self._map is not None and self._current_stamp() != self._stamp:
             raise InputError(f"{self.path} was overwritten while its weights were in use")
-        return self._bytes[offset : offset + length]
 
     def release(self, offset: int, length: int) -> None:
         """Hand pages back, so that reading a weight once does not keep it resident."""
@@ -151,17 +162,10 @@ class InFile(Payload):
     def flat(self) -> Array:
         return _decode(self.file.view(self.offset, self.length), self.dtype, self.count)
 
-    def pieces(self) -> Iterator[memoryview]:
-        step = BLOCK_BYTES // 3 // 16 * 48  # a whole number of elements of any width
-        for first in range(
-            0, self.length, 4 * step
-        ):  # releasing each piece would fault its neighbour in twice
-            whole = self.file.view(self.offset, self.length)
-            try:
-                for start in range(first, min(first + 4 * step, self.length), step):
-                    yield whole[start : start + step]
-            finally:
-                self.file.release(self.offset + first, min(4 * step, self.length - first))
+    def pieces(self) -> Iterator[bytes | memoryview]:
+        step = _CACHED_BYTES // 48 * 48  # a whole number of elements of any width
+        for start in range(0, self.length, step):
+            yield self.file.read(self.offset + start, min(step, self.length - start))
 
     def blocks(self) -> Iterator[Array]:
         left = self.count

@@ -159,8 +159,12 @@ class Tensor:
             return self.dtype, self.shape, payload
         if self.dtype is STRING or self.size * self.dtype.bits <= 8 * SMALL_BYTES:
             return self.dtype, self.shape, self.to_bytes()
-        pieces = self.pieces()  # held until the copy is made, since closing it releases the pages
-        return self.dtype, self.shape, bytes(next(pieces)[:SMALL_BYTES])
+        start = (
+            payload.file.read(payload.offset, SMALL_BYTES)
+            if isinstance(payload, InFile)
+            else next(self.pieces())
+        )
+        return self.dtype, self.shape, bytes(start[:SMALL_BYTES])
 
     def same_bits(self, other: Tensor) -> bool:
         """Equality that tells 0.0 from -0.0, and finds a NaN equal to itself."""
