@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Callable, Collection, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
-from itertools import chain, islice
+from itertools import islice
 from pathlib import Path
 
 from onnxlower.backend import require_writable
@@ -44,7 +44,7 @@ from .diagnosis import diagnose
 from .exported import exported_cases, exported_count
 from .journal import ProbeLog
 from .operator_search import OperatorSearch
-from .prober import Prober, with_timeout
+from .prober import Behaviour, Prober, Verdict, with_timeout
 from .probes import drawn, versions
 from .survey import Survey
 from .timing import Timer, confirmed, factors
@@ -125,9 +125,7 @@ class _Learner:
         if model is None:
             self._search(codes, None)
             self._leave_out_the_erratic()
-            self._check(
-                chain(self._exported(), self._unsupported([code for code in codes if "." not in code]))
-            )
+            self._check(self._exported(), self._unsupported([code for code in codes if "." not in code]))
         else:
             self._search_what_is_needed(model, codes)
         self._measure_costs()
@@ -180,24 +178,26 @@ class _Learner:
         for code, search in self.searches.items():
             confirm(search, trusted=code not in self.distrusted)
 
-    def _check(self, cases: Iterable[Case]) -> None:
+    def _check(self, exported: Iterable[Case], small: Iterable[Case]) -> None:
         """All are lowered and run before any is blamed, so that no denial takes along what is right."""
-        handler, failed = self.handler(), list[Case]()
-        for case in cases:
-            result = api.lower(case.module, handler)
-            verdict = (
-                self.prober(Case(result.module, case.feeds)).at_real_size if result.report.legal else None
-            )
-            if verdict and verdict.right:
-                self.right.append(result.module)
-            elif verdict and verdict.failed:
-                failed.append(case)
+        handler = self.handler()
+        failed = [case for case in exported if self._lowered(case, handler).at_real_size.failed]
+        failed += [case for case in small if self._lowered(case, handler).failed]
         for done, case in enumerate(failed, 1):
             self.progress("the faults where ops meet", done, len(failed))
             for _ in range(_RETRIES):
                 if not self._learns_from(case, handler):
                     break
                 handler = self.handler()
+
+    def _lowered(self, case: Case, handler: TableHandler) -> Verdict:
+        """How its lowering runs. One that runs right is kept in `right`."""
+        result = api.lower(case.module, handler)
+        if not result.report.legal:
+            return Verdict(Behaviour.UNKNOWN)
+        if (verdict := self.prober(Case(result.module, case.feeds))).right:
+            self.right.append(result.module)
+        return verdict
 
     def _exported(self) -> Iterator[Case]:
         """Converters fuse, so many faults show only where ops meet."""
@@ -222,7 +222,7 @@ class _Learner:
     def _learns_from(self, case: Case, handler: TableHandler) -> bool:
         result = api.lower(case.module, handler)
         lowered = Case(result.module, case.feeds)
-        if not result.report.legal or not self.prober(lowered).at_real_size.failed:
+        if not result.report.legal or not self.prober(lowered).failed:
             return False
         found = diagnose(
             lowered, self.prober, handler, self.searches.__getitem__, _SHRINKING_SECONDS, self.right
