@@ -84,11 +84,8 @@ def load(
 def _import(proto: onnx.ModelProto, *arguments: Any) -> Module:
     try:
         return _read(proto, *arguments)
-    except (
-        UnicodeError,
-        TypeError,
-        NotText,
-    ):  # to look at every string beforehand would take as long as reading does
+    except (UnicodeError, TypeError, NotText):
+        # to look at every string beforehand would take as long as reading does
         proto = deepcopy(proto)
         if not _decode_remarks(proto):
             raise

@@ -108,9 +108,8 @@ def read_tensor(proto: TensorProto) -> Tensor:
         elif dtype is STRING:
             elements = np.array([_text(item) for item in proto.string_data], object)
         else:
-            elements = (
-                onnx.numpy_helper.to_array(proto).reshape(-1).view(dtype.numpy)
-            )  # an old onnx gives stand-ins
+            # An old onnx gives stand-ins for the narrow types, hence the view.
+            elements = onnx.numpy_helper.to_array(proto).reshape(-1).view(dtype.numpy)
         elements = elements.reshape(count)
     except ValueError as error:
         message = f"the data of tensor {proto.name!r} does not fit {dtype}{list(shape)}: {error}"

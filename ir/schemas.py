@@ -209,9 +209,8 @@ class OpKind:
         return tuple(formals)
 
     def operand(self, slot: int) -> Formal:
-        if (
-            slot >= len(self.operands) and self._signed
-        ):  # from a later release of the runtime, so no rule reads it
+        if slot >= len(self.operands) and self._signed:
+            # from a later release of the runtime, so no rule reads it
             return Formal(f"input{slot}", f"input{slot}", frozenset(), False, False, True)
         return _at(self.operands, slot, "input")
 

@@ -223,9 +223,8 @@ class _Part:
         if want.dtype.kind not in "OSUc" and self.error.any():
             self.size = np.nan_to_num(np.abs(self.want.astype(_wide(want), copy=False)), copy=False, posinf=0)
         self.peak = float(self.size.max(initial=0, where=self.size < _MASK))
-        if dtype.is_float and (
-            saturates or (tolerance and tolerance.coarse)
-        ):  # a saturated mask is still a mask
+        if dtype.is_float and (saturates or (tolerance and tolerance.coarse)):
+            # a saturated mask is still a mask
             masks = self.size > (_HALF_MAX if saturates else _MASK)
             kept = np.isfinite(self.got) | (self.want < _LEAST_MASK)
             self.error[masks & kept & (self.got * np.sign(self.want) >= _HALF_MAX / 2)] = 0

@@ -35,9 +35,8 @@ class Options:
     other_kernels: bool = False  # the result is for a backend that may have kernels which onnxruntime lacks
     half_backend: bool = False  # which computes every float in float16
     rounds_each_op: bool = False  # as that backend does, where onnxruntime keeps float32 between float16 ops
-    hosted: frozenset[Value] = (
-        frozenset()
-    )  # results of the ops that it refuses, which a host computes in float32
+    # results of the ops that it refuses, which a host computes in float32
+    hosted: frozenset[Value] = frozenset()
     source: Source | None = None  # of an original that was changed as it was read
     real_feeds: bool = False  # so one that breaks a grant refutes it, and is not only set aside
     locates: bool = True  # whether a mismatch of a whole model is traced to its segment

@@ -119,9 +119,8 @@ def executed(module: Module, ops: Iterable[Op], seen: Seen, executor: Executor) 
 class _Iterations(NamedTuple):
     body: Graph
     state: list[Any]  # at the start
-    others: Iterable[
-        tuple[list[Any], list[Any]]
-    ]  # for each iteration, the inputs before the state and after it
+    # for each iteration, the inputs before the state and after it
+    others: Iterable[tuple[list[Any], list[Any]]]
 
 
 def iterations_of(op: Op, given: list[Any]) -> _Iterations | None:

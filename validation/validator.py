@@ -213,9 +213,8 @@ def _on_an_executor(original: Module, result: Module, options: Options, clock: T
         try:
             found = (Large if heavy else Small)(original, result, options, clock, stack).verdict()
         except (ExecutionError, Incompatible):
-            if (
-                chained and lowering and lowering.compared < lowering.nodes
-            ):  # a part has an op that nothing runs
+            if chained and lowering and lowering.compared < lowering.nodes:
+                # a part has an op that nothing runs
                 return lowering
             raise
     return replace(found, segments=lowering.segments) if found and lowering else found

@@ -200,9 +200,8 @@ def write_with_data(
                 _let_go(each)
                 each.unlink()
             if usual in unread:
-                with suppress(
-                    OSError, InputError
-                ):  # as where there are no hard links; the result is whole as it is
+                with suppress(OSError, InputError):
+                    # Where there are no hard links this fails, and the result is whole as it is.
                     os.link(fresh, usual)
                     put_head(usual)
                     fresh.unlink()

@@ -87,9 +87,8 @@ def _require_none_on_the_cpu(kinds: set[str]) -> None:
 def rknn(model: str, feed: Feed | None, outputs: list[str], device: str) -> Any:
     """Built in float16, and simulated. Only the verbose log says where a layer runs."""
     toolkit = import_module("rknn.api").RKNN(verbose=True)
-    toolkit.config(
-        target_platform=device, remove_reshape=True
-    )  # else an edge of another rank than 4 costs a CPU layer
+    # Without `remove_reshape`, an edge of another rank than 4 costs a CPU layer.
+    toolkit.config(target_platform=device, remove_reshape=True)
     _require(toolkit.load_onnx(model) == 0, "it does not load")
     _require(toolkit.build(do_quantization=False) == 0, "it does not build")
     table = [

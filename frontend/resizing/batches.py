@@ -94,9 +94,8 @@ class _Prover(Retyper):
     def __init__(self, dialect: Dialect, old: int, graph: Graph, axes: Mapping[str, int]) -> None:
         super().__init__(dialect)
         self.old, self.outputs = old, set(graph.outputs)
-        self.places = {
-            value: _Place(axes[value.name], 1) for value in graph.inputs if value.name in axes
-        }  # by old value
+        # The keys are values of the old graph.
+        self.places = {value: _Place(axes[value.name], 1) for value in graph.inputs if value.name in axes}
         self.shapes: list[Value] = []  # that become constants once the batch is a number
         self._options: dict[Op, int] = {}
         self._taken: dict[Op, int] = {}

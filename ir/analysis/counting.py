@@ -132,9 +132,8 @@ class Counting:
             return
         if _names_integers(tables):
             self._count(op, results)  # integers pick from a table of positions
-        elif any(
-            value.tensor is None for value in op.operands
-        ):  # or it folds, and is a constant like any other
+        elif any(value.tensor is None for value in op.operands):
+            # An op of constants alone would fold, and be a constant like any other.
             self._mixed.update(results)
 
     def _count(self, op: Op, results: list[Value]) -> None:

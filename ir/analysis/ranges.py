@@ -102,9 +102,8 @@ class Ranges:
         if value.tensor.size <= _SMALL:
             return intervals.of_tensor(value.tensor)
         if value.tensor.size > _LARGE and value.dtype.is_integer and value.dtype.bits <= 8:
-            return intervals.of_dtype(
-                value.dtype
-            )  # quantized weights fill their type, so a scan tells nothing
+            # quantized weights fill their type, so a scan tells nothing
+            return intervals.of_dtype(value.dtype)
         while isinstance(payload, Transposed):  # the order of the elements does not matter
             payload = payload.source
         if payload not in self._scanned:

@@ -122,9 +122,8 @@ class Emitter(GraphBuilder):
     def clip(self, value: Value, low: float, high: float) -> Value:
         if self.ranges[value].within(low, high):
             return value
-        wide = (
-            INT32 if value.dtype.is_integer and value.dtype.bits < 32 else value.dtype
-        )  # runtimes lack some narrow ones
+        # Runtimes lack a Clip of some narrow integers.
+        wide = INT32 if value.dtype.is_integer and value.dtype.bits < 32 else value.dtype
         return self.cast(self.op("Clip", self.cast(value, wide), min=low, max=high), value.dtype)
 
     def count(self, flags: Value, axes: Sequence[int]) -> Value:

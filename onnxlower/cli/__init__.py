@@ -67,13 +67,11 @@ def _command(arguments: Namespace, words: Sequence[str]) -> int:
 
 def _prepare_streams() -> None:
     for name in ("stdout", "stderr"):
-        if (
-            getattr(sys, name) is None
-        ):  # it was closed, and its number must not go to a file that is written later
+        if getattr(sys, name) is None:
+            # it was closed, and its number must not go to a file that is written later
             setattr(sys, name, open(os.devnull, "w"))  # noqa: SIM115
-        if hasattr(
-            stream := getattr(sys, name), "reconfigure"
-        ):  # a name that the console cannot show is no failure
+        if hasattr(stream := getattr(sys, name), "reconfigure"):
+            # a name that the console cannot show is no failure
             stream.reconfigure(errors="backslashreplace")
 
 

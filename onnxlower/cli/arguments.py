@@ -25,10 +25,9 @@ def _shape(text: str) -> tuple[str, tuple[int, ...]]:
     if not found:
         raise ArgumentTypeError(f"{text!r} is not NAME=1,3,224,224")
     name, item = (each for each in found.groups() if each is not None)
-    name, item = (
-        name[1:-1] if re.fullmatch("'.+'", name) else name,
-        item.strip(),
-    )  # trtexec quotes a name with a colon
+    if re.fullmatch("'.+'", name):  # trtexec quotes a name with a colon
+        name = name[1:-1]
+    item = item.strip()
     sizes = [
         each
         for each in re.split(r"\s*[,xX\N{MULTIPLICATION SIGN}]\s*|\s+", item.strip("[]() ,"))

@@ -134,9 +134,8 @@ class Settings:
             first = pipeline("simplify,prepare-quantization" if self.quantize else "")
             return self._configured(first >> passes_for(handler, self.fp16, self.adapt_io))
         steps = pipeline(self.passes)
-        if self.layouts and "simplify" in map(
-            str, steps
-        ):  # so that their Transposes meet those that they cancel
+        if self.layouts and "simplify" in map(str, steps):
+            # so that their Transposes meet those that they cancel
             steps >>= pipeline("choose-layouts,simplify")
         return self._configured(steps)
 

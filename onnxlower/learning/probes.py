@@ -182,11 +182,8 @@ def drawn(code: str, bounds: ProbeSpace, dtypes: Mapping[str, DType], seed: str 
         b = _Builder(dialect, rng, style)
         try:
             probe = Probe(b.case(b.applied(code, b.instance_of(code))))
-        except (
-            Declined,
-            InputError,
-            ValueError,
-        ):  # this version lacks the type, or the draw insists on another
+        except (Declined, InputError, ValueError):
+            # this version lacks the type, or the draw insists on another
             continue
         if probe.case.module.graph.ops and probe.fits(bounds):
             last = number

@@ -58,9 +58,8 @@ class ReportData:
     validation: dict[str, Any] | None = None
     denied: list[dict[str, str]] = field(default_factory=list)  # the forms that a repair had to avoid
     repaired_target: str = ""  # a target file that denies those
-    asked: dict[str, str] = field(
-        default_factory=dict
-    )  # the `runtime`, and whether it was asked `to` run or compile
+    # the `runtime`, and whether it was asked `to` run or compile
+    asked: dict[str, str] = field(default_factory=dict)
     runtime: str = ""  # the extra with which the target's own could be asked
     model: str = ""  # its file, or else its graph's name
     command: str = ""
@@ -69,9 +68,8 @@ class ReportData:
     failure: str = ""  # why the result was not written
     remedies: list[str] = field(default_factory=list)  # the flags with which a refused model was legal
     quantization: dict[str, Any] | None = None
-    spared: list[dict[str, str]] = field(
-        default_factory=list
-    )  # the nodes that no quantizer may touch, and `why`
+    # the nodes that no quantizer may touch, and `why`
+    spared: list[dict[str, str]] = field(default_factory=list)
     layers: list[dict[str, Any]] = field(default_factory=list)  # each source node's cost, in running order
     expansions: list[dict[str, Any]] = field(default_factory=list)  # what a few of them became
     rules: dict[str, str] = field(default_factory=dict)  # what each rule does that the report names

@@ -80,9 +80,8 @@ class Builder(Rewriter):
         source = self.unreshaped(value)
         if source.known_shape == shape:
             return source
-        if (
-            is_static(shape) and 0 not in shape
-        ):  # the commonest op of all, so it skips the parsing of parameters
+        if is_static(shape) and 0 not in shape:
+            # the commonest op of all, so it skips the parsing of parameters
             operands = (source, self.transaction.constants.vector(static(shape)))
             return self._known_to_have(self.emit(self._kind("Reshape"), operands, NO_ATTRIBUTES)[0], shape)
         for each in (source, value):

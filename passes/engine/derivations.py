@@ -51,9 +51,8 @@ class SearchState:
     ancestors: list[Ancestor] = field(default_factory=list)
     derivations: dict[Hashable, Derivation] = field(default_factory=dict)
     failures: dict[Hashable, Failure] = field(default_factory=dict)
-    provisional_failures: list[Hashable] = field(
-        default_factory=list
-    )  # failures that a cut cycle had a part in
+    # failures that a cut cycle had a part in
+    provisional_failures: list[Hashable] = field(default_factory=list)
     cycles_cut: int = 0
     searches: int = 0
     wasted: int = 0  # ops that were made for derivations which then failed

@@ -199,9 +199,8 @@ class _Driver:
         transaction = b.transaction = Transaction(self.run, node)
         b.start(op, "", self.lowering)
         if (constants := b.fold(op)) is None:
-            self.editor.watch(
-                node, (), transaction.readers_asked
-            )  # it may pay once an operand is no longer shared
+            # it may pay once an operand is no longer shared
+            self.editor.watch(node, (), transaction.readers_asked)
             return False
         self.run.budget -= b.growth
         transaction.keep((), constants)

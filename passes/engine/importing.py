@@ -76,9 +76,8 @@ def _rules_of(source: RuleSource) -> RuleSet:
     if isinstance(source, str | os.PathLike):
         text = os.fspath(source)
         found = imported(text) if ":" in text and not text.endswith(".py") else module_at(text)
-    if isinstance(
-        found, ModuleType
-    ):  # a file may gather rules that it has imported, or only define operators
+    if isinstance(found, ModuleType):
+        # a file may gather rules that it has imported, or only define operators
         return RuleSet(*(each for each in vars(found).values() if isinstance(each, Rule | RuleSet)))
     if not isinstance(found, Rule | RuleSet):
         raise InputError(f"{source!r} is not a rule or a file of rules; a function needs @rule(...)")

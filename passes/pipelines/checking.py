@@ -92,9 +92,8 @@ def dynamic_sources(graph: Graph) -> tuple[list[Value], list[Op]]:
     inputs, ops = [value for value in graph.inputs if value in tainted], []
     for op in graph.ops:
         if not tainted.isdisjoint(op.reads):
-            if (
-                op.kind.shaping_slots == (0,) and op.definition.shaped_by
-            ):  # its data decides, whatever is pinned
+            if op.kind.shaping_slots == (0,) and op.definition.shaped_by:
+                # its data decides, whatever is pinned
                 ops.append(op)
             tainted.update(op.results)
         elif not all(map(has_static_shape, op.results)):

@@ -97,20 +97,20 @@ class _Parser:
 def _named(name: str, options: dict[str, str]) -> Pass:
     if name == "lower" and options.keys() <= {"fp16"}:
         return lowering_pipeline(fp16=options.get("fp16", "false").lower() in ("true", "1"))
-    found: Pass
-    rules = {} if name in PASSES else {each.name: each for each in ALL_RULES}
-    if name in PASSES:
-        found = PASSES[name]
-    elif all(":" in each or each in rules for each in name.split("+")) and (name in rules or "+" in name):
-        found = as_pass(RuleSet(*(rules.get(each) or imported(each) for each in name.split("+"))), name)
-    elif ":" in name:
-        found = as_pass(imported(name), name)
-    elif entries := entry_points(group=ENTRY_POINT_GROUP, name=name):
-        found = as_pass(entries[name].load(), name)
-    elif name.endswith(".py"):
-        raise InputError(f"name the pass or rule in that file too, as in {name}:my_rule")
-    else:
-        raise unknown_name("pass", name, [*PASSES, "lower", *outside_pass_names(), *rules])
+    found = PASSES[name] if name in PASSES else _rules_or_outside_pass(name)
     if options and not isinstance(found, Step):
         raise InputError(f"{name} takes no options")
     return found.with_options(**options) if isinstance(found, Step) else found
+
+
+def _rules_or_outside_pass(name: str) -> Pass:
+    rules, parts = {each.name: each for each in ALL_RULES}, name.split("+")
+    if all(":" in each or each in rules for each in parts) and (name in rules or "+" in name):
+        return as_pass(RuleSet(*(rules.get(each) or imported(each) for each in parts)), name)
+    if ":" in name:
+        return as_pass(imported(name), name)
+    if entries := entry_points(group=ENTRY_POINT_GROUP, name=name):
+        return as_pass(entries[name].load(), name)
+    if name.endswith(".py"):
+        raise InputError(f"name the pass or rule in that file too, as in {name}:my_rule")
+    raise unknown_name("pass", name, [*PASSES, "lower", *outside_pass_names(), *rules])

@@ -162,9 +162,8 @@ def gelu_of(b: Builder, x: Value, form: str) -> Value:
     else:
         curve = b.op("Erf", b.mul(x, math.sqrt(0.5)))
     if is_half(b, x) and not b.accepts(curve) and b.range(x).low < _GELU_VANISHES:
-        x = b.op(
-            "Max", x, _GELU_VANISHES
-        )  # a curve that is decomposed in half precision may stop just short of -1
+        # a curve that is decomposed in half precision may stop just short of -1
+        x = b.op("Max", x, _GELU_VANISHES)
     return b.mul(b.mul(x, 0.5), b.add(curve, 1))
 
 

@@ -44,9 +44,8 @@ def infinity_is_beyond_the_largest(op: Op, b: Builder) -> Value:
     """Only an infinity is beyond the largest finite value."""
     x, most = op.input, op.input.dtype.bounds[1]
     above, below = op.attr("detect_positive"), op.attr("detect_negative")
-    if b.precision(x) is not x.dtype and (
-        above or below
-    ):  # the largest finite value is itself infinite there
+    if b.precision(x) is not x.dtype and (above or below):
+        # the largest finite value is itself infinite there
         return b.op("Equal", b.op("Abs", x) if above and below else x if above else b.op("Neg", x), math.inf)
     if above and below:
         return b.op("Greater", b.op("Abs", x), most)

@@ -208,9 +208,8 @@ def channels_in_halves(op: Op, b: Builder) -> Value | None:
     if filters > 1 and long & {("Y", 1), ("B", 0), ("W", op.code != "Conv")}:
         return b.concat([_on_channels(b, op, (0, channels), half, 1) for half in _halves(filters)], 1)
     if channels > 1 and long & {("X", 1), ("W", op.code == "Conv")}:
-        wide = op.rewired(
-            [each and widened(b, each) for each in op.inputs]
-        )  # a part may be larger than the sum
+        # Widened, since a part may be larger than the sum.
+        wide = op.rewired([each and widened(b, each) for each in op.inputs])
         parts = (_on_channels(b, wide, half, (0, filters), 1) for half in _halves(channels))
         return b.cast(b.add(*parts), op.input.dtype)
     return None
@@ -280,9 +279,8 @@ def transposed_conv_as_matmul(
         op.output.shape[:2],
     )
     channels, depth = static([x.shape[1], product(weights.shape[1:])])
-    pixels = b.reshape(
-        widened(b, x), (batch, groups, channels // groups, math.prod(counts))
-    )  # a tap may exceed the sum
+    # Widened, since a tap may exceed the sum.
+    pixels = b.reshape(widened(b, x), (batch, groups, channels // groups, math.prod(counts)))
     taps = b.transpose(b.reshape(widened(b, weights), (groups, channels // groups, depth)), (0, 2, 1))
     columns = b.reshape(
         b.op("MatMul", taps, pixels), (batch, filters, math.prod(found.kernel), math.prod(counts))

@@ -141,9 +141,8 @@ def quantized_product_as_integers(op: Op, b: Builder) -> Value:
     x, x_scale, x_zero, weights, scale, zero, y_scale, y_zero = op.operands[:8]
     zero = zero if (number := uniform(zero)) is None else b.constant(number, zero.dtype)
     first, _, last = _axes(op)
-    if (
-        op.code == "QLinearConv" and zero.rank
-    ):  # runtimes take only one zero point for a ConvInteger's weights
+    if op.code == "QLinearConv" and zero.rank:
+        # runtimes take only one zero point for a ConvInteger's weights
         ones = b.constant(bounded.ones(static(weights.shape)), weights.dtype)
         total, sums = (b.op("ConvInteger", x, each, x_zero, **op.attrs) for each in (weights, ones))
         total = b.sub(total, b.mul(sums, lined_up(b, b.cast(zero, INT32), sums, last)))

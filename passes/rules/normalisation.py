@@ -118,9 +118,8 @@ def _by_layer_norm(b: Builder, x: Value, axes: Sequence[int], epsilon: float) ->
     rows = b.reshape(x, (*x.shape[: axes[0]], length))
     both = b.concat([rows, b.op("Neg", rows)], -1)
     made = b.op("LayerNormalization", both, bounded.full((2 * length,), 0.5), axis=-1, epsilon=epsilon)
-    return b.reshape(
-        b.sub(*b.split(made, -1, [length, length])), x.shape
-    )  # the mean's rounding error cancels
+    # the mean's rounding error cancels
+    return b.reshape(b.sub(*b.split(made, -1, [length, length])), x.shape)
 
 
 @rule(_RMS_NORM, rounds=True, within=4, mends=Cause, ignores="stash_type")

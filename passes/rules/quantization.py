@@ -87,9 +87,8 @@ def dequantize_as_arithmetic(op: Op, x: Value, scale: Value, zero: Value | None,
     """(x - zero) scale."""
     require(x.dtype.is_integer, "its operand is not made of integers")
     factor = _per_element(op, b, scale)
-    if is_half(b, factor) and (
-        x.tensor is None or factor.dtype.bits < 32
-    ):  # a constant is folded in its own type
+    if is_half(b, factor) and (x.tensor is None or factor.dtype.bits < 32):
+        # a constant is folded in its own type
         b.require_fit(factor.dtype, x)
     if factor.dtype.bits < 32:
         b.rounds()

@@ -242,9 +242,8 @@ def roi_align_as_sampling(
     source = with_padding(b, image, (0, 0, 1, 1)) if _needs_border(b, image) else image
     terms = _weighed_taps(b, source, chosen, axes)
     high, wide = (size // count for size, count in zip(static(terms.shape[2:4]), counts, strict=True))
-    code = (
-        "ReduceSum" if mode == "avg" else "ReduceMax"
-    )  # the maximum is one of weighted pixels, as runtimes have it
+    # the maximum is one of weighted pixels, as runtimes have it
+    code = "ReduceSum" if mode == "avg" else "ReduceMax"
     grids = b.reshape(b.reduce(code, terms, [0]), (regions, counts[0], high, counts[1], wide, channels))
     pooled = b.reduce(code, grids, [2, 4], keep=False)
     if mode == "avg":

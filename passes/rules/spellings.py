@@ -95,9 +95,8 @@ def _is_idle(op: Op, name: str) -> bool:
     """Whether the op means the same without the attribute."""
     if op.code == "Resize" and name in _OF_ONE_MODE:
         return bool(op.attr("mode") != _OF_ONE_MODE[name]) or is_default(op, name)
-    if (
-        op.attrs[name] == "pytorch_half_pixel"
-    ):  # it differs from the default only where an axis shrinks to one element
+    if op.attrs[name] == "pytorch_half_pixel":
+        # it differs from the default only where an axis shrinks to one element
         sizes = zip(op.input.shape, op.output.shape, strict=True)
         return all(before == 1 or (isinstance(after, int) and after > 1) for before, after in sizes)
     return name not in op.kind.required_attributes and is_default(op, name)

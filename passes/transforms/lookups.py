@@ -17,9 +17,8 @@ _MAX_BYTES = 1 << 26  # of the tables, which are copied
 def with_joined_lookups(module: Module, run: Run) -> Module:
     """One lookup then gives an embedding and its mask. A converter knows an input for indices by its only reader."""
     graph, replaced = module.graph, dict[Op, list[Op]]()
-    gathers = [op for op in graph.ops if op.code == "Gather"]
     for indices in (value for value in graph.inputs if not is_float(value)):
-        lookups = [op for op in gathers if _is_lookup(op, indices)]
+        lookups = [op for op in graph.ops if _is_lookup(op, indices)]
         if _are_worth_joining(lookups) and run.ranges[indices].low >= 0:
             replaced |= {op: [] for op in lookups} | {lookups[0]: _joined(module, lookups, indices)}
     ops = tuple(each for op in graph.ops for each in replaced.get(op, [op]))
@@ -27,8 +26,9 @@ def with_joined_lookups(module: Module, run: Run) -> Module:
 
 
 def _is_lookup(op: Op, indices: Value) -> bool:
-    is_table = op.input.tensor is not None and op.input.rank == 2
-    return is_table and op.operands[1] is indices and axis_of(op) == 0
+    if op.code != "Gather" or op.operands[1] is not indices:
+        return False
+    return op.input.tensor is not None and op.input.rank == 2 and axis_of(op) == 0
 
 
 def _are_worth_joining(lookups: list[Op]) -> bool:

@@ -132,8 +132,7 @@ class _Noisy(Instrumenter):
     def _is_whole(self, value: Value) -> bool:
         if not can_take_noise(value) or value.tensor is None:
             return value in self.whole or not can_take_noise(value)
-        small = value.tensor.size <= LARGE_CONSTANT
-        return small and bool((np.floor(value.tensor.array()) == value.tensor.array()).all())
+        return value.tensor.size <= LARGE_CONSTANT and value.tensor.is_whole()
 
     def _gives_whole_numbers(self, op: Op) -> bool:
         if _is_stepwise(op) and not op.kind.attribute_types:  # Floor and its kind
@@ -168,11 +167,8 @@ class _Noisy(Instrumenter):
         noisy = self._with_noise(op, slot, value)
         if op.has(Trait.CONVERTS) and element_dtype(op.output.type) is BOOL and op.inputs[slot] in self.sums:
             return self._cancelled(noisy, self._relative(self.sums[op.input], value))
-        if (
-            (op.has(Trait.COMPARES) or _is_stepwise(op) or op.code == "Mod")
-            and self._stored_as(op, value) is FLOAT16
-            and self.opset >= 11
-        ):
+        decides = op.has(Trait.ELEMENTWISE) and op.has(Trait.DECIDES)
+        if decides and self._stored_as(op, value) is FLOAT16 and self.opset >= 11:
             # Noise alone makes no tie, and seldom reaches a step that rounding would.
             return self.rounded_to_half(noisy)
         return noisy
@@ -244,9 +240,8 @@ class _Noisy(Instrumenter):
             and not weights
             and any(map(can_take_noise, op.operands))
             and 0 not in op.kind.shaping_slots
-            and not any(
-                isinstance(item, float) for item in op.attrs.values()
-            )  # an old Clip's bound, or a Pad's fill
+            # an old Clip's bound, or a Pad's fill
+            and not any(isinstance(item, float) for item in op.attrs.values())
         ):
             return value  # its operands had the noise
         return self._with_absolute_error(
@@ -255,10 +250,8 @@ class _Noisy(Instrumenter):
 
     def _with_absolute_error(self, op: Op, value: Value, noisy: Value, relative: float) -> Value:
         """Some ops are off by more than a share of their result. `value` is that result in the original."""
-        if op.code in (
-            "Exp",
-            "Softmax",
-        ):  # what underflows to 0 here need not elsewhere, and a Log would tell
+        if op.code in ("Exp", "Softmax"):
+            # what underflows to 0 here need not elsewhere, and a Log would tell
             wide = self.widened(noisy)
             noisy = self.as_type(self.add(wide, self.uniform(wide, 0, 4 / wide.dtype.bounds[1])), value.dtype)
         if op.code in _SCALED_NORMS and value is op.outputs[0] and self._stored_as(op, value) is FLOAT16:

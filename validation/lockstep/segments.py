@@ -198,9 +198,8 @@ class _Planner:
                 return False
             if value in read or value in original.sizes or (reader and reader.has(Trait.READS_ONLY_SHAPE)):
                 return True
-            left_out = (
-                original.ops[original.places[value]].code == "QuantizeLinear"
-            )  # if the result has no use for it
+            # A quantizer is left out if the result has no use for it.
+            left_out = original.ops[original.places[value]].code == "QuantizeLinear"
             return value in self.at_cuts and not left_out and not original.descends(value, read)
 
         return _Draft(cuts, original.behind((cut.original for cut in cuts), stops), theirs, sources)

@@ -130,9 +130,8 @@ class Walk:
                 self.found.unproven |= dict.fromkeys(pair.cuts, excuse)
                 return [replace(each, fault="", open=1.0) for each in found]
             if FINITE in self.plan.original.grants.assumptions and any(map(_may_hide_a_cause, mine.operands)):
-                require_fit(
-                    self.plan.original, self.feed, pair.original.reads, mine.runtime
-                )  # where it arose
+                # Name the op in which the infinity or NaN arose.
+                require_fit(self.plan.original, self.feed, pair.original.reads, mine.runtime)
         return found if self.found.taints.sources else with_iterations(pair, found, self.plan, self._aside)
 
     def _try_edges(self, pair: SegmentPair, real: Ran, fed: Sequence[Any]) -> None:

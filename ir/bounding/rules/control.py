@@ -43,9 +43,8 @@ def chosen(p: Padder, truth: Size, a: Held, b: Held) -> Held:
         return a if truth else b
     if isinstance(a, Padded) and isinstance(b, Padded):
         return _chosen_tensor(p, truth, a, b)
-    first, second = (
-        x if isinstance(x, Listed) else Listed((x,), 1) for x in (a, b)
-    )  # an optional may be unwrapped
+    # an optional may be unwrapped
+    first, second = (x if isinstance(x, Listed) else Listed((x,), 1) for x in (a, b))
     pairs = itertools.zip_longest(first.items, second.items)
     items = tuple(chosen(p, truth, one or other, other or one) for one, other in pairs)
     return Listed(items, _chosen_sizes(p, truth, [first.length], [second.length])[0])

@@ -84,9 +84,8 @@ def extreme(op: Op, p: Padder, x: Padded, *_: Padded | None) -> Padded:
 @pads("ArgMax ArgMin")
 def position(op: Op, p: Padder, x: Padded) -> Padded:
     axis = axis_of(op)
-    if (
-        op.attr("select_last_index") and axis in x.padded_axes
-    ):  # the copies of the last element then stand for it
+    if op.attr("select_last_index") and axis in x.padded_axes:
+        # the copies of the last element then stand for it
         (found,) = p.like(op, p.repeating_the_edge(x, axis, x.sizes[axis]).value)
         last = p.reshape(p.sub(p.divisor(x.sizes[axis]), 1), [])
         return _reduced(op, x, [axis], p.op("Min", found, last))

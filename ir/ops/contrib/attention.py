@@ -287,9 +287,8 @@ contrib(
 def _multi_head_shapes(op: Op) -> list[Shape]:
     heads, past = op.attr("num_heads"), op.optional(6)
     (batch, _, keys, width), (*_, values) = (by_heads(operand(op, slot), heads) for slot in (1, 2))
-    total = (
-        keys if past is None else past.shape[2] if op.optional(8) else plus(past.shape[2], keys)
-    )  # a buffer keeps its size
+    # A cache that is a buffer keeps its size.
+    total = keys if past is None else past.shape[2] if op.optional(8) else plus(past.shape[2], keys)
     return [
         (batch, op.input.shape[1], heads * values),
         (batch, heads, total, width),

@@ -175,9 +175,8 @@ def plain_factors(op: Op) -> tuple[str, list[float]]:
 def resized_like(b: Builder, op: Op, x: Value, kind: str, factors: list[float]) -> Value:
     """A Resize like `op`, with scales or sizes for every axis of `x`."""
     settings = {name: item for name, item in op.attrs.items() if name not in ("axes", "scales")}
-    nothing: dict[str, Any] = (
-        {"roi": [], "scales": []} if op.kind.version == 11 else {}
-    )  # that version wants them all the same
+    # Version 11 requires these operands even if they are empty.
+    nothing: dict[str, Any] = {"roi": [], "scales": []} if op.kind.version == 11 else {}
     return b.op(op.code, x, **settings, **nothing | {kind: factors})
 
 
