@@ -5,8 +5,8 @@ import re
 import numpy as np
 import onnx
 
-# W(…) is a random weight, [1,2] a vector of int64, and #0.5 a float.
-_LITERAL = re.compile(r"(?<![\w=\]>])(\[[-\d,]*\]|W\([\d,]*\)|#[-\w.]+|F\([\d,.]*\))")
+# W(…) is a random weight, [1,2] a vector of int64, @2 one int64, and #0.5 a float.
+_LITERAL = re.compile(r"(?<![\w=\]>])(\[[-\d,]*\]|W\([\d,]*\)|[#@][-\w.]+|F\([\d,.]*\))")
 
 IDIOMS = {
     "keras_cnn": (15, "float[1,32,32,3] x", "float[1,10] y", """
@@ -38,6 +38,19 @@ IDIOMS = {
     "jax_mlp": (18, "float[4,24] x", "float[4,6] y", """
         a=Gemm(x,W(24,48)) b=Expand(W(1,48),[4,48]) c=Add(a,b) d=Max(c,#0) e=ReduceL2(d,[1]) f=Div(d,e) g=Gemm(f,W(48,6))
         h=ReduceMax(g,[1]) i=Sub(g,h) j=Exp(i) k=ReduceSum(j,[1]) l=Log(k) y=Sub(i,l)"""),
+    "detr_head": (17, "float[1,300,32] x", "float[1,100,6] y", """
+        a=MatMul(x,W(32,20)) b=Sigmoid(a) c=Flatten(b) s,i=TopK<axis=-1,largest=1,sorted=1>(c,[100]) q=Div(i,[20]) l=Mod(i,[20])
+        u=Unsqueeze(q,[2]) t=Tile(u,[1,1,4]) d=MatMul(x,W(32,4)) e=Exp(d) g=GatherElements<axis=1>(e,t) m=Cast<to=1>(l)
+        n=Unsqueeze(m,[2]) o=Unsqueeze(s,[2]) y=Concat<axis=2>(g,o,n)"""),
+    "flow_warp": (16, "float[1,8,24,24] x", "float[1,1,24,24] y", """
+        a=Conv<pads=[1,1,1,1]>(x,W(2,8,3,3)) b=Sin(a) c=Transpose<perm=[0,2,3,1]>(b)
+        d=GridSample<align_corners=1,padding_mode="border">(x,c) e=Cos(c)
+        f=GridSample<align_corners=0,mode="bilinear",padding_mode="zeros">(d,e) g=Sub(f,x) h=Abs(g) i=Min(h,#2) j=Less(i,#0.5)
+        k=Where(j,f,x) l=ArgMax<axis=1>(k) m=Equal(l,[3]) n=Cast<to=1>(m) o=CumSum(n,@2) p=ReduceMin<axes=[1]>(k) y=Add(o,p)"""),
+    "cached_attention": (17, "float[1,4,8,16] x", "float[1,4,8,16] y", """
+        a=Transpose<perm=[0,1,3,2]>(x) s=MatMul(x,a) t=Trilu<upper=0>(s) m=Equal(t,#0) w=Where(m,#-1e4,t) p=Softmax<axis=-1>(w)
+        v=MatMul(p,x) n=Transpose<perm=[2,0,1,3]>(v) r=Slice(n,[6],[8],[0]) i=Reshape([1,0],[2,1]) u=ScatterND(n,i,r)
+        y=Transpose<perm=[1,2,0,3]>(u)"""),
 }  # fmt: skip
 
 
@@ -51,6 +64,8 @@ def idiom(name):
             array = np.float32(rng.normal(0, 1.5 / np.sqrt(np.prod(numbers) / numbers[0] + 8), numbers))
         elif text[0] == "#":
             array = np.float32(text[1:])
+        elif text[0] == "@":
+            array = np.int64(numbers[0])
         else:
             array = np.array(numbers, np.int64 if text[0] == "[" else np.float32)
         weights.append(onnx.numpy_helper.from_array(np.asarray(array), f"const{len(weights)}"))
