@@ -14,7 +14,7 @@ from operator import and_, or_
 
 from onnxlower.ir import DEFINITIONS, attribute_names
 
-from ..backend import Clause, Denial, Measure
+from ..backend import Clause, Denial, Measure, roles
 from ..ir import (
     BOOL,
     FLOAT,
@@ -135,10 +135,11 @@ class OperatorSearch:
         self._try_exported(usable)
         if (base := base or next(map(self.dtype_of, self.successes), None)) is None:
             return self
+        # A type that has failed so far is tried again, in the forms that work in another.
         others = {
-            each: self._drawn(each, _POOL_OF_OTHER_TYPES)
+            each: [*self._drawn(each, _POOL_OF_OTHER_TYPES), *self._drawn_all_in(each)]
             for each in usable
-            if each is not base and not self._failed_in(each)
+            if each is not base
         }
         self._prepare(self._drawn(base, _POOL), [probe for probes in others.values() for probe in probes])
         self.explore()
@@ -233,7 +234,25 @@ class OperatorSearch:
             enough = 1 + (verdict.result is not Behaviour.REFUSED and (often_used or verdict.failed))
             if len(results) >= (enough if len(set(results)) == 1 else _MAX_PROBES_OF_A_TYPE):
                 break
+        if any(results):
+            self._try_in_every_role(probes)
         self._explain()
+
+    def _try_in_every_role(self, probes: list[Probe]) -> None:
+        """A model in one type has its masks and statistics in that type too, whatever else the schema allows."""
+        for probe in sorted(probes, key=oddness):
+            shown = {pair for each in self.successes for pair in self._roles_in_its_type(each)}
+            if (
+                probe not in self.verdicts
+                and not self.is_denied(probe)
+                and self._roles_in_its_type(probe) - shown
+            ):
+                self.try_(probe, explained=False)
+
+    def _roles_in_its_type(self, probe: Probe) -> set[tuple[str, DType]]:
+        op, dtype = probe.op, self.dtype_of(probe)
+        operands = (slot for slot, value in enumerate(op.inputs) if value and value.dtype is dtype)
+        return {(op.kind.operand(slot).variable, dtype) for slot in operands if op.inputs[slot] in probe.data}
 
     # Choosing probes
 
@@ -313,6 +332,15 @@ class OperatorSearch:
         kept += islice(more, max(0, count - len(kept)))
         return kept[:count]
 
+    def _drawn_all_in(self, dtype: DType) -> list[Probe]:
+        """With that float in each operand that may have it, where they need not agree."""
+        operands = every_version(self.code)[-1].operands
+        variables = {each.variable: dtype for each in operands if type_string(dtype) in each.allowed}
+        if len(variables) < 2 or not dtype.is_float:
+            return []
+        probes = (each for each in drawn(self.code, self.bounds, variables) if self.dtype_of(each) is dtype)
+        return list(islice(filter(self.admits, probes), _POOL_OF_OTHER_TYPES))
+
     def _may_have(self, dtype: DType) -> bool:
         return dtype in self.bounds.dtypes and type_string(dtype) in self.main.allowed
 
@@ -324,12 +352,6 @@ class OperatorSearch:
             if op.kind.operand(slot).variable == self.main.variable
         )
         return (next(filter(None, slots), None) or op.input).dtype
-
-    def _failed_in(self, dtype: DType) -> bool:
-        return any(self.dtype_of(probe) is dtype for probe in self.verdicts) and not self._works_in(dtype)
-
-    def _works_in(self, dtype: DType | None) -> bool:
-        return any(self.dtype_of(probe) is dtype for probe in self.successes)
 
     def _prepare(self, pool: list[Probe], more: list[Probe]) -> None:
         """The clauses for these probes and for those that have been run."""
@@ -433,6 +455,7 @@ def oddness(probe: Probe) -> float:
         + sum(value.tensor is None for value in op.operands[1:]) * weights
         + sum(value.shape != op.output.shape for value in op.operands) * op.has(Trait.BROADCASTS) / 2
         + len(op.results)
+        + 2 * any(role == "indices" and probe.bounds(value)[0] < 0 for role, value in roles(op))
         + (op.code == "Pow" and op.operands[1].scalar is None) * 2
         + 3 * (op.code in ("Resize", "Pad") and op.input.shape[:2] != op.output.shape[:2])
         + probe.dialect.opset / 20

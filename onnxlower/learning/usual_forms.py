@@ -44,10 +44,15 @@ def usual_forms(search: OperatorSearch, trusted: bool) -> Iterator[UsualForm]:
 
 
 def untried_features(search: OperatorSearch) -> list[Denial]:
-    """What never ran right, since each probe that had it was denied for something else."""
+    """What never ran right, since each probe that had it was denied for something else.
+
+    An op that has gone wrong without a word gets no benefit of the doubt for its rarer features either.
+    """
     drawn = reduce(or_, (search.masks[probe] for probe in search.pool), 0)
     shown = reduce(or_, (search.masks[probe] for probe in search.successes), 0)
-    features = [n for n in _features(search, drawn & ~shown, _COMMONEST) if 1 << n not in search.found]
+    silent = any(search.verdicts[p].is_wrong for p in search.pool if p in search.verdicts)
+    doubted = _features(search, drawn & ~shown, _FEATURE if silent else _COMMONEST)
+    features = [n for n in doubted if 1 << n not in search.found]
     having = {n: [probe for probe in search.pool if search.masks[probe] >> n & 1] for n in features}
     # Nothing is added where one other denial has all of them.
     own = [
@@ -108,19 +113,27 @@ def _neighbours(probe: Probe) -> Iterator[Probe | None]:
 
 
 def _limits(search: OperatorSearch, probes: Sequence[Probe]) -> list[int]:
-    """The features that nothing vouches for, and then what sets the remaining failures apart."""
+    """The features that nothing vouches for, the op's own denials that spare the form, and what sets the other failures apart."""
     usual = reduce(or_, (search.masks[probe] for probe in probes))
     shown = reduce(or_, (search.masks[probe] & ~search.blind[probe] for probe in search.successes), usual)
     features = _features(search, reduce(or_, search.masks.values()) & ~shown, _FEATURE)
     denied = sum(1 << n for n in _broadest(search, [*features, *_other_modes(search, probes)]))
     dtypes = set(map(search.dtype_of, probes))
-    inside = [p for p in search.verdicts if search.dtype_of(p) in dtypes and not search.masks[p] & denied]
+    inherited = [
+        each for each in search.found if not each & denied and not any(search.covers(each, p) for p in probes)
+    ]
+    inside = [
+        p
+        for p in search.verdicts
+        if search.dtype_of(p) in dtypes and not search.masks[p] & denied
+        if not any(search.covers(each, p) for each in inherited)
+    ]
     # A failure is told from the exported probes alone, so that no denial can take them along.
     evidence = [each._replace(silent=False) for each in search.evidence(inside) if each.failed]
     rest = explain(
         [*evidence, *search.evidence([*probes] * (1 + len(evidence)))], search.prices, search.breadth
     )
-    return [*(1 << n for n in bits(denied)), *rest]
+    return [*(1 << n for n in bits(denied)), *inherited, *rest]
 
 
 def _other_modes(search: OperatorSearch, probes: Sequence[Probe]) -> Iterator[int]:
