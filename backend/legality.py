@@ -34,6 +34,9 @@ class Surroundings(Protocol):
 
     def producer(self, value: Value) -> Op | None: ...
 
+    def is_read(self, value: Value) -> bool:
+        """Whether an op reads it, or it is an output."""
+
     def bounds(self, value: Value) -> tuple[float, float]:
         """Proved bounds of the elements."""
 

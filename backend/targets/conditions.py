@@ -165,6 +165,12 @@ def equal_batches(op: Op, _: IsConstant) -> bool:
     return op.input.shape[:-2] == op.operands[1].shape[:-2]
 
 
+@condition("its indices have to have the sizes of its data, but along its axis")
+def full_indices(op: Op, _: IsConstant) -> bool:
+    sizes = enumerate(zip(op.input.shape, op.operands[1].shape, strict=True))
+    return all(have == used for axis, (have, used) in sizes if axis != axis_of(op))
+
+
 @condition("it cannot read one value twice", contextual=True)
 def distinct_operands(op: Op, _: IsConstant) -> bool:
     variables = [each for each in op.operands if each.tensor is None]

@@ -49,6 +49,13 @@ _OF_THE_OP = ("opset", "operands", "results", "works_on")
 _OF_A_ROLE = ("dtype", "rank", "shape", "size", "min", "max", "source")
 _STATES = ("constant", "variable", "absent", "given")
 _SPELLINGS = ("omitted", "written", "negative")
+_USES = ("read", "unread")
+_PART_OF_A_WORD = {
+    word: part
+    for part, words in (("state", _STATES), ("use", _USES), ("spelling", _SPELLINGS))
+    for word in words
+}
+_ROLE_PARTS = (*_OF_A_ROLE, "state", "use")
 _AXES = ("axis", "axes", "works_on")
 
 
@@ -61,13 +68,12 @@ class Measure(NamedTuple):
     """What a clause measures. It has several values where a role is variadic or an attribute is a list."""
 
     name: str
-    part: str = (
-        ""  # of a role: one of `_OF_A_ROLE`, or "state". Of an attribute: "length", "entry" or "spelling".
-    )
+    # Of a role, one of `_ROLE_PARTS`. Of an attribute: "length", "entry" or "spelling".
+    part: str = ""
     axis: int = 0
 
     def __str__(self) -> str:
-        if self.part in ("", "state", "spelling", "condition"):
+        if self.part in ("", "state", "use", "spelling", "condition"):
             return self.name
         if self.part == "entry":
             return f"{self.name}[{self.axis}]"
@@ -77,12 +83,12 @@ class Measure(NamedTuple):
     def is_contextual(self) -> bool:
         if self.part == "condition":
             return CONDITIONS[self.name].contextual
-        return self.part in ("min", "max", "source", "spelling")
+        return self.part in ("min", "max", "source", "use", "spelling")
 
     def of(self, op: Op, scene: Scene) -> tuple[Any, ...]:
         if self.part == "condition":
             return (CONDITIONS[self.name].holds(op, scene.is_constant),)
-        if self.part == "state" or self.part in _OF_A_ROLE:
+        if self.part in _ROLE_PARTS:
             values = self._values(op, scene)
             found = (item for value in values for item in self._of_value(value, scene) if item is not None)
             return ("absent",) if self.part == "state" and not values else tuple(found)
@@ -103,6 +109,8 @@ class Measure(NamedTuple):
         match self.part:
             case "state":
                 return "given", "constant" if scene.is_constant(value) else "variable"
+            case "use":
+                return ("read" if scene.around.is_read(value) else "unread",)
             case "dtype":
                 return (element_dtype(value.type),)
             case "min" | "max":
@@ -145,7 +153,7 @@ class Clause(NamedTuple):
             return f"not {self.subject}"
         if self.test == OUTSIDE:
             return f"{self.subject} is not {spell(self.item)}"
-        test = "is" if self.subject.part in ("state", "spelling") else self.test
+        test = "is" if self.subject.part in ("state", "use", "spelling") else self.test
         return (
             f"{self.subject} {test} {np.float32(self.item) if isinstance(self.item, float) else self.item!s}"
         )
@@ -187,7 +195,7 @@ class Clause(NamedTuple):
             )
         if part == "shape":
             return self._size_refusal(op, message)
-        if part == "state" or part in _OF_A_ROLE:
+        if part in _ROLE_PARTS:
             return Refusal(Cause.FORM, message, role=name, limit=limit if part == "min" else None)
         if name == "opset":
             return Refusal(Cause.OPSET, message, limit=limit)
@@ -281,7 +289,7 @@ def _clause(text: str, known_roles: Collection[str] | None, attributes: Collecti
         return Clause(Measure(_among("condition", name, CONDITIONS), "condition"), "==", False)
     name, test, word = found["name"], found["test"], found["item"]
     part, test = _part(found, text), "==" if test == "is" else test
-    if part == "state" or part in _OF_A_ROLE:
+    if part in _ROLE_PARTS:
         _among("role", name, known_roles)
     elif name not in _OF_THE_OP:
         _among("attribute", name, None if attributes is None else {*attributes, *_OF_THE_OP})
@@ -295,7 +303,7 @@ def _clause(text: str, known_roles: Collection[str] | None, attributes: Collecti
 def _part(found: re.Match[str], text: str) -> str:
     part: str = found["part"] or ""
     if found["test"] == "is":
-        part = "state" if _among("state", found["item"], _STATES + _SPELLINGS) in _STATES else "spelling"
+        part = _PART_OF_A_WORD[_among("state", found["item"], _PART_OF_A_WORD)]
     elif part:
         _among("property", part, (*_OF_A_ROLE, "length"))
     if found["axis"] and not part:

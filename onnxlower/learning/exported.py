@@ -69,4 +69,4 @@ def exported_probes(code: str, space: ProbeSpace) -> Iterator[Probe]:
                 fits = probe.case.module.op_counts() == {code: 1} and probe.fits(space, at_any_size=True)
                 if fits and probe.op.kind.version not in versions:
                     versions.add(probe.op.kind.version)
-                    yield probe
+                    yield probe.within(space)

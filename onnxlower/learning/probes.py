@@ -44,6 +44,7 @@ class ProbeSpace:
     opsets: tuple[int, int]
     layout: Layout
     dtypes: Collection[DType]
+    orders_ties: bool = True  # else only the values of a TopK are looked at
 
 
 @dataclass(eq=False)
@@ -67,6 +68,17 @@ class Probe:
 
     def producer(self, value: Value) -> Op | None:
         return None
+
+    def is_read(self, value: Value) -> bool:
+        return value in self.case.module.graph.outputs
+
+    def within(self, bounds: ProbeSpace) -> Probe:
+        """With only the results that the backend can be asked for."""
+        if bounds.orders_ties or self.op.code != "TopK":
+            return self
+        module = self.case.module
+        graph = replace(module.graph, outputs=module.graph.outputs[:1], ports=module.graph.ports[:1])
+        return Probe(Case(module.with_graph(graph), self.case.feeds))
 
     def array(self, value: Value) -> Any:
         return value.tensor.array() if value.tensor else self.case.feeds[0].get(value.name)
@@ -134,7 +146,8 @@ class Probe:
         fits = all(
             has_static_shape(each) and math.prod(static(each.shape)) <= _MAX_STRETCHED for each in results
         )
-        return Probe(b.case(results)) if fits else None
+        read = [new for old, new in zip(op.results, results, strict=False) if self.is_read(old)]
+        return Probe(b.case(read)) if fits else None
 
 
 class _Builder(CaseBuilder):
@@ -187,4 +200,4 @@ def drawn(code: str, bounds: ProbeSpace, dtypes: Mapping[str, DType], seed: str 
             continue
         if probe.case.module.graph.ops and probe.fits(bounds):
             last = number
-            yield probe
+            yield probe.within(bounds)

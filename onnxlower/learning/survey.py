@@ -58,6 +58,7 @@ _NEWEST = min(KNOWN_OPSET, NEWEST_OPSET)
 # The oldest that has all that lowerings use. Older ones are claimed only for a backend that has nothing newer.
 _RICH_OPSET = 13
 _MAX_RANK, _MAX_DIM = 7, 70_000  # beyond any model's rank, and past a limit of 65,535
+_TIED_LENGTH = 200  # a short row may be sorted by insertion, which is stable
 
 
 @dataclass
@@ -79,6 +80,7 @@ class Survey:
         self._edges()
         self._open_dimensions()
         self._arithmetic()
+        self._ties()
         for source, destination in product(self.bounds.dtypes, repeat=2):
             if source is not destination:
                 self.casts[source, destination] = self._cast(source, destination)
@@ -227,6 +229,19 @@ class Survey:
                 if self._verdict(_BASICS["Add"], small + (1 << bits), exact=True).result is Behaviour.WRONG:
                     self.computed_as[dtype] = narrow
                     break
+
+    def _ties(self) -> None:
+        """Drawn floats seldom tie, so probes would blame a TopK that is not stable on their shapes."""
+
+        def failed(results: int) -> bool:
+            b = CaseBuilder(dialect_with("", self.opset), Random(0), Style())
+            rows = b.captured(self._sample((1, 1, 2, _TIED_LENGTH)))
+            return self.prober(b.case(b.multi("TopK", 2, rows, k=_TIED_LENGTH // 3)[:results])).failed
+
+        if failed(2) and not failed(1):
+            self.bounds = replace(self.bounds, orders_ties=False)
+            read = Clause(Measure("Indices", "use"), "==", "read")
+            self.denials.append(("TopK", Denial((read,), "ties come out in another order")))
 
     def _cast(self, source: DType, destination: DType) -> Verdict:
         array = self._sample(dtype=source)

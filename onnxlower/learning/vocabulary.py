@@ -163,6 +163,8 @@ def _conditions(op: Op, names: set[str]) -> Iterator[str]:
         yield "dense_or_depthwise"
     if op.code == "Resize":
         yield from ("keeps_batch_and_channels", "never_shrinks", "whole_factors")
+    if op.code.endswith("Elements"):
+        yield "full_indices"
     if op.code == "Einsum":
         yield "simple_equation"
     if op.has(Trait.REARRANGES) or op.code in ("Resize", "Pad"):

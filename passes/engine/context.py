@@ -112,6 +112,9 @@ class Run(Remembering):
         node = self.editor.definers.get(value)
         return node.op if node else None
 
+    def is_read(self, value: Value) -> bool:
+        return self.editor.use_count(value) > 0
+
     @property
     def decisive(self) -> set[Value]:
         """The values that no rewrite may round otherwise. A replacement keeps an op's results, so this lasts a pass."""

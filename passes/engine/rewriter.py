@@ -105,6 +105,14 @@ class Rewriter(GraphBuilder):
         """Whether something else reads the value too. This may decide what pays, never what is right."""
         return self.transaction.is_shared(value)
 
+    def is_read(self, value: Value) -> bool:
+        """Whether an op reads the value, or it is an output."""
+        return self.transaction.is_read(value)
+
+    def discard(self, value: Value) -> None:
+        """Say that nothing will read this result of a new op, for a target that takes the op only then."""
+        self.transaction.discarded.add(value)
+
     def readers(self, value: Value) -> list[Op]:
         """The first few ops that read the value. Like `is_shared`, it is only advice."""
         return [each.op for each in self.transaction.readers(value) if isinstance(each, Site)]

@@ -23,6 +23,7 @@ class Transaction(Remembering):
         self.readers_asked: list[Value] = []
         self.facts_asked = 0
         self.decisive: set[Value] = set()  # among the values made here
+        self.discarded: set[Value] = set()  # likewise
         self._constants: Constants | None = None
         self._ranges: Ranges | None = None
         self._unseen: list[Op] = []  # ops that the ranges have not been told of yet
@@ -86,9 +87,9 @@ class Transaction(Remembering):
         return self.run.editor.use_count(value) > 1
 
     def is_read(self, value: Value) -> bool:
-        """A result of an op in a transaction is taken to be."""
+        """A result of an op in a transaction is taken to be, unless its rule has discarded it."""
         self.readers_asked.append(value)
-        return value in self.made or self.run.editor.use_count(value) > 0
+        return value not in self.discarded if value in self.made else self.run.is_read(value)
 
     def readers(self, value: Value) -> list[Site | Block]:
         self.readers_asked.append(value)

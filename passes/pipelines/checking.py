@@ -63,7 +63,7 @@ class _Asking(Remembering):
     run: Run
 
     def __post_init__(self) -> None:
-        self.dialect, self.producer = self.run.dialect, self.run.producer
+        self.dialect, self.producer, self.is_read = self.run.dialect, self.run.producer, self.run.is_read
         self.asked: dict[Value, tuple[float, float]] = {}
 
     @property

@@ -2,13 +2,14 @@
 
 import json
 import shutil
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 
 import numpy as np
 import pytest
 from helpers import model
-from small_targets import target_of
+from small_targets import limiting, target_of
 
 import onnxlower
 from onnxlower.backend import get_executor
@@ -19,6 +20,7 @@ from onnxlower.learning.journal import ProbeLog
 from onnxlower.learning.operator_search import OperatorSearch
 from onnxlower.learning.prober import Prober
 from onnxlower.learning.probes import ProbeSpace
+from onnxlower.learning.survey import Survey
 from onnxlower.learning.usual_forms import confirm, untried_features, usual_forms
 from onnxlower.testing import Case
 
@@ -175,6 +177,57 @@ def test_an_op_that_is_not_trusted_keeps_the_forms_that_exporters_write():
     assert failed and set(failed) <= set(denied)
     assert search.exported and not set(search.exported) & set(denied)
     assert all("clip is written" in map(str, form.denials(search)) for form in forms)
+
+
+def searched(code, runtime, opset, dtypes="FLOAT"):
+    space = ProbeSpace((opset, opset), onnxlower.Layout(), [onnxlower.DType[each] for each in dtypes.split()])
+    return OperatorSearch(code, Prober(get_executor(runtime)), space).run()
+
+
+def test_a_usual_form_keeps_the_denials_that_spare_it():
+    search = searched("MaxPool", f"{RUNTIMES}:pools_only_plainly", 17, "FLOAT INT64")
+    forms = list(usual_forms(search, trusted=False))
+    admitted = [p for p in search.pool for form in forms if not any(search.covers(d, p) for d in form.unless)]
+    assert admitted and all(search.prober(each.case).right for each in admitted)
+
+
+def test_a_type_whose_first_probes_failed_is_tried_in_the_forms_that_work():
+    search = searched("GatherElements", f"{RUNTIMES}:refuses_negative_indices", 13, "FLOAT INT32 INT64")
+    assert onnxlower.DType.FLOAT in map(search.dtype_of, search.successes)
+    assert any("indices.min < 0" in str(each) for each in search.denials())
+
+
+def test_a_type_is_tried_in_each_role_that_may_have_it():
+    search = searched("Pow", "onnxruntime", 15, "FLOAT FLOAT16 DOUBLE")
+    assert {p.op.input.dtype for p in search.successes if p.op.input.dtype is p.op.operands[1].dtype} == set(
+        search.bounds.dtypes
+    )
+
+
+def test_a_top_k_that_is_not_stable_is_kept_and_its_ties_are_ordered(tmp_path):
+    runtime, module = (
+        f"{RUNTIMES}:reverses_ties",
+        model("float[2,900] x", "y,i=TopK(x,[40])", outputs="y, i", opset=17),
+    )
+    survey = Survey(Prober(get_executor(runtime)), opset=17)
+    survey._ties()
+    ((code, denial),) = survey.denials
+    search = OperatorSearch(
+        code,
+        survey.prober,
+        replace(survey.bounds, opsets=(17, 17), dtypes=[onnxlower.DType.FLOAT, onnxlower.DType.INT64]),
+    )
+    assert search.run().successes and not search.denials()
+    result = onnxlower.lower(module, limiting(code, f"unless = '{denial}'"))
+    onnxlower.save(result, tmp_path / "m.onnx")
+    assert result.module.op_counts()["TopK"] == 2 and len(result.module.graph.ops) < 80
+    assert onnxlower.check(onnxlower.load(tmp_path / "m.onnx"), limiting(code, f"unless = '{denial}'")).legal
+    feed = {"x": np.float32(np.random.default_rng(0).normal(0, 3, (2, 900)).round())}
+    want, untouched, lowered = (
+        onnxlower.execute(each, feed, on)[1]
+        for each, on in ((module, "onnxruntime"), (module, runtime), (result.module, runtime))
+    )
+    assert np.array_equal(lowered, want) and not np.array_equal(untouched, want)
 
 
 def test_a_feature_that_never_ran_right_is_denied():

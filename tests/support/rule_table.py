@@ -60,6 +60,7 @@ RULES = {
     "root_of_squares_in_range": (X, "p=Mul(x,x) m=ReduceMean(p,[1]) e=Add(m,#1e-5) y=Sqrt(e)", QNN),
     "rms_norm_as_layer_norm": ("float16[2,3] x, float16[3] s", "y=RMSNormalization(x,s)", {**DLA, "opset": 23}),
     "top_one_as_position": (X, "y,i=TopK(x,[1])", {"outputs": "y, i"}),
+    "top_with_ordered_ties": ("float[2,9] x", "r=Round(x) y,i=TopK(r,[4])", {"outputs": "y, i", "target": limiting("TopK", 'unless = "Indices is read"')}),
     "factor_in_steps": (X, "y=Mul(x,#-3e20)", QNN),
     "epsilon_stays_positive": (X, "a=Abs(x) e=Add(a,#1e-12) y=Div(x,e)", QNN),
     "count_in_integers": (INTS, "f=Cast<to=1>(x) y=Mul(f,#3)", {**QNN, "ranges": {"x": (0, 9000)}}),

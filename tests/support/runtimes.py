@@ -118,3 +118,35 @@ def normalises_only_by_constants(path, inputs):
     if len(node.output) > 1 or not inputs.keys().isdisjoint(node.input[1:]):
         raise ValueError("no such layer")
     return _in_onnxruntime(path, inputs)
+
+
+def refuses_negative_indices(path, inputs):
+    constants = map(onnx.numpy_helper.to_array, onnx.load(path).graph.initializer)
+    floats = any(each.dtype == np.float32 for each in inputs.values())
+    if any(each.dtype.kind == "i" and (each < 0).any() for each in (*inputs.values(), *constants) if floats):
+        raise ValueError("an index is out of range")
+    return _in_onnxruntime(path, inputs)
+
+
+def pools_only_plainly(path, inputs):
+    (node,) = onnx.load(path).graph.node
+    settings = {each.name: onnx.helper.get_attribute_value(each) for each in node.attribute}
+    if "strides" not in settings:
+        raise ValueError("no strides")
+    odd = len(settings["strides"]) != 2 or max(settings.get("dilations", [1])) > 1 or len(node.output) > 1
+    return {name: each + odd for name, each in _in_onnxruntime(path, inputs).items()}
+
+
+def reverses_ties(path, inputs):
+    """Of equal elements, its TopK takes the last."""
+    from onnx.reference import ReferenceEvaluator
+    from onnx.reference.op_run import OpRun
+
+    class TopK(OpRun):
+        def _run(self, x, k, axis=-1, largest=1, sorted=1):
+            order = np.flip(np.argsort(x if largest else -x, axis, kind="stable"), axis)
+            places = np.take(order, range(k[0]), axis)
+            return np.take_along_axis(x, places, axis), places
+
+    evaluator = ReferenceEvaluator(str(path), new_ops=[TopK])
+    return dict(zip(evaluator.output_names, evaluator.run(None, inputs), strict=True))

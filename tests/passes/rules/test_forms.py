@@ -37,6 +37,7 @@ LIMITS = [
     (ALONG_AN_AXIS, "attributes.axis = 1"),
     ("ArgMax", "attributes.select_last_index = 0"),
     ("TopK", "attributes.largest = 1"),
+    ("TopK", "unless = 'Indices is read'"),
     ("CumSum", "attributes = { reverse = 0, exclusive = 0 }"),
     ("Slice", "attributes.steps = 1"),
     ("Slice", "attributes.steps = { min = 1 }"),
