@@ -24,7 +24,7 @@ class Counting:
 
     def __init__(self, module: Module, earlier: Counting | None = None) -> None:
         """What `earlier` found still holds, though the Casts that told it may have cancelled since."""
-        self._told: set[Value] = earlier._counts if earlier else set()
+        self._told = _names(earlier._counts if earlier else ())
         ranges = module.grants.ranges
         self.flags = {
             value
@@ -41,8 +41,8 @@ class Counting:
             self._follow(op)
         self._mark(module.graph, set())
         if earlier:  # the counts that an op read may have been folded into a constant
-            made = {value for op in earlier.ops for value in op.results}
-            self.ops.update(op for op in module.graph.walk() if not made.isdisjoint(op.results))
+            made = _names(value for op in earlier.ops for value in op.results)
+            self.ops.update(op for op in module.graph.walk() if made & _names(op.results))
 
     def _mark(self, graph: Graph, sensitive: set[Value]) -> None:
         """Backwards from each op that magnifies an error."""
@@ -64,7 +64,7 @@ class Counting:
         if op.attrs.graphs:
             for body in op.attrs.graphs:
                 self._follow_body(op, body)
-        elif not self._told.isdisjoint(op.results):
+        elif self._told & _names(op.results):
             self._count(op, results)
         elif op.has(Trait.CONVERTS) and not is_float(op.input):
             if self.is_mask(op.input):
@@ -139,6 +139,11 @@ class Counting:
     def _count(self, op: Op, results: list[Value]) -> None:
         self.ops.add(op)
         self._counts.update(results)
+
+
+def _names(values: Iterable[Value]) -> set[str]:
+    """A value whose shape becomes known is a new one, under the same name."""
+    return {value.name for value in values if value.name}
 
 
 def _sums(op: Op) -> bool:

@@ -6,10 +6,24 @@ The elements of an output that then vary are the ones on which correct models ne
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 
-from onnxlower.ir import DOUBLE, FLOAT, SINGLE, DType, GraphBuilder, Module, Op, Trait, Value, element_dtype
+from onnxlower.ir import (
+    DOUBLE,
+    FLOAT,
+    HALF,
+    INT32,
+    SINGLE,
+    DType,
+    GraphBuilder,
+    Module,
+    Op,
+    Trait,
+    Value,
+    element_dtype,
+    is_float,
+)
 
 from .instrument import Instrumenter, can_take_noise, is_setting, with_each_op, without_calls
 from .rounding import LARGE_CONSTANT
@@ -28,8 +42,18 @@ def with_unspecified_results(module: Module, precision: frozenset[str], seed: in
     module = without_calls(module)
     perturbed = _Unspecified(_in_opset_9(module) if module.opset < 9 else module, seed)
     perturbed.narrows_double = SINGLE in precision
+    perturbed.converted = _converted_floats(perturbed.original) if HALF in precision else set()
     made = perturbed.made()
     return made if perturbed.changes else None
+
+
+def _converted_floats(module: Module) -> set[Value]:
+    """The integers that come from floats, and so may be anything."""
+    found: set[Value] = set()
+    for op in module.graph.walk():
+        if (op.has(Trait.CONVERTS) and is_float(op.input)) or not found.isdisjoint(op.reads):
+            found.update(value for value in op.results if not is_float(value))
+    return found
 
 
 def _in_opset_9(module: Module) -> Module:
@@ -53,6 +77,7 @@ def _takes_extremes(op: Op) -> bool:
 
 class _Unspecified(Instrumenter):
     narrows_double = False
+    converted: Collection[Value] = ()
 
     def operand(self, op: Op, slot: int, value: Value) -> Value:
         if is_setting(op, slot):
@@ -87,6 +112,10 @@ class _Unspecified(Instrumenter):
             return self._unless(written, self.widened(value), value)
         if _takes_extremes(op) and own is op.outputs[0]:
             value = self._passing_on_nan(op, value)
+        if op.has(Trait.CONVERTS) and op.input in self.converted:
+            # What hardware makes of a NaN is infinite in float16, where even a weight of 0 passes it on.
+            x = self.widened(value)
+            value = self._unless(self.op("Less", self.op("Abs", x), -float(INT32.bounds[0])), x, value)
         if op.has(Trait.EXACT) or op.has(Trait.CONVERTS) or op.attrs.graphs:
             if value.dtype is not DOUBLE or not self.narrows_double:
                 return value

@@ -348,3 +348,23 @@ def test_a_remainder_of_operands_that_are_rounded_to_half_may_be_zero():
     feed = {"x": np.float32([[1.2001, 5, 7, 8]]), "z": np.float32([[0.6, 3, 3, 3]])}
     result = onnxlower.run(module, "to-fp16").module
     assert not onnxlower.execute(result, feed)[0][0, 0] and onnxlower.validate(module, result, inputs=feed)
+
+
+def test_a_count_is_still_one_when_its_shape_has_become_known():
+    body = "s=SequenceConstruct(p,q) a=SequenceAt(s,@0) r=Reshape(a,[-1]) f=Cast<to=1>(r) y=Mul(f,#1.3544589)"
+    module = model("int64[3] p, int64[2] q", body).granting({"p": (0, 1)})
+    result, feed = (
+        onnxlower.run(module, "simplify,to-fp16").module,
+        {"p": np.array([1, 0, 1]), "q": np.array([7, 8])},
+    )
+    assert onnxlower.execute(result, feed)[0][0] == np.float32(1.3544589)
+
+
+def test_the_integer_of_a_nan_may_be_infinite_in_half_precision():
+    body = "w=Cast<to=7>(x) n=Cast<to=6>(w) f=Cast<to=1>(n) y=MatMul(f,k)"
+    module = model("float[2,2] x", body, constants="float[2,2] k={0,1.5,2.5,3}")
+    result, feed = onnxlower.lower(module, "dla", fp16=True).module, {"x": np.float32([[np.nan, 2], [3, 4]])}
+    assert onnxlower.validate(module, result, inputs=feed)
+    assert not onnxlower.validate(
+        model("float[2,2] x", body, constants="float[2,2] k={0,1.5,2.5,4}"), result, inputs=feed
+    )
