@@ -9,6 +9,7 @@ from operator import or_
 from typing import NamedTuple
 
 from ..backend import Denial, Died, isolated
+from ..ir import is_default
 from .explaining import bits, explain
 from .operator_search import OperatorSearch
 from .prober import expected
@@ -71,7 +72,7 @@ def _features(search: OperatorSearch, clauses: int, price: float) -> list[int]:
 
 def confirm(search: OperatorSearch, trusted: bool) -> None:
     """Run the neighbours of such a form, which widen it, and then drawn probes that it admits, which narrow it."""
-    if least := [min(form.probes, key=_size) for form in usual_forms(search, trusted)]:
+    if least := [probe for form in usual_forms(search, trusted) for probe in _least_of_each_rank(form)]:
         near = (each for probe in least for each in _neighbours(probe) if each)
         search.take_as_exported(
             [each for each in near if each.fits(search.bounds, at_any_size=True) and _is_valid(each)]
@@ -88,6 +89,10 @@ def confirm(search: OperatorSearch, trusted: bool) -> None:
         search.try_(probe)
 
 
+def _least_of_each_rank(form: UsualForm) -> list[Probe]:
+    return list({each.op.input.rank: each for each in sorted(form.probes, key=_size, reverse=True)}.values())
+
+
 def _size(probe: Probe) -> int:
     return sum(probe.array(value).size for value in probe.op.operands)
 
@@ -100,12 +105,15 @@ def _is_valid(probe: Probe) -> bool:
 
 
 def _neighbours(probe: Probe) -> Iterator[Probe | None]:
-    """What other models have in its place: a state that is fed, no bias, another epsilon, one direction."""
+    """What other models have in its place: a state that is fed, no bias, no idle attribute, another epsilon, one direction."""
     op = probe.op
     for slot, value in enumerate(op.inputs):
         if slot and value in probe.data:
             yield probe.rebuilt(toggled=value)
             yield probe.rebuilt(dropped=value) if slot >= op.kind.operand_counts.start else None
+    for name in (name for name in op.attrs if name not in op.kind.required_attributes):
+        if is_default(op, name) or name == "kernel_shape":
+            yield probe.rebuilt(**{name: None})
     if "epsilon" in op.kind.defaults:
         yield probe.rebuilt(epsilon=_OTHER_EPSILON)
     if op.attr("direction", "") == "bidirectional":

@@ -11,7 +11,7 @@ import tomlkit
 from tomlkit.items import Table
 
 from ..backend import Clause, Denial, Layout, Measure, formals_by_role, roles
-from ..ir import DType, Formal, is_parameter, type_string
+from ..ir import FLOAT, DType, Formal, is_parameter, type_string
 from .operator_search import OperatorSearch
 from .prober import Behaviour
 from .probes import Probe
@@ -159,6 +159,11 @@ def _fold_dtype_denials(
     denials: list[Denial], seen: dict[str, set[DType]], formals: Mapping[str, Formal]
 ) -> None:
     """A refused type is left out of the list, rather than denied."""
+    # The other floats are mostly computed in float32, and have had too few probes to show its fault.
+    for denial in [each for each in denials if len(each.clauses) == 1 and each.why]:
+        if (clause := denial.clauses[0]).subject.part == "dtype" and clause.item is FLOAT:
+            floats = sorted(each for each in seen.get(clause.subject.name, ()) if each.is_float)
+            denials += [dtype_denial(clause.subject.name, each, denial.why) for each in floats]
     for denial in [each for each in denials if len(each.clauses) == 1 and not each.why]:
         (clause,) = denial.clauses
         if clause.subject.part == "dtype" and clause.subject.name in seen:

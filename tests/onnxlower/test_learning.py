@@ -13,15 +13,17 @@ from small_targets import limiting, target_of
 
 import onnxlower
 from onnxlower.backend import get_executor
+from onnxlower.learning import operator_search
 from onnxlower.learning.diagnosis import diagnose
 from onnxlower.learning.explaining import Evidence, explain
-from onnxlower.learning.exported import exported_cases, exported_count
+from onnxlower.learning.exported import exported_cases, exported_count, exported_probes
 from onnxlower.learning.journal import ProbeLog
 from onnxlower.learning.operator_search import OperatorSearch
 from onnxlower.learning.prober import Prober
 from onnxlower.learning.probes import ProbeSpace
 from onnxlower.learning.survey import Survey
 from onnxlower.learning.usual_forms import confirm, untried_features, usual_forms
+from onnxlower.learning.writing import _row, dtype_denial
 from onnxlower.testing import Case
 
 ROOT = Path(__file__).parents[2]
@@ -191,10 +193,13 @@ def test_a_usual_form_keeps_the_denials_that_spare_it():
     assert admitted and all(search.prober(each.case).right for each in admitted)
 
 
-def test_a_type_whose_first_probes_failed_is_tried_in_the_forms_that_work():
-    search = searched("GatherElements", f"{RUNTIMES}:refuses_negative_indices", 13, "FLOAT INT32 INT64")
-    assert onnxlower.DType.FLOAT in map(search.dtype_of, search.successes)
-    assert any("indices.min < 0" in str(each) for each in search.denials())
+def test_a_type_whose_first_probes_failed_is_tried_in_the_forms_that_work(monkeypatch):
+    monkeypatch.setattr(operator_search, "exported_probes", lambda *_: ())
+    search = searched(
+        "GatherElements", f"{RUNTIMES}:gathers_only_with_full_indices", 13, "FLOAT FLOAT16 INT32 INT64"
+    )
+    assert set(map(search.dtype_of, search.successes)) == set(search.bounds.dtypes)
+    assert [str(each) for each in search.denials()] == ["not full_indices"]
 
 
 def test_a_type_is_tried_in_each_role_that_may_have_it():
@@ -228,6 +233,24 @@ def test_a_top_k_that_is_not_stable_is_kept_and_its_ties_are_ordered(tmp_path):
         for each, on in ((module, "onnxruntime"), (module, runtime), (result.module, runtime))
     )
     assert np.array_equal(lowered, want) and not np.array_equal(untouched, want)
+
+
+def test_a_usual_form_is_tried_without_the_attributes_that_say_nothing():
+    space = ProbeSpace((17, 17), onnxlower.Layout(), [onnxlower.DType.FLOAT])
+    search = OperatorSearch("Conv", Prober(get_executor(f"{RUNTIMES}:needs_a_kernel_shape_in_3d")), space)
+    search.take_as_exported([each for each in exported_probes("Conv", space) if each.op.input.rank == 5][:1])
+    confirm(search, trusted=False)
+    (form,) = usual_forms(search, trusted=False)
+    assert "kernel_shape is omitted" in map(str, form.denials(search))
+
+
+def test_a_fault_in_float32_is_one_of_the_other_floats_too():
+    floats = {onnxlower.DType.FLOAT, onnxlower.DType.FLOAT16}
+    search = searched("Neg", "onnxruntime", 17, "FLOAT FLOAT16 INT32")
+    row = _row(
+        search, search.successes, [dtype_denial("X", onnxlower.DType.FLOAT, "wrong results")], (17, 17)
+    )
+    assert {each.clauses[0].item for each in row.unless} == floats
 
 
 def test_a_feature_that_never_ran_right_is_denied():

@@ -120,11 +120,15 @@ def normalises_only_by_constants(path, inputs):
     return _in_onnxruntime(path, inputs)
 
 
-def refuses_negative_indices(path, inputs):
-    constants = map(onnx.numpy_helper.to_array, onnx.load(path).graph.initializer)
-    floats = any(each.dtype == np.float32 for each in inputs.values())
-    if any(each.dtype.kind == "i" and (each < 0).any() for each in (*inputs.values(), *constants) if floats):
-        raise ValueError("an index is out of range")
+def gathers_only_with_full_indices(path, inputs):
+    model = onnx.load(path)
+    (node,) = model.graph.node
+    shapes = {each.name: each.dims for each in model.graph.initializer} | {
+        k: v.shape for k, v in inputs.items()
+    }
+    axis = next((each.i for each in node.attribute), 0)
+    if not np.array_equal(*(np.delete(shapes[name], axis) for name in node.input)):
+        raise ValueError("the shapes differ")
     return _in_onnxruntime(path, inputs)
 
 
@@ -150,3 +154,12 @@ def reverses_ties(path, inputs):
 
     evaluator = ReferenceEvaluator(str(path), new_ops=[TopK])
     return dict(zip(evaluator.output_names, evaluator.run(None, inputs), strict=True))
+
+
+def needs_a_kernel_shape_in_3d(path, inputs):
+    (node,) = onnx.load(path).graph.node
+    settings = {each.name: onnx.helper.get_attribute_value(each) for each in node.attribute}
+    results = _in_onnxruntime(path, inputs)
+    return {
+        name: each + (each.ndim == 5 and "kernel_shape" not in settings) for name, each in results.items()
+    }
