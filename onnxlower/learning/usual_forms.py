@@ -121,27 +121,28 @@ def _neighbours(probe: Probe) -> Iterator[Probe | None]:
 
 
 def _limits(search: OperatorSearch, probes: Sequence[Probe]) -> list[int]:
-    """The features that nothing vouches for, the op's own denials that spare the form, and what sets the other failures apart."""
+    """The features that nothing vouches for, and then what sets the remaining failures apart."""
     usual = reduce(or_, (search.masks[probe] for probe in probes))
     shown = reduce(or_, (search.masks[probe] & ~search.blind[probe] for probe in search.successes), usual)
     features = _features(search, reduce(or_, search.masks.values()) & ~shown, _FEATURE)
     denied = sum(1 << n for n in _broadest(search, [*features, *_other_modes(search, probes)]))
     dtypes = set(map(search.dtype_of, probes))
-    inherited = [
-        each for each in search.found if not each & denied and not any(search.covers(each, p) for p in probes)
-    ]
-    inside = [
-        p
-        for p in search.verdicts
-        if search.dtype_of(p) in dtypes and not search.masks[p] & denied
-        if not any(search.covers(each, p) for each in inherited)
-    ]
+    inside = [p for p in search.verdicts if search.dtype_of(p) in dtypes and not search.masks[p] & denied]
     # A failure is told from the exported probes alone, so that no denial can take them along.
     evidence = [each._replace(silent=False) for each in search.evidence(inside) if each.failed]
     rest = explain(
         [*evidence, *search.evidence([*probes] * (1 + len(evidence)))], search.prices, search.breadth
     )
-    return [*(1 << n for n in bits(denied)), *inherited, *rest]
+    limits = [*(1 << n for n in bits(denied)), *rest]
+    return [*limits, *_inherited(search, probes, limits)]
+
+
+def _inherited(search: OperatorSearch, probes: Sequence[Probe], limits: Sequence[int]) -> Iterator[int]:
+    """The op's own denials that spare the form and add to its limits. They rest on all the evidence."""
+    admitted = [p for p in search.pool if not any(search.covers(each, p) for each in limits)]
+    for each in search.found:
+        if not any(search.covers(each, p) for p in probes) and any(search.covers(each, p) for p in admitted):
+            yield each
 
 
 def _other_modes(search: OperatorSearch, probes: Sequence[Probe]) -> Iterator[int]:
