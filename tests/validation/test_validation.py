@@ -230,3 +230,13 @@ def test_a_feed_that_onnxruntime_joins_though_it_does_not_fit_is_set_aside():
     )
     found = onnxlower.validate(original, other, inputs={"x": np.ones((2, 3), "f"), "z": np.ones((2, 0), "f")})
     assert found.outcome == "not proven" and "do not fit" in found.cause
+
+
+def test_the_error_of_a_fused_curve_grows_with_the_factor_behind_it():
+    inputs, feed = "float[1,1,2] x", {"x": np.float32([[[-9.578762, -12.3]]])}
+    constants = "float[2] shift={0,0}, float[2] rate={-286.8,900}"
+    fused = model(inputs, "y=com.microsoft.LinearAttentionGate(x,shift,rate)", constants=constants)
+    right, wrong = (
+        model(inputs, f"s={code}(x) y=Mul(s,rate)", constants=constants) for code in ("Softplus", "Relu")
+    )
+    assert onnxlower.validate(fused, right, inputs=feed) and not onnxlower.validate(fused, wrong, inputs=feed)

@@ -277,7 +277,12 @@ class _Noisy(Instrumenter):
             )
         if op.has(Trait.CANCELS) or not op.kind.standard:  # of a user's op, nothing better is known
             wide = self.widened(noisy)
-            wide = self.add(wide, self.uniform(wide, -relative, relative))
+            error = self.uniform(wide, -relative, relative)
+            if (slot := op.definition.gain) is not None and value is op.outputs[0]:
+                error = self.mul(
+                    error, self.add(self.op("Abs", self.as_type(op.operands[slot], wide.dtype)), 1)
+                )
+            wide = self.add(wide, error)
             # What is that small may also come out as exactly 0.
             kept = self.op("Greater", self.op("Abs", wide), self.uniform(wide, 0, relative))
             noisy = self.as_type(self.mul(wide, self.as_type(kept, wide.dtype)), value.dtype)

@@ -127,7 +127,9 @@ def _gates(d: Draw) -> Instance:
     return d.instance(d.data(shape), *vectors, d.data(shape) if both else None, results=1 + both)
 
 
-contrib("LinearAttentionGate", "T float32 float32 T? -> T T?", *_CURVES, infer=same_shape, draw=_gates)
+contrib(
+    "LinearAttentionGate", "T float32 float32 T? -> T T?", *_CURVES, infer=same_shape, draw=_gates, gain=2
+)
 
 
 def _gated_norms(d: Draw) -> Instance:
