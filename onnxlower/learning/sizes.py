@@ -116,8 +116,10 @@ def magnitude_denials(successes: Sequence[Probe], prober: Prober) -> Iterator[De
         feed = {**probe.case.feeds[0], op.input.name: np.asarray(large, dtype.numpy)}
         if prober(Case(probe.case.module, (feed,))).result is Behaviour.WRONG:
             role = op.kind.operand(0).role
-            clauses = Clause(Measure(role, "dtype"), "==", dtype), Clause(Measure(role, "max"), ">", limit)
-            yield Denial(clauses[dtype is FLOAT :], Behaviour.WRONG)
+            of_its_type = Clause(Measure(role, "dtype"), "==", dtype)
+            above, below = Clause(Measure(role, "max"), ">", limit), Clause(Measure(role, "min"), "<", -limit)
+            each_side = [(above,)] if dtype is FLOAT else [(of_its_type, above), (of_its_type, below)]
+            yield from (Denial(clauses, Behaviour.WRONG) for clauses in each_side)
 
 
 def special_value_denial(failure: Probe, verdict: Verdict, prober: Prober) -> Denial | None:

@@ -253,6 +253,11 @@ def test_a_fault_in_float32_is_one_of_the_other_floats_too():
     assert {each.clauses[0].item for each in row.unless} == floats
 
 
+def test_integers_that_are_computed_as_floats_are_limited_on_both_sides():
+    search = searched("Add", f"{RUNTIMES}:adds_in_float32", 17, "INT32")
+    assert {str(each.clauses[-1]) for each in search.by_size} == {"A.max > 16777216", "A.min < -16777216"}
+
+
 def test_a_feature_that_never_ran_right_is_denied():
     space = ProbeSpace((15, 15), onnxlower.Layout(), [onnxlower.DType.FLOAT])
     prober = Prober(get_executor(f"{RUNTIMES}:normalises_only_by_constants"))

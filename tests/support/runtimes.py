@@ -163,3 +163,7 @@ def needs_a_kernel_shape_in_3d(path, inputs):
     return {
         name: each + (each.ndim == 5 and "kernel_shape" not in settings) for name, each in results.items()
     }
+
+
+def adds_in_float32(path, inputs):
+    return {k: v.astype(np.float32).astype(v.dtype) for k, v in _in_onnxruntime(path, inputs).items()}
