@@ -1,8 +1,11 @@
 """Faulty rules of the kinds that people write, which `check_rule` has to refuse."""
 
 import pytest
+from helpers import model
 
 from onnxlower import DType, rule
+from onnxlower.ir import NEWEST_OPSET
+from onnxlower.passes.rules.versions import change_opset
 from onnxlower.testing import check_rule
 
 
@@ -86,3 +89,8 @@ def test_a_tree_with_a_repeated_value_is_drawn_and_swept():
 
     found = check_rule(as_sum, count=20)
     assert found.compared == 20 and found.swept > 65536 and found.steps == 0
+
+
+def test_the_rounding_of_a_helping_rule_is_not_blamed_on_the_one_that_is_checked():
+    celu = model("float16[3] x", "y=Celu<alpha=2.0>(x)", opset=NEWEST_OPSET)
+    assert check_rule(change_opset, count=0, examples=[celu]).compared

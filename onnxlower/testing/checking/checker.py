@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from random import Random
 
@@ -196,7 +196,7 @@ class _Checker:
         try:
             result, run = applied(self.rule, case.module, handler, self.found.declines, opset)
             fault = (
-                self._fault(case, result, bool(run.journal.rounding))
+                self._fault(case, result, run.journal.rounding.keys())
                 if run.journal.fired[self.rule.name]
                 else ""
             )
@@ -206,10 +206,11 @@ class _Checker:
             shown = f"it turns\n{case.module}\ninto\n{result}\nwith {case.module.grants}, for {handler and handler.name}"
             raise AssertionError(f"{self.rule.name}: {fault}\n{shown}")
 
-    def _fault(self, case: Case, result: Module, rounds: bool) -> str:
-        before = case.module
+    def _fault(self, case: Case, result: Module, rounding: Collection[str]) -> str:
+        """A move between opsets can need other rules too, so not all that are `rounding` are this one."""
+        before, rounds = case.module, bool(rounding)
         verify(result)
-        if rounds and self.rule.is_built_in and self.rule.within is None:
+        if self.rule.name in rounding and self.rule.is_built_in and self.rule.within is None:
             return "it rounds, and states no bound"
         if message := checker_fault(before, result):
             return f"the result fails the ONNX checker: {message}"
