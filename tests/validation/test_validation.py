@@ -240,3 +240,17 @@ def test_the_error_of_a_fused_curve_grows_with_the_factor_behind_it():
         model(inputs, f"s={code}(x) y=Mul(s,rate)", constants=constants) for code in ("Softplus", "Relu")
     )
     assert onnxlower.validate(fused, right, inputs=feed) and not onnxlower.validate(fused, wrong, inputs=feed)
+
+
+def test_a_weight_of_nan_may_or_may_not_meet_the_zeros_of_a_missing_state():
+    inputs = "float[1,2,1] x, float[2,1,2] w"
+    fused = model(inputs, "y,s=com.microsoft.CausalConvWithState(x,w)")
+    right, wrong = (
+        model(inputs, f"p=Pad(x,[0,0,{pads}]) y=Conv<group=2>(p,w)") for pads in ("1,0,0,0", "0,0,0,1")
+    )
+    feeds = [
+        {"x": np.float32([[[1], [2]]]), "w": np.float32([[[first, 3]], [[4, 5]]])} for first in (np.nan, 2)
+    ]
+    assert onnxlower.validate(fused, right, inputs=feeds) and not onnxlower.validate(
+        fused, wrong, inputs=feeds
+    )

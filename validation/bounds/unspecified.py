@@ -166,6 +166,11 @@ class _Unspecified(Instrumenter):
         if op.code == "Det":  # a pivot of 0 may or may not be multiplied by an infinity beside it
             total = self.op("ReduceSum", self.op("Abs", self.widened(op.input)), axes=[-2, -1], keepdims=0)
             odd = self.op("Or", odd, self.op("Not", self.op("Less", total, math.inf)))
+        if (
+            op.kind.type == "CausalConvWithState"
+        ):  # a kernel may skip the zeros that stand for a missing state
+            total = self.op("ReduceSum", self.op("Abs", self.widened(op.operands[1])), keepdims=0)
+            odd = self.op("Or", odd, self.op("Not", self.op("Less", total, math.inf)))
         if op.code in ("ReduceProd", "CumProd"):  # in another order, the large factors may meet first
             large = self.op("Max", self.op("Abs", op.input), 1)
             odd = self.op(
