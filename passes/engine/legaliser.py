@@ -52,6 +52,7 @@ MAX_SEARCHES_PER_OP, MAX_WASTED_OPS = 2_000, 20_000
 _MAX_NON_NATIVE_DEPTH = 3
 # An op that the target lacks becomes at least one costlier op. This is a low guess, so that no rival is skipped wrongly.
 _UNSUPPORTED_SURCHARGE = 0.5
+_MANY_PIECES = 32  # fewer are not worth a second search
 
 
 def legalise(
@@ -253,7 +254,8 @@ class Search:
             for tier in self._tiers(op, refusals):
                 rules = list(filter(self._is_promising, tier))
                 if best := self._cheapest(op, refusals, rules, declines):
-                    return self._without_detour(op, refusals, best)
+                    best = self._without_detour(op, refusals, best)
+                    return best if unsupported else self._without_sprawl(op, refusals, best)
             if not unsupported and (best := self._as_if_unsupported(op, refusals)):
                 return best
         finally:
@@ -272,6 +274,13 @@ class Search:
             return found
         direct = self._cheapest(op, refusals, resorts, [])
         return direct if direct and self.cost(direct.rewrite) < self.cost(found.rewrite) else found
+
+    def _without_sprawl(self, op: Op, refusals: list[Refusal], found: Solution) -> Solution:
+        """An elementwise op that is kept only in many pieces has to beat being made from other ops."""
+        if len(found.rewrite.ops) <= _MANY_PIECES or not op.has(Trait.ELEMENTWISE):
+            return found
+        other = self._as_if_unsupported(op, refusals)
+        return other if other and self.cost(other.rewrite) < self.cost(found.rewrite) else found
 
     def _as_if_unsupported(self, op: Op, refusals: list[Refusal]) -> Solution | None:
         """Where no rule mends the refusals, the op may still be made from others."""

@@ -81,3 +81,13 @@ def test_a_quantized_group_is_not_restored_where_the_target_refuses_it(tmp_path)
     )
     result = onnxlower.lower(module, target)
     assert "Split" in result.module.op_counts() and result.report.legal and onnxlower.validate(module, result)
+
+
+def test_an_op_is_made_from_another_rather_than_kept_in_thousands_of_pieces():
+    module = model("float[40,1] x, float[1,40] z", "y=Less(x,z)")
+    result = onnxlower.lower(module, limiting("Less", "unless = ['B.rank > 2', 'C.rank != 4']"))
+    assert (
+        result.report.legal
+        and result.module.op_counts() == {"Greater": 1}
+        and onnxlower.validate(module, result)
+    )
