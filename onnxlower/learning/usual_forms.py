@@ -112,7 +112,8 @@ def _neighbours(probe: Probe) -> Iterator[Probe | None]:
             yield probe.rebuilt(toggled=value)
             yield probe.rebuilt(dropped=value) if slot >= op.kind.operand_counts.start else None
     for name in (name for name in op.attrs if name not in op.kind.required_attributes):
-        if is_default(op, name) or name == "kernel_shape":
+        of_another_mode = name == "nearest_mode" and op.attr("mode") != "nearest"
+        if is_default(op, name) or of_another_mode or name == "kernel_shape":
             yield probe.rebuilt(**{name: None})
     if "epsilon" in op.kind.defaults:
         yield probe.rebuilt(epsilon=_OTHER_EPSILON)
