@@ -88,5 +88,7 @@ def _count_axes_from_the_front(statement: Statement) -> None:
         listed = axes if isinstance(axes, tuple) else (axes,)
         if min(listed, default=0) < 0:
             rank = (op.output if op.has(Trait.ADDS_AXES) else op.input).rank
-            counted = tuple(axis + rank * (axis < 0) for axis in listed)
-            statement.settings[name] = counted if isinstance(axes, tuple) else counted[0]
+            listed = tuple(axis + rank * (axis < 0) for axis in listed)
+            statement.settings[name] = listed if isinstance(axes, tuple) else listed[0]
+        if statement.code == "Squeeze" and listed:  # onnx's inference of that version needs them in order
+            statement.settings[name] = tuple(sorted(listed))

@@ -46,6 +46,7 @@ class Reference:
 
 
 # onnx.reference gives some forms of these another result than the standard does, or fails on them.
+_EVALUATED_SINCE = {"BatchNormalization": 14, "Upsample": 9}
 _MISEVALUATED = {
     "ConvTranspose",
     "Loop",
@@ -61,9 +62,7 @@ _MISEVALUATED = {
 def misevaluated(module: Module) -> str | None:
     """An op of the module on which `onnx.reference` is not to be believed."""
     for op in module.graph.walk():
-        old = op.kind.version < (
-            13 if op.has(Trait.SOFTMAX) else 14 if op.code == "BatchNormalization" else 0
-        )
+        old = op.kind.version < (13 if op.has(Trait.SOFTMAX) else _EVALUATED_SINCE.get(op.code, 0))
         open_clip = op.code == "Clip" and len(op.operands) < 3
         overhang = op.code == "AveragePool" and op.attr("ceil_mode")
         # It moves the position onto the border, where onnxruntime and PyTorch move each tap.
