@@ -12,8 +12,9 @@ from .. import api
 from ..backend import BackendHandler, Costs, ExecutionError, External, serialised
 from ..ir import FLOAT, Trait, static
 from ..testing.cases import Case
-from .operator_search import OperatorSearch, oddness
+from .operator_search import OperatorSearch
 from .probes import Probe
+from .selection import oddness
 
 _ELEMENTS = 1 << 17  # enough that the kernel takes longer than the call, and few enough for a cache
 _LEAST_ELEMENTS = _ELEMENTS // 4
