@@ -5,13 +5,14 @@ from __future__ import annotations
 import hashlib
 import threading
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..backend import (
+    CompilerOf,
     Crashed,
     Died,
     ExecutionError,
@@ -160,6 +161,8 @@ class Prober:
             else:
                 got = isolated(execute, module, feed, self.executor, seconds=self.seconds)
         except (Crashed, Died) as death:
+            if death.timed_out and self._is_only_slow(module):
+                return Verdict(Behaviour.UNKNOWN)
             return Verdict(Behaviour.HUNG if death.timed_out else Behaviour.CRASHED, str(death))
         except ExecutionError as error:
             return Verdict(Behaviour.REFUSED, str(error))
@@ -168,6 +171,14 @@ class Prober:
             return Verdict(Behaviour.RIGHT)
         is_near = not exact and all(map(_is_near, want, actual))
         return Verdict(Behaviour.IMPRECISE if is_near else Behaviour.WRONG, fault)
+
+    def _is_only_slow(self, module: Module) -> bool:
+        """A simulator's pace is no limit of the chip, so its compiler decides."""
+        if isinstance(self.executor, External) and capabilities(self.executor).simulated:
+            with suppress(ExecutionError):
+                CompilerOf(self.executor).compile(module)
+                return True
+        return False
 
     def _fault(
         self,

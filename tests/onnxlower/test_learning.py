@@ -12,7 +12,7 @@ from helpers import model
 from small_targets import limiting, target_of
 
 import onnxlower
-from onnxlower.backend import get_executor
+from onnxlower.backend import Crashed, External, get_executor
 from onnxlower.learning import operator_search
 from onnxlower.learning.diagnosis import diagnose
 from onnxlower.learning.explaining import Evidence, explain
@@ -276,6 +276,20 @@ def test_a_kernel_that_is_a_little_imprecise_at_real_sizes_is_kept():
     search = OperatorSearch("Sigmoid", prober, space).run()
     assert "imprecise" in {prober(each.case).result for each in search.exported}
     assert not search.denials()
+
+
+@pytest.mark.parametrize(
+    ("runtime", "compiles", "result"),
+    [("qnn", True, "unknown"), ("qnn", False, "hung"), ("mnn", True, "hung")],
+)
+def test_a_slow_simulator_is_no_limit_of_its_chip(monkeypatch, runtime, compiles, result):
+    def time_out(*_):
+        raise Crashed("it gave no answer", timed_out=True)
+
+    monkeypatch.setattr(External, "open", time_out)
+    monkeypatch.setattr(External, "convert", (lambda *_: {}) if compiles else time_out)
+    case = Case(model("float[4] x", "y=Relu(x)"), ({"x": np.ones(4, np.float32)},))
+    assert Prober(get_executor(runtime))(case).result == result
 
 
 def test_a_fault_of_three_ops_is_denied_though_each_pair_runs_right():
