@@ -179,9 +179,8 @@ class OpDef:
     cache_slots: Sequence[int] = ()
     # By what share of a row's peak a runtime may round the first operand before it computes.
     coarseness: Callable[[Op], float] | None = None
-    gain: int | None = (
-        None  # the operand that scales the first result, and with it the error of what `CANCELS`
-    )
+    # The operand that scales the first result, and with it the error of what `CANCELS`.
+    gain: int | None = None
     version: int = KNOWN_OPSET  # the newest opset of its domain that this definition knows
 
 

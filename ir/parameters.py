@@ -73,3 +73,17 @@ def is_default(op: Op, name: str) -> bool:
     if neutral is not None and isinstance(item, tuple):
         return all(each == neutral for each in item)
     return bool(item == op.kind.defaults.get(name, ()))
+
+
+_OF_ONE_MODE = {"nearest_mode": "nearest", "cubic_coeff_a": "cubic"}  # PyTorch writes them for every mode
+
+
+def is_idle(op: Op, name: str) -> bool:
+    """Whether the op means the same without the attribute."""
+    if op.code == "Resize" and name in _OF_ONE_MODE:
+        return bool(op.attr("mode") != _OF_ONE_MODE[name]) or is_default(op, name)
+    if op.attrs[name] == "pytorch_half_pixel":
+        # it differs from the default only where an axis shrinks to one element
+        sizes = zip(op.input.shape, op.output.shape, strict=True)
+        return all(before == 1 or (isinstance(after, int) and after > 1) for before, after in sizes)
+    return name not in op.kind.required_attributes and is_default(op, name)

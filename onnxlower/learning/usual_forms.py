@@ -9,7 +9,7 @@ from operator import or_
 from typing import NamedTuple
 
 from ..backend import Denial, Died, isolated
-from ..ir import is_default
+from ..ir import is_idle
 from .explaining import bits, explain
 from .operator_search import OperatorSearch
 from .prober import expected
@@ -112,8 +112,7 @@ def _neighbours(probe: Probe) -> Iterator[Probe | None]:
             yield probe.rebuilt(toggled=value)
             yield probe.rebuilt(dropped=value) if slot >= op.kind.operand_counts.start else None
     for name in (name for name in op.attrs if name not in op.kind.required_attributes):
-        of_another_mode = name == "nearest_mode" and op.attr("mode") != "nearest"
-        if is_default(op, name) or of_another_mode or name == "kernel_shape":
+        if is_idle(op, name) or name == "kernel_shape":
             yield probe.rebuilt(**{name: None})
     if "epsilon" in op.kind.defaults:
         yield probe.rebuilt(epsilon=_OTHER_EPSILON)

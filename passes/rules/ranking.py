@@ -129,9 +129,8 @@ def _top(op: Op, b: Builder, ordering: Ordering, counts_to: int) -> list[Value]:
     require(count, "it picks nothing")
     flat = b.reshape(rows, (product(rows.shape[:-1]), length))
     keys, largest = without_nan(b, flat, math.inf), op.attr("largest", 1)
-    turns = with_axis(
-        b, iota(b, length, counter(b, counts_to * length)), 0
-    )  # of equal keys, the lower turn wins
+    # Of equal keys, the lower turn wins.
+    turns = with_axis(b, iota(b, length, counter(b, counts_to * length)), 0)
     if keys is not flat:  # a NaN counts as above infinity
         turns = b.add(
             turns, choice(b, b.op("Equal", flat, flat), length * largest, length * (1 - largest), turns.dtype)

@@ -15,7 +15,7 @@ from onnxlower.ir import (
     Trait,
     Value,
     axis_of,
-    is_default,
+    is_idle,
     padded,
     parameter,
     parameter_operand,
@@ -29,7 +29,6 @@ from .facts import refuses_for, refuses_operand
 from .tables import gathered, require_table
 
 _MAX_SEARCHED_RANK = 4
-_OF_ONE_MODE = {"nearest_mode": "nearest", "cubic_coeff_a": "cubic"}  # PyTorch writes them for every mode
 
 
 def _default(op: Op, name: str) -> Any:
@@ -86,20 +85,9 @@ def defaults_spelt_out(op: Op, b: Builder) -> list[Value] | None:
 def defaults_left_out(op: Op, b: Builder) -> list[Value] | None:
     """For a backend that knows an op only as exporters write it."""
     idle = {
-        each.attribute for each in b.refusals if each.attribute in op.attrs and _is_idle(op, each.attribute)
+        each.attribute for each in b.refusals if each.attribute in op.attrs and is_idle(op, each.attribute)
     }
     return b.like(op, *op.inputs, **dict.fromkeys(idle)) if idle and not op.attrs.graphs else None
-
-
-def _is_idle(op: Op, name: str) -> bool:
-    """Whether the op means the same without the attribute."""
-    if op.code == "Resize" and name in _OF_ONE_MODE:
-        return bool(op.attr("mode") != _OF_ONE_MODE[name]) or is_default(op, name)
-    if op.attrs[name] == "pytorch_half_pixel":
-        # it differs from the default only where an axis shrinks to one element
-        sizes = zip(op.input.shape, op.output.shape, strict=True)
-        return all(before == 1 or (isinstance(after, int) and after > 1) for before, after in sizes)
-    return name not in op.kind.required_attributes and is_default(op, name)
 
 
 @rule("Gather(const(table), indices)", mends=Cause.FORM, ignores="axis")

@@ -163,14 +163,12 @@ class _Unspecified(Instrumenter):
             ]
             gap = self.sub(self.widened(value), self.widened(self.like(op, *inputs)[op.outputs.index(own)]))
             odd = self.op("Or", odd, self.op("Greater", self.op("Abs", gap), 0))
-        if op.code == "Det":  # a pivot of 0 may or may not be multiplied by an infinity beside it
-            total = self.op("ReduceSum", self.op("Abs", self.widened(op.input)), axes=[-2, -1], keepdims=0)
-            odd = self.op("Or", odd, self.op("Not", self.op("Less", total, math.inf)))
-        if (
-            op.kind.type == "CausalConvWithState"
-        ):  # a kernel may skip the zeros that stand for a missing state
-            total = self.op("ReduceSum", self.op("Abs", self.widened(op.operands[1])), keepdims=0)
-            odd = self.op("Or", odd, self.op("Not", self.op("Less", total, math.inf)))
+        # A pivot of 0 may or may not be multiplied by an infinity beside it.
+        if op.code == "Det":
+            odd = self.op("Or", odd, self._has_a_special(op.input, axes=[-2, -1]))
+        # A kernel may skip the zeros that stand for a missing state.
+        if op.kind.type == "CausalConvWithState":
+            odd = self.op("Or", odd, self._has_a_special(op.operands[1]))
         if op.code in ("ReduceProd", "CumProd"):  # in another order, the large factors may meet first
             large = self.op("Max", self.op("Abs", op.input), 1)
             odd = self.op(
@@ -179,6 +177,10 @@ class _Unspecified(Instrumenter):
                 self.op("Not", self.op("Less", self.widened(self.like(op, large, *op.inputs[1:])[0]), most)),
             )
         return odd
+
+    def _has_a_special(self, value: Value, **along: list[int]) -> Value:
+        total = self.op("ReduceSum", self.op("Abs", self.widened(value)), keepdims=0, **along)
+        return self.op("Not", self.op("Less", total, math.inf))
 
     def _any_integer(self, like: Value, made: DType, held: DType) -> Value:
         """Of any size, and often the least of int32 or of its own type, which is what hardware tends to give."""
