@@ -33,7 +33,8 @@ from .journal import ProbeLog
 
 # After so many failures in a row, a model that ran before is run again, in case the device is lost.
 _FAILURES_BETWEEN_CHECKS = 6
-_IMPRECISION = 2e-3  # of the peak; a misread attribute or a wrong layout is off by far more
+# Of the peak. A misread attribute or a wrong layout is off by far more. Kernels in float16 approximate more coarsely.
+_IMPRECISION, _IMPRECISION_IN_HALF = 2e-3, 2e-2
 
 
 class Behaviour(StrEnum):
@@ -169,7 +170,8 @@ class Prober:
         actual = [self._where_defined(*pair) for pair in zip(want, map(np.asarray, got), strict=True)]
         if not (fault := self._fault(module, feed, baseline, want, actual, exact)):
             return Verdict(Behaviour.RIGHT)
-        is_near = not exact and all(map(_is_near, want, actual))
+        share = _IMPRECISION_IN_HALF if self.half else _IMPRECISION
+        is_near = not exact and all(_is_near(*pair, share) for pair in zip(want, actual, strict=True))
         return Verdict(Behaviour.IMPRECISE if is_near else Behaviour.WRONG, fault)
 
     def _is_only_slow(self, module: Module) -> bool:
@@ -214,11 +216,11 @@ class Prober:
         return np.where(np.abs(want) < largest, got, want)
 
 
-def _is_near(want: Array, got: Array) -> bool:
+def _is_near(want: Array, got: Array, share: float) -> bool:
     if want.shape != got.shape or want.dtype != got.dtype or want.dtype.kind != "f":
         return want.dtype == got.dtype and np.array_equal(want, got)
     peak = np.abs(want[np.isfinite(want)]).max(initial=0)
-    return np.allclose(got, want, rtol=0, atol=_IMPRECISION * float(peak), equal_nan=True)
+    return np.allclose(got, want, rtol=0, atol=share * float(peak), equal_nan=True)
 
 
 def _tells(result: Any) -> bool:

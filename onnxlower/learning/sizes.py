@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 
 from ..backend import Clause, Denial, Measure, roles
-from ..ir import FLOAT, FLOAT16, INT32, INT64, Trait, static
+from ..ir import FLOAT, FLOAT16, INT32, INT64, Op, Trait, static
 from ..testing.cases import Case
 from .prober import Behaviour, Prober, Verdict
 from .probes import Probe, ProbeSpace
@@ -43,6 +43,7 @@ _LADDER = (
 _SATURATING = ("Softplus", "Sigmoid", "Tanh", "Mish", "Gelu", "Elu", "Selu", "Celu", "Erf", "Swish")
 _MODEST = 8  # a magnitude at which no kernel overflows
 _MAGNIFICATION = 40  # takes ordinary values to where Exp overflows float32
+_LARGEST = int(FLOAT16.bounds[1])  # what is bounded by this is finite in every float type
 LONG = 4100  # just past 4,096, the commonest limit on an axis
 SMALL = 20  # no ordinary probe has a longer axis
 
@@ -132,4 +133,16 @@ def special_value_denial(failure: Probe, verdict: Verdict, prober: Prober) -> De
     if not special or not prober(Case(failure.case.module, (finite,))).right:
         return None
     role = next(role for role, value in roles(failure.op) if value.name in special)
-    return Denial((Clause(Measure(role, "max"), ">", int(FLOAT16.bounds[1])),), verdict.why)
+    fed = (Clause(Measure(role, "max"), ">", _LARGEST),)
+    return Denial(next(_infinite_constants(failure.op), fed), verdict.why)
+
+
+def _infinite_constants(op: Op) -> Iterator[tuple[Clause, ...]]:
+    """Few ops have one, so denying that spares the many whose operands merely have no bounds."""
+    for role, value in roles(op):
+        if value.tensor is not None and value.dtype.is_float:
+            constant = Clause(Measure(role, "state"), "==", "constant")
+            if np.isposinf(value.tensor.array()).any():
+                yield constant, Clause(Measure(role, "max"), ">", _LARGEST)
+            if np.isneginf(value.tensor.array()).any():
+                yield constant, Clause(Measure(role, "min"), "<", -_LARGEST)

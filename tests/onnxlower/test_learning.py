@@ -20,7 +20,8 @@ from onnxlower.learning.exported import exported_cases, exported_count, exported
 from onnxlower.learning.journal import ProbeLog
 from onnxlower.learning.operator_search import OperatorSearch
 from onnxlower.learning.prober import Prober
-from onnxlower.learning.probes import ProbeSpace
+from onnxlower.learning.probes import Probe, ProbeSpace
+from onnxlower.learning.sizes import special_value_denial
 from onnxlower.learning.survey import Survey
 from onnxlower.learning.usual_forms import confirm, untried_features, usual_forms
 from onnxlower.learning.writing import _row, dtype_denial
@@ -290,6 +291,20 @@ def test_a_slow_simulator_is_no_limit_of_its_chip(monkeypatch, runtime, compiles
     monkeypatch.setattr(External, "convert", (lambda *_: {}) if compiles else time_out)
     case = Case(model("float[4] x", "y=Relu(x)"), ({"x": np.ones(4, np.float32)},))
     assert Prober(get_executor(runtime))(case).result == result
+
+
+def test_an_infinite_constant_is_blamed_before_an_operand_without_bounds():
+    module = model("float[3] x", "c=Constant<value_float=inf>() y=Equal(x,c)")
+    probe = Probe(Case(onnxlower.run(module, "simplify").module, ({"x": np.float32([1, np.inf, 2])},)))
+    prober = Prober(get_executor(f"{RUNTIMES}:finds_nothing_equal"))
+    assert str(special_value_denial(probe, prober(probe.case), prober)) == "B is constant and B.max > 65504"
+
+
+@pytest.mark.parametrize(("half", "result"), [(True, "imprecise"), (False, "wrong results")])
+def test_a_kernel_in_float16_may_approximate_more_coarsely(half, result):
+    runtime = replace(get_executor(f"{RUNTIMES}:is_off_by_a_hundredth"), half_precision=half)
+    case = Case(model("float[64] x", "y=Tanh(x)"), ({"x": np.linspace(-3, 3, 64, dtype=np.float32)},))
+    assert Prober(runtime)(case).result == result
 
 
 def test_a_fault_of_three_ops_is_denied_though_each_pair_runs_right():

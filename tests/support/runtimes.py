@@ -167,3 +167,11 @@ def needs_a_kernel_shape_in_3d(path, inputs):
 
 def adds_in_float32(path, inputs):
     return {k: v.astype(np.float32).astype(v.dtype) for k, v in _in_onnxruntime(path, inputs).items()}
+
+
+def finds_nothing_equal(path, inputs):
+    return {name: np.zeros_like(each) for name, each in _in_onnxruntime(path, inputs).items()}
+
+
+def is_off_by_a_hundredth(path, inputs):
+    return {name: each + np.float32(0.01) for name, each in _in_onnxruntime(path, inputs).items()}
