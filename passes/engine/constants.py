@@ -22,20 +22,19 @@ class Constants:
 
     def canonical(self, constant: Value) -> Value:
         """The first constant seen with the same bits."""
-        outer = self._outer or self
-        found = self._first.get(constant) or outer._first.get(constant)
+        found = self._first.get(constant) or (self._outer or self)._first.get(constant)
         if found is None:
-            assert constant.tensor is not None
-            fingerprint = (
-                (constant.type, constant.content) if constant.content else constant.tensor.fingerprint()
-            )
-            found = outer._equal(constant, fingerprint)
-            if found is None and outer is not self:
-                found = self._equal(constant, fingerprint)
-            if found is None:
-                found = constant
-                self._alike.setdefault(fingerprint, []).append(constant)
-            self._first[constant] = found
+            found = self._first[constant] = self.interned(constant)
+        return found
+
+    def interned(self, new: Value) -> Value:
+        """The same for a constant that was just made. A copy is not kept: a search may make one table many times."""
+        assert new.tensor is not None
+        fingerprint = (new.type, new.content) if new.content else new.tensor.fingerprint()
+        found = (self._outer and self._outer._equal(new, fingerprint)) or self._equal(new, fingerprint)
+        if found is None:
+            found = self._first[new] = new
+            self._alike.setdefault(fingerprint, []).append(new)
         return found
 
     def with_content(self, value: Value) -> Value:
@@ -44,7 +43,7 @@ class Constants:
         if alike := self._alike.get(key) or (self._outer and self._outer._alike.get(key)):
             return alike[0]
         tensor = Tensor.of(value.content, value.dtype).reshaped(static(value.shape))
-        return self.canonical(Value.constant(tensor, value.name, value.notes))
+        return self.interned(Value.constant(tensor, value.name, value.notes))
 
     def vector(self, items: tuple[int, ...]) -> Value:
         """An int64 vector. The same few shapes and axes are asked for again and again."""

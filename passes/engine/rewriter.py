@@ -334,7 +334,7 @@ class Rewriter(GraphBuilder):
     def constant(self, data: Any, dtype: DType | None = None) -> Value:
         if dtype is INT64 and type(data) in (list, tuple) and is_static(data):
             return self.transaction.constants.vector(tuple(data))
-        return self.transaction.constants.canonical(super().constant(data, dtype))
+        return self.transaction.constants.interned(super().constant(data, dtype))
 
     def multi(self, code: str, count: int, /, *operands: Operand, **parameters: Any) -> list[Value]:
         try:

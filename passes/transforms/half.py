@@ -45,7 +45,7 @@ def _narrowed(constant: Value, b: Builder) -> Value:
     tensor, found = constant.tensor, b.bounds(constant)
     assert tensor is not None
     if _SMALLEST_NORMAL <= found.magnitude <= _LARGEST:
-        return b.transaction.constants.canonical(Value.constant(tensor.cast(FLOAT16), constant.name))
+        return b.transaction.constants.interned(Value.constant(tensor.cast(FLOAT16), constant.name))
     if any((np.isfinite(block) & (np.abs(block) > _LARGEST)).any() for block in tensor.blocks()):
         b.note("saturated", f"constant {constant.name!r}, {found}, was saturated to ±{_LARGEST:g}")
     if 0 < found.magnitude < _SMALLEST_NORMAL:  # an epsilon must not vanish
@@ -53,7 +53,7 @@ def _narrowed(constant: Value, b: Builder) -> Value:
         tensor = Tensor.of(
             np.where(array == 0, array, np.copysign(np.maximum(np.abs(array), _SMALLEST), array)), FLOAT
         )
-    return b.transaction.constants.canonical(Value.constant(tensor.cast(FLOAT16, saturated), constant.name))
+    return b.transaction.constants.interned(Value.constant(tensor.cast(FLOAT16, saturated), constant.name))
 
 
 def _is_exact_in_half(op: Op, run: Run) -> bool:

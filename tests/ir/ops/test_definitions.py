@@ -139,9 +139,9 @@ def test_shapes_are_known_and_pass_the_checker(code):
     ]
     if DEFINITIONS[code].infer:
         assert sum(value.known_shape is not None for value in outputs) >= 0.8 * len(outputs)
-    for module in modules * (
-        code.rpartition(".")[0] != "ai.onnx"
-    ):  # onnx lacks what onnxruntime put in its domain
+    if code.rpartition(".")[0] == "ai.onnx":
+        return  # onnx lacks what onnxruntime put in its domain
+    for module in modules:
         proto = onnxlower.to_proto(module)
         if all(value.known_shape is not None for value in module.graph.outputs) and onnx_gets_the_ranks(
             proto

@@ -1,6 +1,7 @@
 """Users' rules, operators and handlers in the legaliser."""
 
 import pickle
+import tracemalloc
 from collections import Counter
 from dataclasses import dataclass
 
@@ -222,3 +223,18 @@ def test_a_broken_file_of_rules_is_named(tmp_path, text, message):
     (tmp_path / "rules.py").write_text(text)
     with pytest.raises(InputError, match=message):
         onnxlower.lower(model(X, "y=Sin(x)"), "dla", rules=tmp_path / "rules.py")
+
+
+def test_a_table_that_a_search_makes_again_and_again_is_kept_once():
+    held = []
+
+    @rule("Neg(x)", mends=Cause.OP)
+    def with_many_tables(x, b):
+        tracemalloc.start()
+        for _ in range(50):
+            b.constant(np.arange(1 << 17))
+        held.append(tracemalloc.get_traced_memory()[0])
+        tracemalloc.stop()
+
+    onnxlower.lower(model(X, "y=Neg(x)"), lacking("Neg"), rules=[with_many_tables])
+    assert held and max(held) < 3 << 20
