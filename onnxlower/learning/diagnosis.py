@@ -31,6 +31,7 @@ class Diagnosis:
     case: Case  # a small model that shows it
     verdict: Verdict
     searched: bool = False  # whether the operator's search has the denial
+    by_shapes: bool = False  # whether it names just the shapes of that model
 
 
 def diagnose(
@@ -62,9 +63,10 @@ def diagnose(
         if isinstance(found, Denial):
             return Diagnosis(code, found, small, verdict)
         return Diagnosis(code, search_of(code).start_from(found, verdict), found.case, verdict, searched=True)
-    for candidates in (_meetings(small), _shapes(small)):
+    for candidates, by_shapes in ((_meetings(small), False), (_shapes(small), True)):
         options = [
-            Diagnosis(op.code, Denial(clauses, verdict.why), small, verdict) for op, clauses in candidates
+            Diagnosis(op.code, Denial(clauses, verdict.why), small, verdict, by_shapes=by_shapes)
+            for op, clauses in candidates
         ]
         harm = [_taken_along(each, handler, right) for each in options]
         for taken, option in sorted(zip(harm, options, strict=True), key=itemgetter(0)):

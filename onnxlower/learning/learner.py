@@ -49,7 +49,7 @@ from .probes import drawn, versions
 from .survey import Survey
 from .timing import Timer, confirmed, factors
 from .usual_forms import confirm
-from .writing import target_text
+from .writing import supported_opsets, target_text
 
 Progress = Callable[[str, int, int], object]
 _LOWERING_CHECKS = 3  # instances of each unsupported op that are lowered and run
@@ -106,6 +106,7 @@ class _Learner:
     searches: dict[str, OperatorSearch] = field(default_factory=dict)
     distrusted: set[str] = field(default_factory=set)
     patterns: list[tuple[str, Denial]] = field(default_factory=list)
+    by_shapes: list[tuple[str, Denial]] = field(default_factory=list)  # those of the patterns
     costs: dict[str, float] = field(default_factory=dict)
     right: list[Module] = field(default_factory=list)  # lowerings that ran right
 
@@ -124,6 +125,7 @@ class _Learner:
         ]
         if model is None:
             self._search(codes, None)
+            self._leave_out_late_opsets()
             self._leave_out_the_erratic()
             self._check(self._exported(), self._unsupported([code for code in codes if "." not in code]))
         else:
@@ -162,6 +164,19 @@ class _Learner:
                 return
             self._search(needed, dtypes)
 
+    def _leave_out_late_opsets(self) -> None:
+        """A failure in an opset that the backend has not caught up with was blamed on the op's form, so search again."""
+        span = supported_opsets(self.survey.bounds.opsets, self.searches.values())
+        self.survey.bounds = replace(self.survey.bounds, opsets=span)
+        misled = [
+            code
+            for code, search in self.searches.items()
+            if search.successes
+            and versions(code, span)
+            and any(each.failed and probe.dialect.opset > span[1] for probe, each in search.verdicts.items())
+        ]
+        self._search(misled, None)
+
     def _leave_out_the_erratic(self) -> None:
         """An op that is wrong in no simple way cannot be trusted in the forms that were not tried."""
         erratic = [
@@ -189,6 +204,8 @@ class _Learner:
                 if not self._learns_from(case, handler):
                     break
                 handler = self.handler()
+        # They served to reach the faults behind them. In a target they would only hit a model of those sizes.
+        self.patterns = [each for each in self.patterns if each not in self.by_shapes]
 
     def _lowered(self, case: Case, handler: TableHandler) -> Verdict:
         """How its lowering runs. One that runs right is kept in `right`."""
@@ -229,6 +246,8 @@ class _Learner:
         )
         if found and not found.searched:
             self.patterns.append((found.code, found.denial))
+            if found.by_shapes:
+                self.by_shapes.append(self.patterns[-1])
         return found is not None
 
     def _measure_costs(self) -> None:

@@ -142,7 +142,8 @@ def _infinite_constants(op: Op) -> Iterator[tuple[Clause, ...]]:
     for role, value in roles(op):
         if value.tensor is not None and value.dtype.is_float:
             constant = Clause(Measure(role, "state"), "==", "constant")
+            of_its_type = Clause(Measure(role, "dtype"), "==", value.dtype)
             if np.isposinf(value.tensor.array()).any():
-                yield constant, Clause(Measure(role, "max"), ">", _LARGEST)
+                yield constant, of_its_type, Clause(Measure(role, "max"), ">", _LARGEST)
             if np.isneginf(value.tensor.array()).any():
-                yield constant, Clause(Measure(role, "min"), "<", -_LARGEST)
+                yield constant, of_its_type, Clause(Measure(role, "min"), "<", -_LARGEST)

@@ -46,7 +46,7 @@ def target_text(
     costs: Mapping[str, float],
     header: Mapping[str, Any],
 ) -> str:
-    span = _opsets(survey.bounds.opsets, searches.values())
+    span = supported_opsets(survey.bounds.opsets, searches.values())
     casts = {pair for pair, verdict in survey.casts.items() if verdict.right}
     rows = _rows(searches, distrusted, span, casts)
     listed = {code for codes in rows.values() for code in codes}
@@ -93,7 +93,7 @@ def _rows(
     return dict(sorted(rows.items(), key=lambda pair: (bool(pair[0].unless), pair[1])))
 
 
-def _opsets(span: tuple[int, int], searches: Collection[OperatorSearch]) -> tuple[int, int]:
+def supported_opsets(span: tuple[int, int], searches: Collection[OperatorSearch]) -> tuple[int, int]:
     lasts = sorted(
         each.clauses[0].item
         for search in searches

@@ -12,12 +12,13 @@ from helpers import model
 from small_targets import limiting, target_of
 
 import onnxlower
-from onnxlower.backend import Crashed, External, get_executor
-from onnxlower.learning import operator_search
+from onnxlower.backend import Crashed, Denying, External, get_executor
+from onnxlower.learning import diagnosis, operator_search
 from onnxlower.learning.diagnosis import diagnose
 from onnxlower.learning.explaining import Evidence, explain
 from onnxlower.learning.exported import exported_cases, exported_count, exported_probes
 from onnxlower.learning.journal import ProbeLog
+from onnxlower.learning.learner import _Learner
 from onnxlower.learning.operator_search import OperatorSearch
 from onnxlower.learning.prober import Prober
 from onnxlower.learning.probes import Probe, ProbeSpace
@@ -297,7 +298,10 @@ def test_an_infinite_constant_is_blamed_before_an_operand_without_bounds():
     module = model("float[3] x", "c=Constant<value_float=inf>() y=Equal(x,c)")
     probe = Probe(Case(onnxlower.run(module, "simplify").module, ({"x": np.float32([1, np.inf, 2])},)))
     prober = Prober(get_executor(f"{RUNTIMES}:finds_nothing_equal"))
-    assert str(special_value_denial(probe, prober(probe.case), prober)) == "B is constant and B.max > 65504"
+    assert (
+        str(special_value_denial(probe, prober(probe.case), prober))
+        == "B is constant and B.dtype == float32 and B.max > 65504"
+    )
 
 
 @pytest.mark.parametrize(("half", "result"), [(True, "imprecise"), (False, "wrong results")])
@@ -344,3 +348,26 @@ def test_a_legal_op_gives_way_only_to_a_cheaper_form_that_is_allowed(cost, exact
     (path := tmp_path / "t.toml").write_text(table)
     result = onnxlower.lower(model("float[64,64] x", "y=Mish(x)"), path, exact=exact)
     assert ("Mish" in result.module.op_counts()) == kept
+
+
+def test_a_learned_target_keeps_no_denial_of_one_probes_shapes(tmp_path, monkeypatch):
+    def case(body):
+        return Case(model("float[2,3] x", body, opset=17), ({"x": np.ones((2, 3), np.float32)},))
+
+    three, target = case("a=Exp(x) b=LeakyRelu(a) y=Sigmoid(b)"), target_of(HOPEFUL)
+    learner = _Learner(Prober(get_executor(f"{RUNTIMES}:fuses_three_wrongly")), 1, lambda *_: None, tmp_path)
+    monkeypatch.setattr(learner, "handler", lambda: Denying(target, learner.patterns))
+    monkeypatch.setattr(diagnosis, "_meetings", lambda _: ())
+    learner._check([three], [])
+    assert learner.by_shapes and not learner.patterns
+
+
+def test_an_opset_that_a_backend_lags_in_is_not_blamed_on_forms(tmp_path):
+    learner = _Learner(Prober(get_executor(f"{RUNTIMES}:lags_in_opset_22")), 1, lambda *_: None, tmp_path)
+    learner.survey = Survey(
+        learner.prober, bounds=ProbeSpace((13, 22), onnxlower.Layout(), [onnxlower.DType.FLOAT])
+    )
+    learner._search(["Acos", "Cos", "Sin", "Elu"], None)
+    learner._leave_out_late_opsets()
+    assert learner.survey.bounds.opsets[1] < 22
+    assert all(each.successes and not each.denials() for each in learner.searches.values())

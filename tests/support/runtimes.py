@@ -175,3 +175,9 @@ def finds_nothing_equal(path, inputs):
 
 def is_off_by_a_hundredth(path, inputs):
     return {name: each + np.float32(0.01) for name, each in _in_onnxruntime(path, inputs).items()}
+
+
+def lags_in_opset_22(path, inputs):
+    if onnx.load(path).opset_import[0].version >= 22:
+        raise RuntimeError("no kernel")
+    return _in_onnxruntime(path, inputs)
