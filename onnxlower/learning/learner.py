@@ -106,7 +106,8 @@ class _Learner:
     searches: dict[str, OperatorSearch] = field(default_factory=dict)
     distrusted: set[str] = field(default_factory=set)
     patterns: list[tuple[str, Denial]] = field(default_factory=list)
-    by_shapes: list[tuple[str, Denial]] = field(default_factory=list)  # those of the patterns
+    # The patterns that name only the shapes of one probe.
+    by_shapes: list[tuple[str, Denial]] = field(default_factory=list)
     costs: dict[str, float] = field(default_factory=dict)
     right: list[Module] = field(default_factory=list)  # lowerings that ran right
 
@@ -204,7 +205,7 @@ class _Learner:
                 if not self._learns_from(case, handler):
                     break
                 handler = self.handler()
-        # They served to reach the faults behind them. In a target they would only hit a model of those sizes.
+        # A denial by shapes serves to reach the fault behind it. In a target it would only hit models of those sizes.
         self.patterns = [each for each in self.patterns if each not in self.by_shapes]
 
     def _lowered(self, case: Case, handler: TableHandler) -> Verdict:
