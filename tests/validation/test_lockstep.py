@@ -333,3 +333,13 @@ def test_an_integer_that_was_made_of_a_nan_breaks_the_grant_and_is_no_mismatch()
     feed = {"x": np.arange(1, 13, dtype=np.float32).reshape(1, 3, 4)}
     found = onnxlower.validate(module, onnxlower.lower(module, "dla", assume=["finite"]), inputs=feed)
     assert found.outcome == "not proven"
+
+
+@pytest.mark.parametrize(("folded", "outcome"), [("1.5600001", "match"), ("1.55", "mismatch")])
+def test_the_rounding_of_a_folded_output_counts_for_what_reads_it(folded, outcome):
+    """The Mul may be off by its last bit, which the Tan magnifies. `y` has a copy of that among its constants."""
+    original = model("float[4] x", "a=Mul(#1.2,#1.3) t=Tan(a) y=Add(x,t)", outputs="t, y")
+    copy = np.tan(np.nextafter(np.float32(folded), np.float32(2)))
+    right = np.tan(np.float32(1.2) * np.float32(1.3))
+    result = model("float[4] x", f"t=Identity(#{right:.9g}) y=Add(x,#{copy:.9g})", outputs="t, y")
+    assert onnxlower.validate(original, result).outcome == outcome

@@ -149,6 +149,16 @@ class Side:
                 found.update(op.results)
         return found
 
+    @cached_property
+    def foldable(self) -> set[Value]:
+        """The values that depend on constants alone."""
+        found: set[Value] = set()
+        for op in self.ops:
+            read = (value for value in op.reads if value.tensor is None)
+            if found.issuperset(read) and not op.has(Trait.RANDOM):
+                found.update(op.results)
+        return found
+
 
 @dataclass
 class _Draft:
@@ -198,6 +208,8 @@ class _Planner:
                 return False
             if value in read or value in original.sizes or (reader and reader.has(Trait.READS_ONLY_SHAPE)):
                 return True
+            if value in original.foldable:  # so the result has it among its own constants
+                return False
             # A quantizer is left out if the result has no use for it.
             left_out = original.ops[original.places[value]].code == "QuantizeLinear"
             return value in self.at_cuts and not left_out and not original.descends(value, read)
