@@ -36,7 +36,7 @@ MAX_REWRITES_PER_OP = 2_000_000
 # What the driver does by itself. These can be disabled like rules.
 MERGE, FOLD = BUILT_IN_STEPS = "common_subexpression", "fold_constants"
 
-Guard = Callable[[Op, list[Op], Transaction], bool]
+Guard = Callable[[Op, Rewrite, Transaction], bool]
 OnDecline = Callable[[str, Op, Declined], None]
 
 
@@ -232,9 +232,7 @@ class _Driver:
         vetoed = False
         for each in candidates:
             if (found := self._attempt(each, op)) is not None:
-                if (self.guard is None or self.guard(op, found.ops, transaction)) and self._commit(
-                    node, found
-                ):
+                if (self.guard is None or self.guard(op, found, transaction)) and self._commit(node, found):
                     return
                 vetoed = True  # another stage's guard may think otherwise
         if not vetoed and self.rules not in node.tried:

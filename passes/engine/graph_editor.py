@@ -73,8 +73,14 @@ class GraphEditor:
         self._watching_readers: dict[Value, set[Site]] = {}
         self._pruned = False
         self._heap: list[tuple[Position, Site]] = []
+        self._blocks: list[Block] = []
         self.inputs = frozenset(graph.inputs)
         self.main = self._opened(graph, None, ())
+
+    def __del__(self) -> None:
+        """Sites and blocks refer to each other, so they would keep the weights until a full collection."""
+        for block in self._blocks:
+            block.nodes, block.holder = {}, None
 
     # Questions
 
@@ -219,6 +225,7 @@ class GraphEditor:
 
     def _opened(self, graph: Graph, holder: Site | None, stem: Position) -> Block:
         block = Block(graph, holder)
+        self._blocks.append(block)
         for value in graph.inputs:
             self._formals[value] = block
             self._note_sizes(value)

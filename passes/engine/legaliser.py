@@ -52,6 +52,7 @@ MAX_SEARCHES_PER_OP, MAX_WASTED_OPS = 2_000, 20_000
 _MAX_NON_NATIVE_DEPTH = 3
 # An op that the target lacks becomes at least one costlier op. This is a low guess, so that no rival is skipped wrongly.
 _UNSUPPORTED_SURCHARGE = 0.5
+_ELEMENTS_PER_OP = 2_000  # of a table, which take as long to make as an op
 _MANY_PIECES = 32  # fewer are not worth a second search
 
 
@@ -345,7 +346,7 @@ class Search:
                 found = self._legalised(each, made)
             except Declined as declined:
                 self._declined(each, declined, declines)
-                self.state.wasted += len(made.history)
+                self.state.wasted += _work(made)
                 continue
             if (cost := self.cost(found.rewrite) if len(started) > 1 else 0.0) < least:
                 best, least = found, cost
@@ -379,7 +380,8 @@ class Search:
         if isinstance(declined, Misspelt) and not each.is_built_in:
             raise InputError(f"rule {each.name}: {declined.reason}")
         self.run.needs_opset |= isinstance(declined, NeedsOpset)
-        declines.append((each, declined))
+        # Its traceback would keep every frame of the search, with the tables made there, in a cycle.
+        declines.append((each, declined.with_traceback(None)))
 
     def _legalised(self, each: Rule, made: Rewrite) -> Solution:
         derivations: list[Derivation] = []
@@ -424,6 +426,12 @@ class Search:
         made.results = [value and aliases.get(value, value) for value in made.results]
         made.ops = live(ops, filter(None, made.results)) if made.inner_rules else ops
         return made
+
+
+def _work(made: Rewrite) -> int:
+    """What it took to make, in ops."""
+    tables = {value.tensor for op in made.history for value in op.operands if value.tensor is not None}
+    return len(made.history) + sum(each.size for each in tables) // _ELEMENTS_PER_OP
 
 
 def _holds_open_sizes(value: Value) -> bool:

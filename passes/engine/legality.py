@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from onnxlower.backend import BackendHandler, Cause, Refusal, Surroundings
 from onnxlower.ir import Dialect, Module, Op, Value, is_adapter
 
+from .attempts import Rewrite
 from .context import Run
 from .graph_editor import Block, Site
 from .transaction import Transaction
@@ -92,12 +93,23 @@ class Legality:
     def _adapts(self, op: Op) -> bool:
         return self.handler is not None and self.handler.is_adapter(op)
 
-    def takes_all(self, op: Op, replacements: list[Op], transaction: Transaction) -> bool:
-        return all(self.is_legal(each, transaction) for each in replacements)
+    def takes_all(self, op: Op, found: Rewrite, transaction: Transaction) -> bool:
+        return all(self.is_legal(each, transaction) for each in found.ops)
 
-    def allows(self, op: Op, replacements: list[Op], transaction: Transaction) -> bool:
+    def allows(self, op: Op, found: Rewrite, transaction: Transaction) -> bool:
         """Clean-up never brings in an illegal op, but for one that was there: a bridge may only become bridges."""
-        illegal = [each for each in replacements if not self.is_legal(each, transaction)]
-        if not illegal:
+        illegal = [each for each in found.ops if not self.is_legal(each, transaction)]
+        if not illegal and (found.ops or not self._keeps_apart(op, found, transaction)):
             return True
         return bool(self.refusals(op, transaction)) and (not is_adapter(op) or all(map(is_adapter, illegal)))
+
+    def _keeps_apart(self, op: Op, found: Rewrite, transaction: Transaction) -> bool:
+        """Whether an op that changes nothing stands between two that the target refuses side by side."""
+        if len(op.results) != 1 or (source := found.results[0]) is None or source.tensor is not None:
+            return False
+        readers = (each.op for each in transaction.readers(op.output) if isinstance(each, Site))
+        return any(
+            self.refusals(each.substituted({op.output: source}), transaction)
+            and not self.refusals(each, transaction)
+            for each in readers
+        )

@@ -255,16 +255,25 @@ def legalise_layout(module: Module, run: Run) -> Module:
     )
     rules = catalogue.LEFTOVER_CASTS + catalogue.LEGALISING
     module = legalised(module, rules=rules, bridges={"Reshape"}, wanted=lambda op: op.code == "Cast")
-    if (joined := with_joined_lookups(module, run)) is not module:
-        module = legalised(
-            joined, rules=catalogue.LEGALISING, bridges={"Reshape"}, wanted=lambda op: op.code != "Reshape"
-        )
-    forms = Legality(run.handler, frozenset({Cause.FORM}))
-    if not any(op.code == "Reshape" for op in forms.refused(module, run)):
+    for transform in (promotion.without_refused_casts, with_joined_lookups):
+        if (changed := transform(module, run)) is not module:
+            module = legalised(
+                changed, rules=rules, bridges={"Reshape"}, wanted=lambda op: op.code != "Reshape"
+            )
+    if not any(_can_be_respelt(op, run) for op in Legality(run.handler).refused(module, run)):
         return module
     return legalised(
         module, rules=catalogue.LEGALISING, cleanup=RuleSet(), wanted=lambda op: op.code == "Reshape"
     )
+
+
+def _can_be_respelt(op: Op, run: Run) -> bool:
+    """No rule helps a Reshape whose ranks or sizes the target has in no op."""
+    handler = _target(run)
+    if op.code != "Reshape":
+        return False
+    causes = {each.cause for each in handler.refusals(op, run)}
+    return Cause.FORM in causes or (op.output.known_shape == () and not handler.layout.refusal("", ()))
 
 
 @built_in("choose-forms")

@@ -70,6 +70,7 @@ def addition_as_sum(x: Value, y: Value, b: Builder) -> Value:
 def operands_in_full(op: Op, b: Builder) -> Value | None:
     """For a target that does not broadcast, or not in every way."""
     shape = op.output.shape
-    if all(each.shape == shape for each in op.operands):
+    # Where its type is at fault, an expanded constant would only hide that.
+    if all(each.shape == shape for each in op.operands) or any(e.cause is Cause.DTYPE for e in b.refusals):
         return None
     return b.like(op, *(b.expand(each, shape) for each in op.operands))[0]

@@ -108,11 +108,13 @@ def _first_proved(op: Op, variable: str, options: list[DType], b: Builder) -> DT
                 prove_retyping(op, variable, dtype, b, rounds_back=True)
         except Declined as declined:
             half = dtype is FLOAT16 and bound_values(op)[variable][0][0].dtype is FLOAT
-            reasons.append(Declined("float16 would round it", "try --fp16") if half else declined)
+            reasons.append(
+                Declined("float16 would round it", "try --fp16") if half else declined.with_traceback(None)
+            )
         else:
             return dtype
     if reasons:
-        raise reasons[0]
+        raise reasons.pop(0)  # or it would stay in a cycle with this frame
     return None
 
 

@@ -30,7 +30,7 @@ from onnxlower.ir import (
 
 from ..engine import Builder, rule
 from . import bounded
-from .facts import BUT_LAYOUT, counted, flag
+from .facts import BUT_LAYOUT, counted, flag, refuses_operand
 from .layout.placement import around
 from .tables import MAX_TABLE, along, gathered, moved, require_room, require_table, with_axis
 
@@ -157,6 +157,18 @@ def indices_from_the_front(op: Op, b: Builder) -> Value | None:
     return b.like(op, data, b.op("Max", wrapped, 0))[0]
 
 
+@rule("Gather(data, indices)", mends=Cause.FORM, ignores="axis")
+def indices_as_they_came(op: Op, data: Value, indices: Value, b: Builder) -> Value | None:
+    """For a backend that looks up only what it is fed: skip the Reshapes and Casts of the indices."""
+    source = b.unreshaped(indices)
+    while (cast := b.producer(source, "Cast")) and cast.input.dtype in (INT32, INT64):
+        b.require_fit(source.dtype, cast.input)
+        source = b.unreshaped(cast.input)
+    if source is indices or not refuses_operand(b, "indices"):
+        return None
+    return b.reshape(b.like(op, data, source)[0], op.output.shape)
+
+
 @rule(FLAT_GATHER, mends=Cause)
 def widen_flat_gather(op: Op, b: Builder) -> Value:
     """An ordinary Gather, for a target that has no narrow indices."""
@@ -183,7 +195,7 @@ def _joined_slices(b: Builder, data: Value, axis: int, positions: Array) -> Valu
     )
 
 
-@rule("Gather", mends=(Cause.OP, Cause.DTYPE))
+@rule("Gather", mends=BUT_LAYOUT)
 def constant_gather_as_slices(op: Op, b: Builder) -> Value | None:
     """Each run of evenly spaced indices is a Slice. Windows that slide have such runs across them."""
     (data, indices), axis = op.operands, axis_of(op)
@@ -279,12 +291,12 @@ def gather_as_product(op: Op, data: Value, indices: Value, b: Builder) -> Value 
     return b.reshape(b.transpose(made, (0, 2, 1)), op.output.shape)
 
 
-def _bisected(b: Builder, data: Value, places: Value) -> Value:
-    """Narrow the first axis of `data` down to one element for each place, which broadcasts to the other axes."""
-    while (size := static(data.shape[:1])[0]) > 1:
+def _bisected(b: Builder, data: Value, axis: int, places: Value) -> Value:
+    """Narrow an axis of `data` down to one element for each place, which broadcasts to the other axes."""
+    while (size := static([data.shape[axis]])[0]) > 1:
         half = (size + 1) // 2  # of an odd length, both halves have the middle
         early = b.op("Less", places, half)
-        data = b.op("Where", early, b.slice(data, 0, 0, half), b.slice(data, 0, size - half, size))
+        data = b.op("Where", early, b.slice(data, axis, 0, half), b.slice(data, axis, size - half, size))
         places = counted(b, b.op("Where", early, places, b.sub(places, size - half)), 0, half - 1)
     return data
 
@@ -299,13 +311,12 @@ def gather_by_bisection(op: Op, data: Value, indices: Value, b: Builder) -> Valu
     if op.code == "Gather":
         before, _, after = around(data.shape, axis)
         count = product(indices.shape)
-        source = b.transpose(b.reshape(data, (before, size, 1, after)), (1, 0, 2, 3))
-        made = _bisected(b, source, b.reshape(places, (1, 1, count, 1)))
-        return b.reshape(b.expand(made, (1, before, count, after)), shape)
+        made = _bisected(b, b.reshape(data, (before, size, 1, after)), 1, b.reshape(places, (1, 1, count, 1)))
+        return b.reshape(b.expand(made, (before, 1, count, after)), shape)
     for other, used in enumerate(static(shape)):
         data = data if other == axis else b.slice(data, other, 0, used)
-    made = _bisected(b, with_axis(b, moved(b, data, axis, 0), axis + 1), with_axis(b, places, 0))
-    return b.reshape(b.expand(made, (1, *shape)), shape)
+    made = _bisected(b, with_axis(b, data, axis + 1), axis, with_axis(b, places, axis))
+    return b.reshape(b.expand(made, (*shape[:axis], 1, *shape[axis:])), shape)
 
 
 @rule("Compress(x, const(condition))", mends=Cause)

@@ -200,6 +200,15 @@ def nothing_but_minus_infinity(top: Op, x: Value, bound: Value, b: Builder) -> V
     return b.op("Less", halved, np.full(static(bound.shape), 0.75 * x.dtype.bounds[0]))
 
 
+@rule("Reshape(made := MatMul(_, const(_)), shape)", mends=Cause.FORM, ignores="allowzero")
+def projection_with_a_bias(op: Op, made: Op, shape: Value, b: Builder) -> list[Value] | None:
+    """For a converter that fuses attention only with biases. Adding -0.0 changes no number."""
+    x = made.output
+    if not refuses_operand(b, "data") or not x.dtype.is_float:
+        return None
+    return b.like(op, b.op("Add", x, np.full(static(x.shape[-1:]), -0.0)), shape)
+
+
 @rule("Reshape(x, ...)", mends=Cause.FORM, ignores="allowzero")
 def reshape_through_padded_rows(op: Op, x: Value, b: Builder) -> Value | None:
     """For a target that changes the width only of aligned planes: pad each row, gather the new rows, and cut them."""

@@ -46,3 +46,9 @@ def transpose_as_depth_to_space(op: Op, x: Value, b: Builder) -> Value | None:
 def as_reshape(op: Op, b: Builder) -> Value:
     """Each of these is a Reshape."""
     return b.reshape(op.input, op.output.shape)
+
+
+@rule("Reshape(x, ...)", mends=Cause.LAYOUT, ignores="allowzero")
+def scalar_by_squeezing(op: Op, x: Value, b: Builder) -> Value | None:
+    """For a backend that has scalars, but takes an empty shape for none."""
+    return b.op("Squeeze", x, axes=list(range(x.rank))) if x.rank and not op.output.rank else None

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from onnxlower.backend import Cause
-from onnxlower.ir import BOOL, FLOAT, PLAIN, Declined, DType, Module, Op, Value
+from onnxlower.ir import BOOL, FLOAT, PLAIN, Declined, DType, Module, Op, Value, element_dtype
 
 from ..analysis.type_groups import Group, bound_values, type_groups
 from ..engine import Builder, Legality, RuleSet, Run, rewrite, rule
@@ -73,6 +73,22 @@ def promote_casts(module: Module, run: Run, to: DType = FLOAT) -> Module:
             except Declined as declined:
                 advice = f"; {declined.hint}" if declined.hint else ""
                 run.note("stayed", f"{_describe(group)} stays {group.dtype}: {declined.reason}{advice}")
+    return moves.apply(module)
+
+
+def without_refused_casts(module: Module, run: Run) -> Module:
+    """Integers that a target computes with, but cannot make of a float, stay in that float."""
+    real, moves = run.target.real, Moves(run)
+    entries = {
+        op
+        for op in Legality(run.handler).refused(module, run)
+        if op.code == "Cast" and element_dtype(op.input.type) is real and op.output.dtype.is_integer
+    }
+    dtypes = {op.output.dtype for op in entries}
+    for group in type_groups(module.graph, dtypes.__contains__) if entries else ():
+        if not group.pins and entries.issuperset(group.entries) and group.entries:
+            with suppress(Declined):
+                moves.add(group.members, real, may_round=False)
     return moves.apply(module)
 
 

@@ -16,19 +16,21 @@ _WRITTEN_OUT = ("axis", "keepdims")
 def plainly_spelt(module: Module, handler: BackendHandler, run: Run) -> Module:
     """An op stays as it is where the target refuses the other spelling."""
     run.focus(module)
+    graph = _respelt(module.graph, handler, run) if handler.misreads_defaults else module.graph
+    return module.with_graph(graph if handler.sparse_initializers else _dense(graph))
 
-    def respelt(op: Op) -> Op:
+
+def _respelt(graph: Graph, handler: BackendHandler, run: Run) -> Graph:
+    def plainest(op: Op) -> Op:
         if op.attrs.graphs:
-            return op.rewired(op.inputs, None, op.attrs.with_graphs(convert))
+            return op.rewired(
+                op.inputs, None, op.attrs.with_graphs(lambda each: _respelt(each, handler, run))
+            )
         plain = _without_idle_fill(_with_defaults(op)) if op.kind.standard else op
         return op if plain is op or any(handler.refusals(plain, run)) else plain
 
-    def convert(graph: Graph) -> Graph:
-        ops = tuple(map(respelt, graph.ops))
-        return graph if ops == graph.ops else replace(graph, ops=ops)
-
-    graph = convert(module.graph) if handler.misreads_defaults else module.graph
-    return module.with_graph(graph if handler.sparse_initializers else _dense(graph))
+    ops = tuple(map(plainest, graph.ops))
+    return graph if ops == graph.ops else replace(graph, ops=ops)
 
 
 def _with_defaults(op: Op) -> Op:

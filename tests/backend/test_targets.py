@@ -203,6 +203,36 @@ def test_an_embedding_and_a_mask_of_the_same_tokens_are_one_lookup():
     assert result.module.op_counts()["Gather"] == 1
 
 
+def test_two_tables_of_the_same_tokens_are_one_lookup():
+    module = model("int64[1,4] i", "e=Gather(W(12,3),i) s=Gather(W(12,1),i) y=Mul(e,s)")
+    assert lowered(module, "ncnn", ranges={"i": (0, 10)}).module.op_counts()["Gather"] == 1
+
+
+def test_integers_that_a_target_cannot_make_of_a_float_stay_in_it():
+    body = "c=Clip(x,#-9,#9) r=Round(c) i=Cast<to=6>(r) p=Relu(i) t=Transpose<perm=[1,0]>(p) y=Cast<to=1>(t)"
+    assert inner_dtypes(lowered(model("float[2,3] x", body), "ncnn", **FACTS).module) == {"float32"}
+
+
+def test_clean_up_leaves_an_op_that_keeps_two_others_apart():
+    body = "m=MatMul(x,W(4,4)) r=Reshape(m,[1,3,2,2]) y=Softmax(r)"
+    assert lowered(model("float[1,3,4] x", body), "ncnn").module.op_counts()["Add"] == 1
+
+
+def test_a_single_infinity_reaches_ncnn_as_a_tensor():
+    result = lowered(model("float[2,3] x", "m=Min(x,#-inf) y=Max(m,x)"), "ncnn")
+    constants = [each.tensor for each in result.module.graph.captures]
+    assert constants and all(each.size > 1 for each in constants)
+
+
+def test_a_step_of_decoding_writes_its_cache_without_a_lookup():
+    inputs = (
+        "float[1,1,16] q, float[1,1,8] k, float[1,1,8] v, float[1,1,4,8] pk, float[1,1,4,8] pv, int32[1] n"
+    )
+    body = "y,z,w=com.microsoft.GroupQueryAttention<num_heads=2,kv_num_heads=1>(q,k,v,pk,pv,n,total)"
+    module = model(inputs, body, outputs="y, z, w", constants="int32 total={4}")
+    assert "Gather" not in lowered(module, "tract", ranges={"n": (0, 3)}).module.op_counts()
+
+
 def test_an_output_that_repeats_another_needs_no_identity():
     result = lowered(model("float[1,2,2,2] x", "y=Relu(x) z=Relu(x)", outputs="y, z"), "dla")
     assert "Identity" not in [node.op_type for node in onnxlower.to_proto(result.module).graph.node]

@@ -38,6 +38,10 @@ def _appended(b: Builder, past: Value | None, new: Value | None, starts: Value, 
         return new
     if past and not new and b.range(starts).low == room:
         return past
+    if past and new and length == 1 and old == room:  # a step of decoding needs no lookup
+        steps, start = bounded.arange(room).reshape(1, 1, room, 1), b.reshape(starts, (batch, 1, 1, 1))
+        rest = b.op("Where", b.op("Equal", steps, start), new, b.constant(0, new.dtype))
+        return b.op("Where", b.op("Less", steps, start), past, rest)
     places, starts = bounded.arange(room), b.reshape(starts, (batch, 1))
     written = b.add(b.op("Min", b.sub(places, starts), length), old)
     sources = counted(

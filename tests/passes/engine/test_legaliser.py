@@ -1,7 +1,9 @@
 """Users' rules, operators and handlers in the legaliser."""
 
+import gc
 import pickle
 import tracemalloc
+import weakref
 from collections import Counter
 from dataclasses import dataclass
 
@@ -238,3 +240,19 @@ def test_a_table_that_a_search_makes_again_and_again_is_kept_once():
 
     onnxlower.lower(model(X, "y=Neg(x)"), lacking("Neg"), rules=[with_many_tables])
     assert held and max(held) < 3 << 20
+
+
+def test_what_a_failed_search_made_is_freed_without_the_collector():
+    tables = []
+
+    @rule("Neg(x)", mends=Cause.OP)
+    def giving_up(x, b):
+        tables.append(weakref.ref(table := np.arange(9.0)))
+        raise onnxlower.Declined(f"{table.size} are too many")
+
+    gc.disable()
+    try:
+        onnxlower.lower(model(X, "y=Neg(x)"), lacking("Neg"), rules=[giving_up])
+        assert tables and all(each() is None for each in tables)
+    finally:
+        gc.enable()
