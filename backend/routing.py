@@ -35,17 +35,22 @@ class Routing:
     static_shapes: bool
     adapters: frozenset[str]
     adapts_scalars = True
+    adapts_shared_inputs = True
     has_fallback = False  # whether the host can run the nodes that the backend refuses
 
     def is_adapter(self, op: Op) -> bool:
         """Whether the op is free if it stands at one of the model's edges."""
         return op.kind.code in self.adapters and (self.adapts_scalars or op.input.known_shape != ())
 
+    def edges(self, graph: Graph) -> tuple[set[Op], set[Op]]:
+        """The adapters that are free: those behind the inputs, and those before the outputs."""
+        return edge_adapters(graph, self.is_adapter, self.adapts_shared_inputs)
+
     def priority(self, graph: Graph) -> Priority | None:
         """The order to export in. Adapters go to the ends, so that the backend's ops are one run."""
         if not self.adapters:
             return None
-        entering, leaving = edge_adapters(graph, self.is_adapter)
+        entering, leaving = self.edges(graph)
         return lambda op: (op in entering) - (op in leaving)
 
     def compile_class(self, op: Op) -> CompileClass:

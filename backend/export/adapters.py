@@ -28,13 +28,13 @@ from .naming import UniqueNames
 FORMAT_VERSION = 1
 
 
-def edge_adapters(graph: Graph, adapts: Callable[[Op], bool]) -> tuple[set[Op], set[Op]]:
-    """The chains of such ops that start at an input, and those that feed only outputs."""
+def edge_adapters(graph: Graph, adapts: Callable[[Op], bool], shared: bool = True) -> tuple[set[Op], set[Op]]:
+    """The chains of such ops that start at an input, a `shared` one too, and those that feed only outputs."""
     entering: set[Op] = set()
     leaving: set[Op] = set()
     outside = set(graph.inputs)
     for op in graph.ops:
-        if adapts(op) and op.input in outside:
+        if adapts(op) and op.input in outside and (shared or len(graph.uses(op.input)) == 1):
             entering.add(op)
             outside.add(op.output)
     needed: set[Value | None] = set()

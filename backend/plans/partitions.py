@@ -7,7 +7,6 @@ from dataclasses import dataclass
 
 from onnxlower.ir import Graph, Module, Op, Value, region
 
-from ..export.adapters import edge_adapters
 from ..export.facts import stored_facts, with_facts
 from ..export.naming import exported_names
 from ..handler import BackendHandler
@@ -33,7 +32,7 @@ def stages(graph: Graph, handler: BackendHandler, refused: Collection[Op]) -> li
         for op in graph.ops
         if op in refused or any(o in refused for g in op.attrs.graphs for o in g.walk())
     }
-    entering, leaving = edge_adapters(graph, handler.is_adapter)
+    entering, leaving = handler.edges(graph)
     # Adapters and the ops that prepare weights go wherever they are first needed.
     floating, prepared = set(entering), {value for value in graph.captures if value.tensor}
     for op in graph.ops:

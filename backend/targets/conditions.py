@@ -11,6 +11,7 @@ from onnxlower.ir import (
     Value,
     axis_of,
     integers,
+    ops,
     padded,
     parameter_operand,
     product,
@@ -183,6 +184,15 @@ def symmetric_pads(op: Op, _: IsConstant) -> bool:
     return pads[: len(pads) // 2] == pads[len(pads) // 2 :]
 
 
+@condition("its last window has to start inside")
+def drops_no_window(op: Op, _: IsConstant) -> bool:
+    found, counts = ops.windows.window(op), static(op.output.shape[2:])
+    axes = zip(
+        static(op.input.shape[2:]), found.before, found.after, found.reach, found.strides, counts, strict=True
+    )
+    return all((count - 1) * stride + reach >= size + a + b for size, a, b, reach, stride, count in axes)
+
+
 @condition("it has to have one group, or one for each channel")
 def dense_or_depthwise(op: Op, _: IsConstant) -> bool:
     return op.attr("group") == 1 or op.attr("group") == op.input.shape[1] == op.output.shape[1]
@@ -221,6 +231,11 @@ def aligned_planes(op: Op, _: IsConstant) -> bool:
     return all(size % PLANE_ALIGNMENT == 0 for size in planes) or (
         1 in planes and max(planes) % PLANE_ALIGNMENT == 0
     )
+
+
+@condition(f"its last axis has to be a multiple of {PLANE_ALIGNMENT}")
+def aligned_rows(op: Op, _: IsConstant) -> bool:
+    return all(size % PLANE_ALIGNMENT == 0 for size in static(op.input.shape[-1:]))
 
 
 @condition(

@@ -62,6 +62,7 @@ class TableHandler(BackendHandler):
     compile_barriers: frozenset[str] = frozenset()
     cpu_stream_for_float64: bool = False
     adapts_scalars: bool = True
+    adapts_shared_inputs: bool = True
     quantized_inputs: bool = True  # whether a DequantizeLinear may read an input of the model
     denials: Mapping[str, tuple[Denial, ...]] = field(default_factory=dict)  # whatever form fits
     warnings: Mapping[str, tuple[Denial, ...]] = field(default_factory=dict)

@@ -40,7 +40,7 @@ from ..ir import (
 )
 from ..testing.cases import Case
 from ..testing.instances import drawable, with_true_ranges
-from .diagnosis import diagnose
+from .diagnosis import Diagnosis, diagnose
 from .exported import exported_cases, exported_count
 from .journal import ProbeLog
 from .operator_search import OperatorSearch
@@ -106,8 +106,6 @@ class _Learner:
     searches: dict[str, OperatorSearch] = field(default_factory=dict)
     distrusted: set[str] = field(default_factory=set)
     patterns: list[tuple[str, Denial]] = field(default_factory=list)
-    # The patterns that name only the shapes of one probe.
-    by_shapes: list[tuple[str, Denial]] = field(default_factory=list)
     costs: dict[str, float] = field(default_factory=dict)
     right: list[Module] = field(default_factory=list)  # lowerings that ran right
 
@@ -199,14 +197,17 @@ class _Learner:
         handler = self.handler()
         failed = [case for case in exported if self._lowered(case, handler).at_real_size.failed]
         failed += [case for case in small if self._lowered(case, handler).failed]
+        by_shapes = []
         for done, case in enumerate(failed, 1):
             self.progress("the faults where ops meet", done, len(failed))
             for _ in range(_RETRIES):
-                if not self._learns_from(case, handler):
+                if not (found := self._diagnosed(case, handler)):
                     break
+                self.patterns += [] if found.searched else [(found.code, found.denial)]
+                by_shapes += [(found.code, found.denial)] if found.by_shapes else []
                 handler = self.handler()
         # A denial by shapes serves to reach the fault behind it. In a target it would only hit models of those sizes.
-        self.patterns = [each for each in self.patterns if each not in self.by_shapes]
+        self.patterns = [each for each in self.patterns if each not in by_shapes]
 
     def _lowered(self, case: Case, handler: TableHandler) -> Verdict:
         """How its lowering runs. One that runs right is kept in `right`."""
@@ -237,19 +238,14 @@ class _Learner:
                 (each for each in cases if not api.check(each.module, handler).legal), _LOWERING_CHECKS
             )
 
-    def _learns_from(self, case: Case, handler: TableHandler) -> bool:
+    def _diagnosed(self, case: Case, handler: TableHandler) -> Diagnosis | None:
         result = api.lower(case.module, handler)
         lowered = Case(result.module, case.feeds)
         if not result.report.legal or not self.prober(lowered).failed:
-            return False
-        found = diagnose(
+            return None
+        return diagnose(
             lowered, self.prober, handler, self.searches.__getitem__, _SHRINKING_SECONDS, self.right
         )
-        if found and not found.searched:
-            self.patterns.append((found.code, found.denial))
-            if found.by_shapes:
-                self.by_shapes.append(self.patterns[-1])
-        return found is not None
 
     def _measure_costs(self) -> None:
         """One at a time, and never from the journal, since times hold only beside each other."""

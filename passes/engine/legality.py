@@ -70,9 +70,17 @@ class Legality:
             if source is None or not self._adapts(source):
                 return False
             if source.input in transaction.run.editor.inputs:
-                return True
+                return self._may_adapt(source, transaction)
             source = transaction.producer(source.input)
         return False
+
+    def _may_adapt(self, first: Op, transaction: Transaction) -> bool:
+        if self.handler is None or self.handler.adapts_shared_inputs:
+            return True
+        return all(
+            each is transaction.node or (isinstance(each, Site) and each.op is first)
+            for each in transaction.readers(first.input)
+        )
 
     def leaves(self, op: Op, transaction: Transaction) -> bool:
         """Whether the op is one of the adapters that feed only outputs."""

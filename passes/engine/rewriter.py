@@ -117,6 +117,12 @@ class Rewriter(GraphBuilder):
         """The first few ops that read the value. Like `is_shared`, it is only advice."""
         return [each.op for each in self.transaction.readers(value) if isinstance(each, Site)]
 
+    def earliest_reader(self, value: Value) -> Op | None:
+        """Of the ops that read the value, and whose results can be read here."""
+        here, readers = self.transaction.node, self.transaction.readers(value)
+        sites = [each for each in readers if isinstance(each, Site) and here and each.precedes(here)]
+        return min(sites, key=lambda each: each.position).op if sites else None
+
     def unreshaped(self, value: Value) -> Value:
         """The earliest value with the same elements in the same order."""
         while (op := self.transaction.producer(value)) and op.has(Trait.RESHAPES):

@@ -11,7 +11,6 @@ from onnxlower.backend import (
     Cause,
     Refusal,
     Remembering,
-    edge_adapters,
     stored_facts,
     with_facts,
 )
@@ -47,7 +46,7 @@ def illegal_ops(module: Module, handler: BackendHandler, run: Run | None = None)
             run.ranges.narrow(value, Range(low, high))
         if stored.grants:
             run.note("relied", " ".join(stored.grants))
-    entering, leaving = edge_adapters(module.graph, handler.is_adapter)
+    entering, leaving = handler.edges(module.graph)
     found = []
     for op in module.graph.walk():
         if op not in entering and op not in leaving and (refusals := tuple(handler.refusals(op, run))):

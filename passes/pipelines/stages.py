@@ -272,6 +272,8 @@ def _can_be_respelt(op: Op, run: Run) -> bool:
     handler = _target(run)
     if op.code != "Reshape":
         return False
+    if not handler.adapts_shared_inputs and op.input in run.editor.inputs:
+        return True
     causes = {each.cause for each in handler.refusals(op, run)}
     return Cause.FORM in causes or (op.output.known_shape == () and not handler.layout.refusal("", ()))
 
@@ -334,6 +336,8 @@ def _computed(b: Builder, source: Value, view: Value) -> Value:
     """The view of an input, by way of an op that changes nothing."""
     place = next(placements(layout_of(b), [product(view.shape)], like=[view.shape, source.shape]), None)
     inner = b.reshape(source, place.shape if place else view.shape)
+    if (last := b.producer(view)) and last.input is source and inner is source:
+        return b.like(last, b.op("Max", source, source), *last.inputs[1:])[0]
     return b.reshape(b.op("Max", inner, inner), view.shape)
 
 

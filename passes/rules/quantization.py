@@ -232,8 +232,10 @@ def cast_as_dequantize(op: Op, x: Value, b: Builder) -> Value | None:
 def cast_as_quantize(op: Op, x: Value, b: Builder) -> Value | None:
     """And the other way, for whole numbers that fit."""
     steps = op.output.dtype
-    if not steps.is_integer or steps.bits > 16 or x.dtype is not FLOAT or not b.fits(x, steps):
+    if not steps.is_integer or steps.bits > 16 or not b.fits(x, steps):
         return None
+    if x.dtype is not FLOAT:
+        return b.op("Cast", b.cast(x, FLOAT), to=steps) if x.dtype.is_integer and b.fits(x, FLOAT) else None
     return b.op("QuantizeLinear", x, *_one_and_zero(b, steps))
 
 

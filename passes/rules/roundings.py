@@ -153,7 +153,8 @@ def modulo_by_long_division(x: Value, y: Value, b: Builder) -> Value | None:
         doublings.append(b.add(doublings[-1], doublings[-1]))
     rest = b.op("Abs", x)
     for each in reversed(doublings):
-        rest = b.op("Where", b.op("Less", rest, each), rest, b.sub(rest, each))
+        less = b.sub(rest, each)
+        rest = b.op("Where", b.op("Less", less, 0), rest, less)
     zero = b.mul(x, 0)  # it has the sign of x, or is NaN if x is not finite
     rest = b.op("Where", b.op("Less", x, 0), b.op("Neg", rest), b.op("Where", b.op("Less", 0, x), rest, x))
     if divisor.has_zero or divisor.may_be_nan:

@@ -10,6 +10,7 @@ import numpy as np
 
 from onnxlower.backend import CONDITIONS, PLANE_ALIGNMENT, Cause
 from onnxlower.ir import (
+    BOOL,
     Declined,
     Op,
     Trait,
@@ -20,12 +21,14 @@ from onnxlower.ir import (
     parameter,
     parameter_operand,
     reduced_axes,
+    require,
     static,
 )
 
 from ..engine import Builder, rule
 from . import bounded
 from .facts import refuses_for, refuses_operand
+from .precision import largest
 from .tables import gathered, require_table
 
 _MAX_SEARCHED_RANK = 4
@@ -198,6 +201,34 @@ def nothing_but_minus_infinity(top: Op, x: Value, bound: Value, b: Builder) -> V
         return None
     (halved,) = b.like(top, b.mul(x, 0.5), *top.inputs[1:])
     return b.op("Less", halved, np.full(static(bound.shape), 0.75 * x.dtype.bounds[0]))
+
+
+def _hidden(b: Builder, x: Value) -> tuple[Value, float]:
+    """Where a sum of masks is -inf, from their conditions, and how far from 0 its other values may be."""
+    op = b.producer(x, "Where", "Add", "Cast", "Identity")
+    if x.tensor is not None:
+        hidden = np.isneginf(numbers := x.tensor.array())
+        return b.constant(hidden), float(np.abs(numbers[~hidden]).max(initial=0))
+    if op is None or b.range(x).finite:
+        b.require_finite(x)
+        return b.constant(False, BOOL), b.range(x).magnitude
+    parts, reaches = zip(*(_hidden(b, each) for each in op.operands[op.code == "Where" :]), strict=True)
+    reach = float(np.sum(reaches) if op.code == "Add" else np.max(reaches))
+    require(reach <= largest(b, x), "the rest of the mask may be NaN or infinite too")
+    if op.code == "Where":
+        chosen, other = b.op("And", op.input, parts[0]), b.op("And", b.op("Not", op.input), parts[1])
+        return b.op("Or", chosen, other), reach
+    return b.op("Or", *parts) if op.code == "Add" else parts[0], reach
+
+
+@rule("Equal(top := ReduceMax(x, ...), const(bound))", mends=Cause.FORM)
+def masked_rows_from_conditions(op: Op, top: Op, x: Value, bound: Value, b: Builder) -> Value | None:
+    """For a backend that sees no infinity: a row is wholly masked where its conditions say so."""
+    if bound.scalar != -math.inf:
+        return None
+    visible = b.cast(b.op("Not", _hidden(b, x)[0]), x.dtype)
+    (any_visible,) = b.like(top, b.expand(visible, x.shape), *top.inputs[1:])
+    return b.expand(b.op("Less", any_visible, 0.5), op.output.shape)
 
 
 @rule("Reshape(made := MatMul(_, const(_)), shape)", mends=Cause.FORM, ignores="allowzero")

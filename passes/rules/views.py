@@ -52,3 +52,14 @@ def as_reshape(op: Op, b: Builder) -> Value:
 def scalar_by_squeezing(op: Op, x: Value, b: Builder) -> Value | None:
     """For a backend that has scalars, but takes an empty shape for none."""
     return b.op("Squeeze", x, axes=list(range(x.rank))) if x.rank and not op.output.rank else None
+
+
+@rule("Reshape(x, ...)", mends=Cause.LAYOUT, ignores="allowzero")
+def through_the_first_adapter(op: Op, x: Value, b: Builder) -> Value | None:
+    """For a target on which an input has one free Reshape: its other views start from that one."""
+    first = None if b.producer(x) else b.earliest_reader(x)
+    if first is None or first.code != "Reshape":
+        return None
+    return b.op(
+        "Reshape", first.output, shape=static(op.output.shape), allowzero=1 if 0 in op.output.shape else None
+    )

@@ -84,8 +84,9 @@ def without_refused_casts(module: Module, run: Run) -> Module:
         for op in Legality(run.handler).refused(module, run)
         if op.code == "Cast" and element_dtype(op.input.type) is real and op.output.dtype.is_integer
     }
-    dtypes = {op.output.dtype for op in entries}
-    for group in type_groups(module.graph, dtypes.__contains__) if entries else ():
+    if not (dtypes := {op.output.dtype for op in entries}):
+        return module
+    for group in type_groups(module.graph, dtypes.__contains__):
         if not group.pins and entries.issuperset(group.entries) and group.entries:
             with suppress(Declined):
                 moves.add(group.members, real, may_round=False)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from onnxlower.backend import BackendHandler
-from onnxlower.ir import Attributes, Graph, Module, Op, Sparse, Value, parameter_operand
+from onnxlower.ir import Attributes, Dialect, FrozenMap, Graph, Module, Op, Sparse, Value, parameter_operand
 
 from ..engine import Run
 
@@ -17,7 +17,17 @@ def plainly_spelt(module: Module, handler: BackendHandler, run: Run) -> Module:
     """An op stays as it is where the target refuses the other spelling."""
     run.focus(module)
     graph = _respelt(module.graph, handler, run) if handler.misreads_defaults else module.graph
-    return module.with_graph(graph if handler.sparse_initializers else _dense(graph))
+    return _standard_first(module).with_graph(graph if handler.sparse_initializers else _dense(graph))
+
+
+def _standard_first(module: Module) -> Module:
+    """Converters take the first opset that a model imports for the standard's."""
+    dialect = module.dialect
+    if not module.opset or next(iter(dialect.opsets)) == "":
+        return module
+    return replace(
+        module, dialect=Dialect(FrozenMap({"": module.opset, **dialect.opsets}), dialect.functions)
+    )
 
 
 def _respelt(graph: Graph, handler: BackendHandler, run: Run) -> Graph:

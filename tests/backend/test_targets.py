@@ -233,6 +233,38 @@ def test_a_step_of_decoding_writes_its_cache_without_a_lookup():
     assert "Gather" not in lowered(module, "tract", ranges={"n": (0, 3)}).module.op_counts()
 
 
+def test_on_rknn_an_input_has_one_free_reshape():
+    body = "a=Reshape(x,[1,2,3,5]) c=Reshape(x,[1,1,1,30]) y=Softmax(a) z=Softmax(c)"
+    module = model("float[2,3,5] x", body, opset=17, outputs="y, z")
+    assert not onnxlower.check(module, "rknn").legal
+    graph = lowered(module, "rknn").module.graph
+    assert len(graph.uses(graph.inputs[0])) == 1
+
+
+def test_a_wholly_masked_row_is_found_on_qnn_without_comparing_infinities():
+    inputs = "float[1,2,3,4] q, float[1,2,3,4] k, float[1,2,3,4] v, bool[3,3] m"
+    result = lowered(model(inputs, "y=Attention<is_causal=1>(q,k,v,m)", opset=23), "qnn")
+    assert "Equal" not in result.module.op_counts()
+    assert not onnxlower.lower(model("float[3] x", "y=IsInf(x)"), "qnn").report.legal
+
+
+def test_the_standard_opset_is_imported_first():
+    text = (
+        '<ir_version: 8, opset_import: ["ai.onnx.ml": 1, "": 17]> g (float[2] x) => (float[2] y) {y=Tanh(x)}'
+    )
+    result = lowered(onnxlower.load(onnx.parser.parse_model(text)), "rknn")
+    assert onnxlower.to_proto(result.module).opset_import[0].domain == ""
+
+
+@pytest.mark.parametrize(("size", "legal"), [(2, False), (3, True)])
+def test_a_window_that_is_dropped_is_told_from_one_that_is_cut(size, legal):
+    module = model(
+        f"float[1,1,{size},{size}] x", "y=MaxPool<kernel_shape=[1,1],strides=[2,2],ceil_mode=1>(x)", opset=22
+    )
+    assert ("starts in the padding" not in reasons(module, "mnn")) == legal
+    lowered(module, "mnn")
+
+
 def test_an_output_that_repeats_another_needs_no_identity():
     result = lowered(model("float[1,2,2,2] x", "y=Relu(x) z=Relu(x)", outputs="y, z"), "dla")
     assert "Identity" not in [node.op_type for node in onnxlower.to_proto(result.module).graph.node]

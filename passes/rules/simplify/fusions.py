@@ -121,6 +121,23 @@ def constant_into_conv(op: Op, constant: Value, b: Builder) -> Value | None:
     return fused
 
 
+@rule(
+    "Add(conv := Conv(x, weights), shift := DequantizeLinear(const(_), ...))",
+    rounds=True,
+    within=2,
+)
+def quantized_bias_into_conv(conv: Op, x: Value, weights: Value, shift: Op, b: Builder) -> Value | None:
+    """Converters take a quantized bias only as an operand of its Conv."""
+    made, bias = conv.output, shift.output
+    by_channel = (1, made.shape[1], *[1] * (made.rank - 2))
+    if b.is_shared(made) or shift.attr("block_size", 0) or bias.shape not in (by_channel, by_channel[1:]):
+        return None
+    steps = b.constant(_array(shift.input).reshape(-1), shift.input.dtype)
+    return b.like(
+        conv, x, weights, *b.like(shift, steps, *shift.inputs[1:], axis=0 if shift.operands[1].rank else None)
+    )[0]
+
+
 @rule("Pad -> Conv")
 def pad_into_conv(pad: Op, conv: Op, b: Builder) -> Value | None:
     """Zeros around the image are the convolution's own padding."""

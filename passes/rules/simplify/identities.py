@@ -171,3 +171,10 @@ def empty_axes_left_out(op: Op, b: Builder) -> Value | None:
     if axes is None or axes.known_shape != (0,) or op.attr("noop_with_empty_axes"):
         return None
     return b.like(op, op.input)[0]
+
+
+@rule("Clip(x, const(low), const(high))")
+def clip_with_crossed_bounds(x: Value, low: Value, high: Value, b: Builder) -> Value | None:
+    """The upper bound wins, which few runtimes know."""
+    crossed = low.scalar is not None and high.scalar is not None and low.scalar > high.scalar
+    return b.op("Clip", x, high, high) if crossed else None
