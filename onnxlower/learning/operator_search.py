@@ -198,7 +198,11 @@ class OperatorSearch(Observations):
     def _roles_in_its_type(self, probe: Probe) -> set[tuple[str, DType]]:
         op, dtype = probe.op, self.dtype_of(probe)
         operands = (slot for slot, value in enumerate(op.inputs) if value and value.dtype is dtype)
-        return {(op.kind.operand(slot).variable, dtype) for slot in operands if op.inputs[slot] in probe.data}
+        found = {op.kind.operand(slot).variable for slot in operands if op.inputs[slot] in probe.data}
+        # One scale and a scale for each channel go to different kernels.
+        if op.code.endswith("izeLinear") and len(op.operands) > 1 and probe.array(op.operands[1]).size == 1:
+            found.add("one scale")
+        return {(each, dtype) for each in found}
 
     def _drawn(self, dtype: DType, count: int) -> list[Probe]:
         if dtype not in self._draws:

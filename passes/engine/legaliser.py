@@ -15,6 +15,8 @@ from operator import attrgetter
 from onnxlower.backend import Cause, Costs, Refusal, form_of
 from onnxlower.ir import (
     BOOL,
+    INT32,
+    INT64,
     Declined,
     InputError,
     Misspelt,
@@ -429,8 +431,9 @@ class Search:
 
 
 def _work(made: Rewrite) -> int:
-    """What it took to make, in ops."""
-    tables = {value.tensor for op in made.history for value in op.operands if value.tensor is not None}
+    """What it took to make, in ops. Its tables of indices count too, but no weights, which were there."""
+    constants = {value.tensor for op in made.history for value in op.operands if value.tensor is not None}
+    tables = (each for each in constants if each.dtype in (INT32, INT64))
     return len(made.history) + sum(each.size for each in tables) // _ELEMENTS_PER_OP
 
 

@@ -211,6 +211,14 @@ def test_a_type_is_tried_in_each_role_that_may_have_it():
     )
 
 
+def test_a_quantized_type_is_tried_with_one_scale_too(monkeypatch):
+    monkeypatch.setattr(operator_search, "exported_probes", lambda *_: ())
+    runtime = f"{RUNTIMES}:has_one_scale_only_for_uint8"
+    search = searched("com.microsoft.DequantizeLinear", runtime, 21, "FLOAT UINT8 UINT16 INT16")
+    failed = {str(search.dtype_of(probe)) for probe, verdict in search.verdicts.items() if verdict.failed}
+    assert failed == {"uint16", "int16"}
+
+
 def test_a_top_k_that_is_not_stable_is_kept_and_its_ties_are_ordered(tmp_path):
     runtime, module = (
         f"{RUNTIMES}:reverses_ties",

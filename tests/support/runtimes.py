@@ -132,6 +132,15 @@ def gathers_only_with_full_indices(path, inputs):
     return _in_onnxruntime(path, inputs)
 
 
+def has_one_scale_only_for_uint8(path, inputs):
+    graph = onnx.load(path).graph
+    arrays = {each.name: onnx.numpy_helper.to_array(each) for each in graph.initializer} | inputs
+    steps, scale = (arrays[name] for name in graph.node[0].input[:2])
+    if steps.dtype != np.uint8 and scale.size == 1:
+        raise ValueError("no such kernel")
+    return _in_onnxruntime(path, inputs)
+
+
 def pools_only_plainly(path, inputs):
     (node,) = onnx.load(path).graph.node
     settings = {each.name: onnx.helper.get_attribute_value(each) for each in node.attribute}

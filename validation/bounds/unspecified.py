@@ -94,7 +94,7 @@ class _Unspecified(Instrumenter):
         if op.has(Trait.OPEN_ON_INFINITY):
             x, limit = self.widened(value), value.dtype.bounds[1] / _HEADROOM
             # The queries, keys and values of an attention come first, and are no masks.
-            masks = op.has(Trait.TAKES_MASKS) and not (op.has(Trait.CONTRACTS) and slot < 3)
+            masks = op.has(Trait.TAKES_MASKS) and not (op.definition.cache_slots and slot < 3)
             small = self.op("Less", x if masks else self.op("Abs", x), limit)
             return self._unless(small, x, value)
         if op.code == "TopK":  # a NaN may also come before an infinity that is beside it
