@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from onnxlower.backend import Chain, ExecutionError, Executor, Feed, get_executor
-from onnxlower.ir import FLOAT16, HALF, Module, Trait, giving_up, live
+from onnxlower.ir import FLOAT, FLOAT16, HALF, Module, Trait, giving_up, live
 
 from .bounds.estimate import MARGIN, ErrorBound
 from .bounds.instrument import half_results
@@ -32,6 +32,7 @@ from .verdict import Outcome, Place, Validation
 _TIGHT, _TIGHT_IN_HALF = 1e-5, 4 * FLOAT16.epsilon
 # What a large model may be off by on a backend, before its segments are replayed.
 _ON_A_BACKEND, _COARSE_ON_A_BACKEND = Tolerance(1e-3), Tolerance(3e-2, coarse=True)
+_MOST_BY_FLIPS = 0.1  # of the peak; a model that is moved further by its own rounding proves nothing
 
 
 class Whole(Trial):
@@ -237,13 +238,27 @@ class Large(Whole):
         try:
             replay = self.replay(feed)
         except ExecutionError:
-            return found
+            return self._by_its_flips(feed, found, expected, actual)
         self.place = replay.place
         if replay.place or self.options.tolerance:
             return found
         # Each segment was right. But a cut may have undone a fusion that is at fault, and then this run is nearer.
         rows = zip(found, expected, actual, self.session.interface.read(replay.outputs), strict=True)
         return [_excused(*row, open_=bool(replay.unproven)) for row in rows]
+
+    def _by_its_flips(
+        self, feed: Feed, found: list[Difference], expected: list[Any], actual: list[Any]
+    ) -> list[Difference]:
+        """Where the executor shows no inner values: how far one rounding of the inputs moves a quantized model."""
+        if self.options.tolerance or not any(op.has(Trait.QUANTIZES) for op in self.original.graph.walk()):
+            return found
+        factor = 1 + (FLOAT16.epsilon if self.is_half else FLOAT.epsilon)
+        floats = {name: x for name, x in feed.items() if isinstance(x, np.ndarray) and x.dtype.kind == "f"}
+        nudged = self.run({**feed, **{name: np.asarray(x * factor, x.dtype) for name, x in floats.items()}})
+        return [
+            _excused(each, want, got, moved, open_=distance("", want, got).relative > _MOST_BY_FLIPS)
+            for each, want, got, moved in zip(found, expected, actual, nudged, strict=True)
+        ]
 
     def object(self, feed: Feed, mismatch: Mismatch) -> None:
         mismatch.verdict = replace(mismatch.verdict, place=self.place)

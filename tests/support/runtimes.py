@@ -190,3 +190,13 @@ def lags_in_opset_22(path, inputs):
     if onnx.load(path).opset_import[0].version >= 22:
         raise RuntimeError("no kernel")
     return _in_onnxruntime(path, inputs)
+
+
+def rounds_ties_outward_and_shows_one_output(path, inputs):
+    if len(onnx.load(path).graph.output) > 1:
+        raise ValueError("no inner values")
+    return _in_onnxruntime(path, {name: x * np.float32(1 + 2**-23) for name, x in inputs.items()})
+
+
+def is_also_off_by_a_half(path, inputs):
+    return {name: 1.5 * y for name, y in rounds_ties_outward_and_shows_one_output(path, inputs).items()}

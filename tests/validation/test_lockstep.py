@@ -1,6 +1,7 @@
 """Validation segment by segment: faults that the noise of a whole model would hide, and right results that differ."""
 
 from itertools import pairwise
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -343,3 +344,18 @@ def test_the_rounding_of_a_folded_output_counts_for_what_reads_it(folded, outcom
     right = np.tan(np.float32(1.2) * np.float32(1.3))
     result = model("float[4] x", f"t=Identity(#{right:.9g}) y=Add(x,#{copy:.9g})", outputs="t, y")
     assert onnxlower.validate(original, result).outcome == outcome
+
+
+@pytest.mark.parametrize(
+    ("runtime", "outcome"),
+    [("rounds_ties_outward_and_shows_one_output", "match"), ("is_also_off_by_a_half", "mismatch")],
+)
+def test_without_inner_values_a_quantized_model_is_held_to_its_own_flips(runtime, outcome):
+    body = "q=QuantizeLinear(x,#1,zero) d=DequantizeLinear(q,#1,zero) e=Identity(d) "
+    body += " ".join(f"{b}=MatMul({a},eye)" for a, b in pairwise(["e", *"fghijkl", "y"]))
+    eye = ",".join(map(str, np.eye(256, dtype=int).ravel()))
+    module = model(X, body, constants=f"int8 zero={{0}}, float[256,256] eye={{{eye}}}")
+    ties = np.float32(np.arange(256 * 256).reshape(256, 256) % 14 + 0.5)
+    executor = f"{Path(__file__).parents[1] / 'support/runtimes.py'}:{runtime}"
+    assert is_heavy(module)
+    assert onnxlower.validate(module, module, executor=executor, inputs=[{"x": ties}]).outcome == outcome
