@@ -7,6 +7,7 @@ import pytest
 from helpers import assert_same, inner_dtypes, lowered, model
 from hypothesis import given
 from hypothesis import strategies as st
+from small_targets import limiting
 
 import onnxlower
 from onnxlower import DType, InputError, get_target
@@ -230,7 +231,8 @@ def test_a_step_of_decoding_writes_its_cache_without_a_lookup():
     )
     body = "y,z,w=com.microsoft.GroupQueryAttention<num_heads=2,kv_num_heads=1>(q,k,v,pk,pv,n,total)"
     module = model(inputs, body, outputs="y, z, w", constants="int32 total={4}")
-    assert "Gather" not in lowered(module, "tract", ranges={"n": (0, 3)}).module.op_counts()
+    target = limiting("Gather", 'unless = "indices is variable"')
+    assert {"Slice", "Concat"}.isdisjoint(lowered(module, target, ranges={"n": (0, 3)}).module.op_counts())
 
 
 def test_on_rknn_an_input_has_one_free_reshape():

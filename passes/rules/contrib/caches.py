@@ -38,10 +38,6 @@ def _appended(b: Builder, past: Value | None, new: Value | None, starts: Value, 
         return new
     if past and not new and b.range(starts).low == room:
         return past
-    if past and new and length == 1 and old == room:  # a step of decoding needs no lookup
-        steps, start = bounded.arange(room).reshape(1, 1, room, 1), b.reshape(starts, (batch, 1, 1, 1))
-        rest = b.op("Where", b.op("Equal", steps, start), new, b.constant(0, new.dtype))
-        return b.op("Where", b.op("Less", steps, start), past, rest)
     places, starts = bounded.arange(room), b.reshape(starts, (batch, 1))
     written = b.add(b.op("Min", b.sub(places, starts), length), old)
     sources = counted(
@@ -50,8 +46,16 @@ def _appended(b: Builder, past: Value | None, new: Value | None, starts: Value, 
     blank = b.expand(b.constant(0, given[0].dtype), (batch, heads, 1, width))
     rows = b.concat([*given, blank], 2)
     if batch == 1:
-        return b.op("Gather", rows, b.reshape(sources, (room,)), axis=2)
-    return _rows_of_each_sample(b, rows, sources)
+        found = b.op("Gather", rows, b.reshape(sources, (room,)), axis=2)
+    else:
+        found = _rows_of_each_sample(b, rows, sources)
+    lacks_it = any(each.cause is not Cause.LAYOUT for each in b.refusals_of(found))
+    if not (lacks_it and past and new and length == 1 and old == room):
+        return found
+    # A step of decoding needs no lookup.
+    steps, start = places.reshape(1, 1, room, 1), b.reshape(starts, (batch, 1, 1, 1))
+    rest = b.op("Where", b.op("Equal", steps, start), new, b.constant(0, new.dtype))
+    return b.op("Where", b.op("Less", steps, start), past, rest)
 
 
 def _rows_of_each_sample(b: Builder, cache: Value, sources: Value) -> Value:
