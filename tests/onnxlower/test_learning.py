@@ -364,10 +364,16 @@ def test_a_learned_target_keeps_no_denial_of_one_probes_shapes(tmp_path, monkeyp
 
     three, target = case("a=Exp(x) b=LeakyRelu(a) y=Sigmoid(b)"), target_of(HOPEFUL)
     learner = _Learner(Prober(get_executor(f"{RUNTIMES}:fuses_three_wrongly")), 1, lambda *_: None, tmp_path)
-    monkeypatch.setattr(learner, "handler", lambda: Denying(target, learner.patterns))
+    in_between = []
+
+    def handler():
+        in_between.extend(learner.patterns)
+        return Denying(target, learner.patterns)
+
+    monkeypatch.setattr(learner, "handler", handler)
     monkeypatch.setattr(diagnosis, "_meetings", lambda _: ())
     learner._check([three], [])
-    assert learner.by_shapes and not learner.patterns
+    assert in_between and not learner.patterns
 
 
 def test_an_opset_that_a_backend_lags_in_is_not_blamed_on_forms(tmp_path):
