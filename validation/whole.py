@@ -250,7 +250,8 @@ class Large(Whole):
         self, feed: Feed, found: list[Difference], expected: list[Any], actual: list[Any]
     ) -> list[Difference]:
         """Where the executor shows no inner values: how far one rounding of the inputs moves a quantized model."""
-        if self.options.tolerance or not any(op.has(Trait.QUANTIZES) for op in self.original.graph.walk()):
+        strict = self.options.tolerance or self.original.grants.exact
+        if strict or not any(op.has(Trait.QUANTIZES) for op in self.original.graph.walk()):
             return found
         factor = 1 + (FLOAT16.epsilon if self.is_half else FLOAT.epsilon)
         floats = {name: x for name, x in feed.items() if isinstance(x, np.ndarray) and x.dtype.kind == "f"}

@@ -359,3 +359,5 @@ def test_without_inner_values_a_quantized_model_is_held_to_its_own_flips(runtime
     executor = f"{Path(__file__).parents[1] / 'support/runtimes.py'}:{runtime}"
     assert is_heavy(module)
     assert onnxlower.validate(module, module, executor=executor, inputs=[{"x": ties}]).outcome == outcome
+    exact = module.granting(exact=True)
+    assert not onnxlower.validate(exact, exact, executor=executor, inputs=[{"x": ties}])
