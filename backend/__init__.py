@@ -44,7 +44,7 @@ from .targets import Target, get_target, target_names
 from .targets.conditions import CONDITIONS, PLANE_ALIGNMENT
 from .targets.denying import Denying
 from .targets.hosting import Hosting
-from .targets.predicates import Clause, Denial, Measure, Scene
+from .targets.predicates import Clause, Denial, Measure, Scene, parse_denial
 from .targets.table import TableHandler, formals_by_role
 from .targets.target_file import BUILT_IN_FOLDER, target_from
 from .workloads import Workload, by_source, ops_by_source, peak_bytes, source_node, workload
@@ -134,6 +134,7 @@ __all__ = [
     "onnxruntime",
     "opened",
     "ops_by_source",
+    "parse_denial",
     "peak_bytes",
     "plain",
     "require_ours",

@@ -12,6 +12,8 @@ _LAUNCH = 64.0
 _PRODUCTS_PER_MOVE = 16
 # What a size that is known only at run time is taken to be.
 _USUAL_SIZE = 16
+# Two ops move twice the bytes of one, so an op that costs less than twice its estimate has no cheaper form.
+_DEAR = 2.0
 
 
 class Costs:
@@ -23,6 +25,10 @@ class Costs:
         if op.has(Trait.CONTRACTS):
             work *= 1 + _estimate(term_count(op) or 1) / _PRODUCTS_PER_MOVE
         return _LAUNCH + work + sum(map(_bytes, op.operands))
+
+    def is_dear(self, op: Op) -> bool:
+        """Whether the backend is so slow at it that other ops could be faster."""
+        return self.cost(op) >= _DEAR * Costs.cost(self, op)
 
 
 def _estimate(dim: Dim) -> int:

@@ -89,7 +89,7 @@ from .ops.elementwise import data_operands
 from .ops.movement import padding, picked, slices
 from .ops.normalisation import softmax_axes
 from .ops.products import equation
-from .ops.quantization import quantized_axis
+from .ops.quantization import dequantizer_of, quantized_axis
 from .ops.reductions import reduced_axes
 from .ops.views import permutation
 from .ops.windows import Window
@@ -244,6 +244,7 @@ __all__ = [
     "current_command",
     "data_operands",
     "define_op",
+    "dequantizer_of",
     "dim_named",
     "draws_random",
     "element_dtype",

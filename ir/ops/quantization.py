@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ from ..dims import Shape, product, resized, static
 from ..drawing import Draw, Fixed, Instance
 from ..dtypes import FLOAT, INT8, INT32, UINT8, DType
 from ..errors import Declined, NeedsOpset, require
-from ..graph import Op
+from ..graph import Op, Value
 from ..intervals import ANYTHING, Lookup, Range, add, loosened, multiply, negate
 from ..parameters import axis_of
 from ..payloads import Array
@@ -32,6 +33,14 @@ def quantized_axis(op: Op) -> int | None:
     if blocks or op.operands[1].rank != 1:
         raise Declined("it is quantized in blocks")
     return axis_of(op)
+
+
+def dequantizer_of(value: Value, producer: Callable[[Value], Op | None]) -> Op | None:
+    """The op on whose steps all its elements lie, since they were only moved or rectified after it."""
+    source = producer(value)
+    while source and (source.has(Trait.REARRANGES) or source.code == "Relu"):
+        source = producer(source.input)
+    return source if source and source.kind.type == "DequantizeLinear" else None
 
 
 def spread(op: Op, per_group: Array) -> Array:

@@ -29,23 +29,36 @@ def _texts() -> dict[str, list[str]]:
     return {line: re.findall(r" = ([A-Z]\w*) [<(]", line) for line in known}
 
 
-def _drawn(declared: onnx.ValueInfoProto, statistics: str, rng: np.random.Generator) -> Array:
+def _drawn(declared: onnx.ValueInfoProto, statistics: str | None, rng: np.random.Generator) -> Array:
     tensor = declared.type.tensor_type
-    dtype, (mean, spread, low, high) = DType(tensor.elem_type), map(float, statistics.split())
+    dtype = DType(tensor.elem_type)
+    mean, spread, low, high = map(
+        float, (statistics or ("0 1 -4 4" if dtype.is_float else "0.5 2 0 4")).split()
+    )
     numbers = rng.normal(mean, spread, [each.dim_value for each in tensor.shape.dim])
     numbers = np.clip(numbers, max(low, dtype.bounds[0]), min(high, dtype.bounds[1]))
     return np.asarray(numbers if dtype.is_float else numbers.round()).astype(dtype.numpy)
 
 
 def case_from(text: str) -> Case:
+    """An input is fed its default, or else drawn from the mean, spread and bounds that the metadata gives."""
     proto, rng = onnx.parser.parse_model(text), np.random.default_rng(0)
     statistics = {each.key: each.value for each in proto.metadata_props}
-    feed = {each.name: _drawn(each, statistics[each.name], rng) for each in proto.graph.input}
+    feed = {each.name: _drawn(each, statistics.get(each.name), rng) for each in proto.graph.input}
+    for each in [each for each in proto.graph.initializer if each.name in feed]:
+        feed[each.name] = onnx.numpy_helper.to_array(each)
+        proto.graph.initializer.remove(each)
     for each in [each for each in proto.graph.input if each.name.startswith("w")]:
         proto.graph.initializer.append(onnx.numpy_helper.from_array(feed.pop(each.name), each.name))
         proto.graph.input.remove(each)
     proto.ClearField("metadata_props")
     return Case(load(proto), (feed,))
+
+
+def moved(case: Case, space: ProbeSpace, opset: int | None = None) -> Case:
+    """To that opset, or else to the nearest that the backend has."""
+    opset = opset or min(max(case.module.opset, space.opsets[0]), space.opsets[1])
+    return Case(api.run(case.module, f"move-opset{{to={opset}}}").module, case.feeds)
 
 
 def exported_count() -> int:
@@ -61,11 +74,10 @@ def exported_probes(code: str, space: ProbeSpace) -> Iterator[Probe]:
     """Those of one op, in the nearest opset that the backend has. The first comes in the newest too."""
     cases = (case_from(text) for text, codes in _texts().items() if codes == [code])
     for number, case in enumerate(cases):
-        nearest = min(max(case.module.opset, space.opsets[0]), space.opsets[1])
         versions = set[int]()
-        for opset in [nearest] if number else [nearest, space.opsets[1]]:
+        for opset in [None] if number else [None, space.opsets[1]]:
             with suppress(InputError):
-                probe = Probe(Case(api.run(case.module, f"move-opset{{to={opset}}}").module, case.feeds))
+                probe = Probe(moved(case, space, opset))
                 fits = probe.case.module.op_counts() == {code: 1} and probe.fits(space, at_any_size=True)
                 if fits and probe.op.kind.version not in versions:
                     versions.add(probe.op.kind.version)

@@ -1,4 +1,4 @@
-"""Learns a target: a survey, a search of each operator, checks of what lowering makes, and the times of the ops."""
+"""Learns a target: a survey, a search of each operator, the errata, checks of what lowering makes, and the times of the ops."""
 
 from __future__ import annotations
 
@@ -41,6 +41,7 @@ from ..ir import (
 from ..testing.cases import Case
 from ..testing.instances import drawable, with_true_ranges
 from .diagnosis import Diagnosis, diagnose
+from .errata import errata
 from .exported import exported_cases, exported_count
 from .journal import ProbeLog
 from .operator_search import OperatorSearch
@@ -126,9 +127,11 @@ class _Learner:
             self._search(codes, None)
             self._leave_out_late_opsets()
             self._leave_out_the_erratic()
+            self._try_errata()
             self._check(self._exported(), self._unsupported([code for code in codes if "." not in code]))
         else:
             self._search_what_is_needed(model, codes)
+            self._try_errata()
         self._measure_costs()
 
     def _search(self, codes: Collection[str], dtypes: list[DType] | None) -> None:
@@ -191,6 +194,14 @@ class _Learner:
                 self.distrusted.remove(search.code)
         for code, search in self.searches.items():
             confirm(search, trusted=code not in self.distrusted)
+
+    def _try_errata(self) -> None:
+        handler = self.handler()
+        listed = [each for each in errata() if each.code in handler.forms]
+        for done, erratum in enumerate(listed, 1):
+            self.progress("the faults of other backends", done, len(listed))
+            found = erratum.denials(self.prober, self.survey.bounds, handler)
+            self.patterns += [(erratum.code, each) for each in found]
 
     def _check(self, exported: Iterable[Case], small: Iterable[Case]) -> None:
         """All are lowered and run before any is blamed, so that no denial takes along what is right."""

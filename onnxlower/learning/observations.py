@@ -72,6 +72,10 @@ class Observations:
     def covers(self, denial: int, probe: Probe) -> bool:
         return self.masks[probe] & denial == denial
 
+    def shows(self, denial: int, probe: Probe) -> bool:
+        """Whether it covers the probe by attributes that make a difference to its result."""
+        return self.covers(denial, probe) and not denial & self._blindness(probe)
+
     def is_denied(self, probe: Probe) -> bool:
         return any(self.covers(each, probe) for each in self.found)
 

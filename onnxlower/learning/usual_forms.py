@@ -138,10 +138,13 @@ def _limits(search: OperatorSearch, probes: Sequence[Probe]) -> list[int]:
 
 
 def _inherited(search: OperatorSearch, probes: Sequence[Probe], limits: Sequence[int]) -> Iterator[int]:
-    """The op's own denials that spare the form and add to its limits. They rest on all the evidence."""
+    """The op's own denials that spare the form and add to its limits. They rest on all the evidence.
+
+    An exported probe does not vouch for an attribute that its sizes leave without effect, as they often do ceil_mode.
+    """
     admitted = [p for p in search.pool if not any(search.covers(each, p) for each in limits)]
     for each in search.found:
-        if not any(search.covers(each, p) for p in probes) and any(search.covers(each, p) for p in admitted):
+        if not any(search.shows(each, p) for p in probes) and any(search.shows(each, p) for p in admitted):
             yield each
 
 

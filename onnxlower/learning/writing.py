@@ -31,11 +31,25 @@ class Row(NamedTuple):
 
 def deny_lines(code: str, denial: Denial) -> str:
     """An entry that can be added to the end of any target file."""
-    return tomlkit.dumps({"deny": [_deny(code, denial)]})
+    return tomlkit.dumps({"deny": _denies([(code, denial)])})
 
 
-def _deny(code: str, denial: Denial) -> dict[str, str]:
-    return {"names": code, "when": str(denial), "why": denial.why or "refused"}
+def _denies(patterns: Iterable[tuple[str, Denial]]) -> list[dict[str, Any]]:
+    """The denials of one op for one reason share an entry, and so do ops that have the same."""
+    whens: dict[tuple[str, str], list[str]] = {}
+    for code, denial in patterns:
+        whens.setdefault((code, denial.why or "refused"), []).append(str(denial))
+    codes: dict[tuple[tuple[str, ...], str], list[str]] = {}
+    for (code, why), each in whens.items():
+        codes.setdefault((tuple(each), why), []).append(code)
+    return [
+        {
+            "names": " ".join(names),
+            "when": tomlkit.item(when).multiline(True) if when[1:] else when[0],
+            "why": why,
+        }
+        for (when, why), names in codes.items()
+    ]
 
 
 def target_text(
@@ -58,7 +72,7 @@ def target_text(
         "casts": _cast_table(survey, casts, sets),
         "costs": costs,
         "ops": [_entry(codes, row, sets) for row, codes in rows.items()],
-        "deny": [_deny(code, denial) for code, denial in patterns if code in listed],
+        "deny": _denies([(code, denial) for code, denial in patterns if code in listed]),
     }
     document = tomlkit.document()
     document.update({"format": 1, **header, "static_shapes": True, "opsets": list(span), **survey.settings})

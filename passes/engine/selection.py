@@ -15,23 +15,17 @@ from .legaliser import Search
 from .legality import Legality
 from .rule_sets import RuleSet
 
-# Two ops move twice the bytes of one, so an op that costs less than twice its estimate has no cheaper form.
-_DEAR = 2.0
 _GAIN = 0.75  # of the cost; a smaller saving is within the error of the measurements
 _MAX_OPS = 12  # an unrolled form may run a little faster, but takes long to load
 
 
 def select(module: Module, run: Run, legality: Legality, rules: RuleSet, cleanup: RuleSet) -> Module:
     """`rules` are those that would take the op apart if the target lacked it."""
-    handler, estimate = legality.handler or Costs(), Costs()
+    handler = legality.handler or Costs()
 
     def is_dear(op: Op) -> bool:
         # The choice of layouts has weighed the bridges, and a recurrence has only its unrolled form.
-        return (
-            not is_bridge(op)
-            and not op.has(Trait.RECURRENT)
-            and handler.cost(op) >= _DEAR * estimate.cost(op)
-        )
+        return not is_bridge(op) and not op.has(Trait.RECURRENT) and handler.is_dear(op)
 
     if not legality.handler or not any(map(is_dear, module.graph.walk())):
         return module

@@ -61,7 +61,7 @@ QUANTIZED_PATTERNS = (
     RuleSet(
         quantized_operators, integer_products.scaled_integer_product, integer_products.gather_from_dequantized
     ),
-    RuleSet(integer_products.integer_product_read_as_float),
+    RuleSet(integer_products.integer_product_read_as_float, quantization.requantized),
 )
 RESTATING = RuleSet(versions.change_opset)
 # A whole norm goes before its root, and that before its epsilon.

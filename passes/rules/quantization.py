@@ -18,6 +18,7 @@ from onnxlower.ir import (
     Trait,
     Value,
     axis_of,
+    dequantizer_of,
     ops,
     product,
     quantized_axis,
@@ -106,6 +107,23 @@ def strip_16_bit_pair(op: Op, quantize: Op, x: Value, b: Builder) -> Value | Non
     """Leave out a 16-bit pair. Values beyond its range are no longer clipped."""
     wide = quantize.output.dtype in (INT16, UINT16) and x.dtype is op.output.dtype
     return x if wide and quantized_axis(quantize) == quantized_axis(op) else None
+
+
+@rule(
+    "DequantizeLinear(quantize := QuantizeLinear(x, const(scale), const(zero)), scale, zero)",
+    ignores="saturate",
+)
+def requantized(op: Op, quantize: Op, x: Value, scale: Value, zero: Value, b: Builder) -> Value | None:
+    """Leave out a pair whose operand is on its steps already, where the target gains nothing by it."""
+    steps = zero.dtype
+    # In float32, a whole number of up to 16 bits times the scale and over it again is still nearest to itself.
+    exact = steps.is_integer and steps.bits <= 16 and scale.dtype is x.dtype is op.output.dtype is FLOAT
+    if not exact or quantize.attr("precision") or not 1e-30 < (scale.scalar or 0) < 1e30:
+        return None
+    source = dequantizer_of(x, b.producer) if lacks_fast_quantizer(b, quantize) else None
+    if source is None or source.input.dtype is not steps:
+        return None
+    return x if [each.scalar for each in source.operands[1:]] == [scale.scalar, zero.scalar] else None
 
 
 _CONSTANT_STEPS = [
@@ -237,6 +255,14 @@ def cast_as_quantize(op: Op, x: Value, b: Builder) -> Value | None:
     if x.dtype is not FLOAT:
         return b.op("Cast", b.cast(x, FLOAT), to=steps) if x.dtype.is_integer and b.fits(x, FLOAT) else None
     return b.op("QuantizeLinear", x, *_one_and_zero(b, steps))
+
+
+def lacks_fast_quantizer(b: Builder, quantize: Op) -> bool:
+    """Then the target runs no op on integers in place of a group of DequantizeLinear, op and QuantizeLinear."""
+    handler = b.handler
+    return handler is not None and (
+        not handler.is_dtype_supported(quantize.code, "y", quantize.output.dtype) or handler.is_dear(quantize)
+    )
 
 
 def reads_packed(handler: BackendHandler | None, dtype: DType = DType.UINT4) -> bool:

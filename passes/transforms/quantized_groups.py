@@ -7,6 +7,7 @@ from onnxlower.ir import Module, Op, Trait, Value, having, quantized_axis
 
 from ..engine import Builder, Legality, RuleSet, Run, rewrite, rule
 from ..rules.layout.views import axis_after
+from ..rules.quantization import lacks_fast_quantizer
 
 _MOVES = having(Trait.RESHAPES) | {"Transpose", "Split", "Slice"}
 
@@ -50,12 +51,14 @@ def regroup_quantized(module: Module, run: Run) -> Module:
                 axis = axis_after(step, axis or 0)
         settings = {} if axis is None else {"axis": axis}
         scaling = earlier.inputs[1:]
-        return [
+        made = [
             b.op("DequantizeLinear", b.op("QuantizeLinear", each, *scaling, **settings), *scaling, **settings)
             if again
             else each
             for each, again in zip(b.like(op, *op.inputs), wanted, strict=True)
         ]
+        slow = (each for each in b.ops if each.code == "QuantizeLinear" and lacks_fast_quantizer(b, each))
+        return None if any(slow) else made
 
     guard = Legality(
         run.handler, frozenset({Cause.FORM})

@@ -144,6 +144,12 @@ RULES = {
     "where_as_gather": (CXZ, "s=Sqrt(x) y=Where(c,s,z)", {}),
     "carry_in_float": (PQ, "y=Concat<axis=0>(p,q)", {}),
     "strip_16_bit_pair": (X, "q=QuantizeLinear(x,step,wide) y=DequantizeLinear(q,step,wide)", QDQ),
+    "requantized": (
+        X,
+        "p=QuantizeLinear(x,step,zp) d=DequantizeLinear(p,step,zp) t=Transpose(d) r=Relu(t) "
+        "q=QuantizeLinear(r,step,zp) y=DequantizeLinear(q,step,zp)",
+        QDQ | {"target": "tract"},
+    ),
     "dequantize_weights": (X, "d=DequantizeLinear(w,s) y=Add(x,d)", QDQ),
     # activations
     "relu_as_maximum": (X, "y=Relu(x)", {}),

@@ -89,6 +89,16 @@ def test_a_segment_gets_values_that_never_reach_it_on_a_feed(first, second):
     )
 
 
+def test_edge_values_do_not_fall_between_the_steps_of_a_quantizer():
+    def pair(x, y, step=0.25):
+        return f"{y}q=QuantizeLinear({x},#{step}) {y}=DequantizeLinear({y}q,#{step})"
+
+    first = f"{pair('m', 'd')} t=Transpose(d)"
+    once = large(f"{first} n=Sigmoid(t)")
+    assert onnxlower.validate(large(f"{first} {pair('t', 'e')} n=Sigmoid(e)"), once)
+    assert not onnxlower.validate(large(f"{first} {pair('t', 'e', 0.3)} n=Sigmoid(e)"), once)
+
+
 def test_edge_values_keep_within_what_is_proved():
     assert onnxlower.validate(large("s=Sigmoid(m) n=Clip(s,#0,#1)"), large("s=Sigmoid(m) n=Identity(s)"))
     assert not onnxlower.validate(

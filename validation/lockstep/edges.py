@@ -27,6 +27,7 @@ from onnxlower.ir import (
     TensorType,
     Trait,
     Value,
+    dequantizer_of,
     is_bridge,
     shape_deciding_values,
 )
@@ -174,8 +175,11 @@ class EdgeValues:
         }
         if not floats.keys() <= cuts.keys() or not cuts.keys() <= set(pair.original.reads):
             return {}  # one slice computes what the other reads
-        free = {}
+        free, quantizes = {}, any(op.has(Trait.QUANTIZES) for op in pair.original.ops)
         for value, place in floats.items():
+            # A quantizer may have been left out because its operand has no values between the steps.
+            if quantizes and dequantizer_of(value, self.original.graph.producer):
+                continue
             if value not in self._fixed and real[place].min() < real[place].max():
                 mine, theirs = _proved(self._ranges[0], value), _proved(self._ranges[1], cuts[value].result)
                 if not (mine.integral or theirs.integral):
