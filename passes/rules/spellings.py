@@ -199,6 +199,9 @@ def nothing_but_minus_infinity(top: Op, x: Value, bound: Value, b: Builder) -> V
     """Some kernels start a maximum from the least finite number. No other is below 3/4 of that once it is halved."""
     if bound.scalar != -math.inf or not refuses_operand(b, "A"):
         return None
+    require(
+        not (b.handler and b.handler.half_precision), "a backend in float16 may have no infinity to halve"
+    )
     (halved,) = b.like(top, b.mul(x, 0.5), *top.inputs[1:])
     return b.op("Less", halved, np.full(static(bound.shape), 0.75 * x.dtype.bounds[0]))
 

@@ -195,6 +195,14 @@ def test_a_usual_form_keeps_the_denials_that_spare_it():
     assert admitted and all(search.prober(each.case).right for each in admitted)
 
 
+def test_an_exported_probe_does_not_vouch_for_an_attribute_without_effect():
+    search = searched("AveragePool", f"{RUNTIMES}:ignores_ceil_mode", 17)
+    assert any(each.op.attr("ceil_mode") and search.verdicts[each].right for each in search.exported)
+    forms = list(usual_forms(search, trusted=False))
+    admitted = [p for p in search.pool for form in forms if not any(search.covers(d, p) for d in form.unless)]
+    assert admitted and all(search.prober(each.case).right for each in admitted)
+
+
 def test_a_type_whose_first_probes_failed_is_tried_in_the_forms_that_work(monkeypatch):
     monkeypatch.setattr(operator_search, "exported_probes", lambda *_: ())
     search = searched(

@@ -200,3 +200,35 @@ def rounds_ties_outward_and_shows_one_output(path, inputs):
 
 def is_also_off_by_a_half(path, inputs):
     return {name: 1.5 * y for name, y in rounds_ties_outward_and_shows_one_output(path, inputs).items()}
+
+
+def saturates_bytes(path, inputs):
+    node, *more = onnx.load(path).graph.node or [onnx.NodeProto()]
+    if (
+        more
+        or node.op_type != "Add"
+        or len(inputs) != 2
+        or any(each.dtype != np.uint8 for each in inputs.values())
+    ):
+        return _in_onnxruntime(path, inputs)
+    return {
+        node.output[0]: np.minimum(sum(each.astype(int) for each in inputs.values()), 255).astype(np.uint8)
+    }
+
+
+def has_no_pad(path, inputs):
+    if any(node.op_type == "Pad" for node in onnx.load(path).graph.node):
+        raise ValueError("no such layer")
+    return _in_onnxruntime(path, inputs)
+
+
+def refuses_everything(path, inputs):
+    raise ValueError("no such layer")
+
+
+def ignores_ceil_mode(path, inputs):
+    model = onnx.load(path)
+    for each in (each for each in model.graph.node[0].attribute if each.name == "ceil_mode"):
+        each.i = 0
+    model.graph.output[0].type.tensor_type.ClearField("shape")
+    return _in_onnxruntime(model.SerializeToString(), inputs)
