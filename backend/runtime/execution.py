@@ -9,6 +9,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, cast
 
+import numpy as np
+
 from onnxlower.ir import HasModule, Module, Port, Segment, Value, module_of, run_in_order, unknown_name
 
 from ..export.exporter import to_proto
@@ -135,6 +137,7 @@ class Outputs(list[Any]):
 def execute(module: Module | HasModule, feed: Feed, executor: str | Executor = "onnxruntime") -> Outputs:
     """The outputs of a module for one feed: a list that can also be read by name."""
     module = module_of(module)
+    arrays = {name: np.asarray(each) if isinstance(each, np.generic) else each for name, each in feed.items()}
     with ExitStack() as stack:
-        results = opened(module, get_executor(executor), stack)(feed)
+        results = opened(module, get_executor(executor), stack)(arrays)
     return Outputs([port.name for port in module.graph.ports], results)

@@ -67,6 +67,11 @@ def test_the_backend_lowers_for_each_feeds_shapes_and_parameters():
         np.testing.assert_allclose(prepared.run([x, np.array([axis])])["y"], want, 1e-6, 1e-7)
 
 
+def test_the_backend_takes_numpy_scalars_as_the_standards_suite_feeds_them():
+    proto = onnxlower.to_proto(model("float[2,3] x, float k", "y=Mul(x,k)"))
+    assert (onnxlower.onnx_backend("dla").run_model(proto, [X, np.float32(2)])["y"] == 2 * X).all()
+
+
 def test_the_backend_skips_what_stays_illegal():
     proto = onnxlower.to_proto(model("float[2,3] x", "y=RandomUniformLike(x)"))
     with pytest.raises(unittest.SkipTest, match="dla refuses RandomUniformLike"):
