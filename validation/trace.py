@@ -12,11 +12,13 @@ import numpy as np
 
 from onnxlower.backend import ExecutionError, Executor, Feed, execute
 from onnxlower.ir import (
+    DOUBLE,
     FINITE,
     FLOAT,
     FLOAT16,
     HALF,
     NO_SIGNED_ZEROS,
+    SINGLE,
     Declined,
     Graph,
     Module,
@@ -146,7 +148,7 @@ def _floats(values: Iterable[Value], seen: Seen) -> dict[Value, Any]:
     return {value: seen[value] for value in values if value in seen and value.dtype.is_float}
 
 
-def broken_fact(op: Op, seen: Seen, assumed: Collection[str], half: bool) -> str | None:
+def broken_fact(op: Op, seen: Seen, assumed: Collection[str], precision: Collection[str]) -> str | None:
     """How an op of the original breaks what was granted, if it does."""
     infinite = next((v for v, array in _floats(op.results, seen).items() if np.isinf(array).any()), None)
     if FINITE in assumed and (reason := _not_finite(op, seen, infinite)):
@@ -154,7 +156,11 @@ def broken_fact(op: Op, seen: Seen, assumed: Collection[str], half: bool) -> str
     if NO_SIGNED_ZEROS in assumed and infinite and op.code in ("Div", "Reciprocal", "Pow"):
         if np.any(_array(op.input if op.code == "Pow" else op.operands[-1], seen) == 0):
             return f"{infinite.name!r} divides by zero, against --assume {NO_SIGNED_ZEROS}"
-    if half and op.has(Trait.SOFTMAX) and op.input in seen and seen[op.input].size:
+    if SINGLE in precision:
+        for value, array in _floats(op.operands, seen).items():
+            if value.dtype is DOUBLE and (np.isfinite(array) & (np.abs(array) > FLOAT.bounds[1])).any():
+                return f"{value.name!r} has a number that float32 cannot hold"
+    if HALF in precision and op.has(Trait.SOFTMAX) and op.input in seen and seen[op.input].size:
         if (seen[op.input].max(op.attr("axis")) < FLOAT16.bounds[0]).any():
             return f"a row of {op.input.name!r} is wholly masked, which float16 cannot keep"
     return None
@@ -228,7 +234,7 @@ def require_fit(module: Module, feed: Feed, failing: Iterable[Value], executor: 
         ops = live(module.graph.ops, failing)
         runs = executed(module, ops, observed(module, feed, executor, ops), executor)
         reasons = (
-            broken_fact(op, seen, grants.assumptions, HALF in grants.precision)
+            broken_fact(op, seen, grants.assumptions, grants.precision)
             or undefined_integers(op, seen)
             or _joins_misfits(op, seen)
             for op, seen in runs

@@ -8,6 +8,7 @@ import pytest
 from helpers import model
 
 import onnxlower
+from onnxlower.ir import SINGLE, giving_up
 from onnxlower.testing import diff
 from onnxlower.validation import checker_fault
 
@@ -230,6 +231,17 @@ def test_a_feed_that_onnxruntime_joins_though_it_does_not_fit_is_set_aside():
     )
     found = onnxlower.validate(original, other, inputs={"x": np.ones((2, 3), "f"), "z": np.ones((2, 0), "f")})
     assert found.outcome == "not proven" and "do not fit" in found.cause
+
+
+def test_a_feed_beyond_float32_is_set_aside_only_where_float64_was_given_up():
+    original, narrowed = (
+        model("double[2,2] x", f"{first} y=Equal(s,s)")
+        for first in ("s=Softmax(x)", "f=Cast<to=1>(x) s=Softmax(f)")
+    )
+    feed = {"x": np.full((2, 2), -1e300)}
+    assert onnxlower.validate(original, narrowed, inputs=feed).outcome == "mismatch"
+    found = onnxlower.validate(original, giving_up(narrowed, [SINGLE]), inputs=feed)
+    assert found.outcome == "not proven" and "float32 cannot hold" in found.cause
 
 
 def test_the_error_of_a_fused_curve_grows_with_the_factor_behind_it():
