@@ -171,11 +171,18 @@ def _undefined_powers(op: Op, a: Array, b: Array) -> Any:
 
 def _power_range(op: Op, of: Lookup) -> Range:
     if op.operands[1].scalar != 2:
-        return ANYTHING
+        return ANYTHING if op.output.dtype.is_float else _whole_power_range(of(op.input), of(op.operands[1]))
     squared = intervals.square(of(op.input))
     if not op.output.dtype.is_float:  # runtimes go through double
         return squared if squared.high <= 2**53 else ANYTHING
     return loosened(squared, 8 * op.output.dtype.epsilon)._replace(integral=False)
+
+
+def _whole_power_range(base: Range, exponent: Range) -> Range:
+    if base.low < 0 or exponent.low < 0 or exponent.may_be_nan:
+        return ANYTHING
+    fits = exponent.high * math.log2(max(base.high, 2)) <= 53  # runtimes go through double
+    return intervals.whole(0, math.ceil(max(base.high, 1) ** exponent.high)) if fits else ANYTHING
 
 
 def _powers(d: Draw) -> Instance:

@@ -9,7 +9,7 @@ from operator import or_
 from typing import NamedTuple
 
 from ..backend import Denial, Died, isolated
-from ..ir import is_idle
+from ..ir import is_idle, static
 from .explaining import bits, explain
 from .operator_search import OperatorSearch
 from .prober import expected
@@ -72,10 +72,11 @@ def _features(search: OperatorSearch, clauses: int, price: float) -> list[int]:
 
 def confirm(search: OperatorSearch, trusted: bool) -> None:
     """Run the neighbours of such a form, which widen it, and then drawn probes that it admits, which narrow it."""
-    if least := [probe for form in usual_forms(search, trusted) for probe in _least_of_each_rank(form)]:
-        near = (each for probe in least for each in _neighbours(probe) if each)
+    if forms := list(usual_forms(search, trusted)):
+        near = [each for form in forms for probe in _least_of_each_rank(form) for each in _neighbours(probe)]
+        near += [each for form in forms for each in _in_odd_sizes(search, form)]
         search.take_as_exported(
-            [each for each in near if each.fits(search.bounds, at_any_size=True) and _is_valid(each)]
+            [each for each in near if each and each.fits(search.bounds, at_any_size=True) and _is_valid(each)]
         )
     for _ in range(_CONFIRMATIONS):
         forms = list(usual_forms(search, trusted))
@@ -91,6 +92,14 @@ def confirm(search: OperatorSearch, trusted: bool) -> None:
 
 def _least_of_each_rank(form: UsualForm) -> list[Probe]:
     return list({each.op.input.rank: each for each in sorted(form.probes, key=_size, reverse=True)}.values())
+
+
+def _in_odd_sizes(search: OperatorSearch, form: UsualForm) -> Iterator[Probe | None]:
+    """For each denial whose attributes have no effect in the form, as ceil_mode has none where the windows just fit."""
+    for denial in search.found:
+        idle = [p for p in form.probes if search.covers(denial, p) and not search.shows(denial, p)]
+        for probe in sorted(idle, key=_size)[:1]:
+            yield probe.rebuilt({size: size + 1 for size in static(probe.op.input.shape[2:])})
 
 
 def _size(probe: Probe) -> int:
@@ -138,13 +147,14 @@ def _limits(search: OperatorSearch, probes: Sequence[Probe]) -> list[int]:
 
 
 def _inherited(search: OperatorSearch, probes: Sequence[Probe], limits: Sequence[int]) -> Iterator[int]:
-    """The op's own denials that spare the form and add to its limits. They rest on all the evidence.
-
-    An exported probe does not vouch for an attribute that its sizes leave without effect, as they often do ceil_mode.
-    """
+    """The op's own denials that spare the form and add to its limits. They rest on all the evidence."""
     admitted = [p for p in search.pool if not any(search.covers(each, p) for each in limits)]
+    failed = [p for p in search.exported if search.verdicts[p].failed]
     for each in search.found:
-        if not any(search.shows(each, p) for p in probes) and any(search.shows(each, p) for p in admitted):
+        spares = not any(search.covers(each, p) for p in probes)
+        # The form may have an attribute only at sizes where it has no effect, and fail at others.
+        hidden = not any(search.shows(each, p) for p in probes) and any(search.shows(each, p) for p in failed)
+        if any(search.covers(each, p) for p in admitted) if spares else hidden:
             yield each
 
 

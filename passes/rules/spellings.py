@@ -194,8 +194,12 @@ def numerator_as_variable(op: Op, x: Value, y: Value, b: Builder) -> Value | Non
     return b.div(ones if x.scalar == 1 and y.shape == op.output.shape else b.mul(ones, x), y)
 
 
-@rule("Equal(top := ReduceMax(x, ...), const(bound))", mends=Cause.FORM)
-def nothing_but_minus_infinity(top: Op, x: Value, bound: Value, b: Builder) -> Value | None:
+@rule(
+    "(Equal | LessOrEqual | Greater)(top := ReduceMax(x, ...), const(bound))",
+    "(Equal | GreaterOrEqual | Less)(const(bound), top := ReduceMax(x, ...))",
+    mends=Cause.FORM,
+)
+def nothing_but_minus_infinity(op: Op, top: Op, x: Value, bound: Value, b: Builder) -> Value | None:
     """Some kernels start a maximum from the least finite number. No other is below 3/4 of that once it is halved."""
     if bound.scalar != -math.inf or not refuses_operand(b, "A"):
         return None
@@ -203,7 +207,8 @@ def nothing_but_minus_infinity(top: Op, x: Value, bound: Value, b: Builder) -> V
         not (b.handler and b.handler.half_precision), "a backend in float16 may have no infinity to halve"
     )
     (halved,) = b.like(top, b.mul(x, 0.5), *top.inputs[1:])
-    return b.op("Less", halved, np.full(static(bound.shape), 0.75 * x.dtype.bounds[0]))
+    least = b.constant(np.full(static(bound.shape), 0.75 * x.dtype.bounds[0]), x.dtype)
+    return b.op("Less", least, halved) if op.code in ("Greater", "Less") else b.op("Less", halved, least)
 
 
 def _hidden(b: Builder, x: Value) -> tuple[Value, float]:

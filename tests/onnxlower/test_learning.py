@@ -198,6 +198,7 @@ def test_a_usual_form_keeps_the_denials_that_spare_it():
 def test_an_exported_probe_does_not_vouch_for_an_attribute_without_effect():
     search = searched("AveragePool", f"{RUNTIMES}:ignores_ceil_mode", 17)
     assert any(each.op.attr("ceil_mode") and search.verdicts[each].right for each in search.exported)
+    confirm(search, trusted=False)
     forms = list(usual_forms(search, trusted=False))
     admitted = [p for p in search.pool for form in forms if not any(search.covers(d, p) for d in form.unless)]
     assert admitted and all(search.prober(each.case).right for each in admitted)

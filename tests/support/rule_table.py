@@ -35,7 +35,7 @@ RULES = {
     "reduce_in_parts": ("float[2,7] x", "y = ReduceSum(x, [1])", {"target": limiting("ReduceSum", "sizes.data = { 1 = [1, 4] }")}),
     "channels_in_halves": ("float[1,4,3,3] x", "y = Conv(x, W(2,4,1,1))", {"target": limiting("Conv", "sizes.X = { 1 = [1, 2] }")}),
     "numerator_as_variable": (X, "y = Div(W(3), x)", {"target": limiting("Div", 'unless = ["A is constant", "B.rank < 2"]')}),
-    "nothing_but_minus_infinity": (X, "m = ReduceMax(x, [1]) y = Equal(m, #-inf)", {"target": limiting("Equal", 'unless = "A.source == ReduceMax"')}),
+    "nothing_but_minus_infinity": (X, "m = ReduceMax(x, [1]) y = Equal(m, #-inf)", {"target": limiting("Equal Greater LessOrEqual Less GreaterOrEqual", 'unless = ["A.source == ReduceMax", "B.source == ReduceMax and A is constant"]')}),
     "reshape_through_padded_rows": ("float[1,2,3,5] x", "y = Reshape(x, [1,5,2,3])", {"target": limiting("Reshape", 'unless = "data.rank > 0"')}),
     "defaults_left_out": (X, "y = Softmax<axis=-1>(x)", {"target": limiting("Softmax", 'unless = "axis is written"')}),
     "table_with_spare_rows": ("int64[4] x", "y = Gather(W(2,3), x)", {"target": limiting("Gather", "sizes.data = { 0 = { min = 10 } }"), "ranges": {"x": (0, 1)}}),
@@ -324,6 +324,15 @@ RULES = {
 
 # Further rows, for forms that are seldom drawn.
 ALSO = {
+    "nothing_but_minus_infinity": [
+        (X, f"m = ReduceMax(x, [1]) y = {test}", {})
+        for test in (
+            "Greater(m, #-inf)",
+            "LessOrEqual(m, #-inf)",
+            "Less(#-inf, m)",
+            "GreaterOrEqual(#-inf, m)",
+        )
+    ],
     "transpose_as_depth_to_space": [("float[1,2,2,3,4,5] x", "y=Transpose<perm=[0,3,4,1,5,2]>(x)", QNN)],
     "widen_half": [("float16[2] x", "y=Clip(x,,top)", {"constants": "float16 top={16384}", **DLA})],
     "shuffle_as_gather": [

@@ -5,6 +5,7 @@ from random import Random
 import numpy as np
 import onnx
 import pytest
+from helpers import model
 
 import onnxlower
 from onnxlower.backend import ExecutionError
@@ -204,3 +205,19 @@ def test_slices_along_other_axes_stay_apart(code):
             np.testing.assert_array_equal(
                 before[0].take(rest, axis), after[0].take(rest, axis), err_msg=str(case)
             )
+
+
+def test_a_power_of_small_integers_is_bounded():
+    module = model("int32[3] x, float[3] e", "y=Pow(x,e)")
+
+    def bounds(**ranges):
+        granted = module.granting(ranges)
+        return onnxlower.Ranges(granted)[granted.graph.outputs[0]][:2]
+
+    assert bounds(x=(0, 3), e=(0, 6)) == (0, 729)
+    assert (
+        bounds(x=(-3, 3), e=(0, 6))
+        == bounds(x=(0, 3), e=(-1, 6))
+        == bounds(x=(0, 3))
+        == (-(2**31), 2**31 - 1)
+    )
