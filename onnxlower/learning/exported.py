@@ -45,9 +45,9 @@ def case_from(text: str) -> Case:
     proto, rng = onnx.parser.parse_model(text), np.random.default_rng(0)
     statistics = {each.key: each.value for each in proto.metadata_props}
     feed = {each.name: _drawn(each, statistics.get(each.name), rng) for each in proto.graph.input}
-    for each in [each for each in proto.graph.initializer if each.name in feed]:
-        feed[each.name] = onnx.numpy_helper.to_array(each)
-        proto.graph.initializer.remove(each)
+    for default in [each for each in proto.graph.initializer if each.name in feed]:
+        feed[default.name] = onnx.numpy_helper.to_array(default)
+        proto.graph.initializer.remove(default)
     for each in [each for each in proto.graph.input if each.name.startswith("w")]:
         proto.graph.initializer.append(onnx.numpy_helper.from_array(feed.pop(each.name), each.name))
         proto.graph.input.remove(each)

@@ -263,8 +263,52 @@ def test_a_window_that_is_dropped_is_told_from_one_that_is_cut(size, legal):
     module = model(
         f"float[1,1,{size},{size}] x", "y=MaxPool<kernel_shape=[1,1],strides=[2,2],ceil_mode=1>(x)", opset=22
     )
-    assert ("starts in the padding" not in reasons(module, "mnn")) == legal
+    assert ("start in the padding" not in reasons(module, "mnn")) == legal
     lowered(module, "mnn")
+
+
+@pytest.mark.parametrize(
+    ("target", "inputs", "body", "gone"),
+    [
+        ("mnn", "float[1,1,2,4] x", "y=Less(x,#-1.5)", "Less"),
+        (
+            "qnn",
+            "float[1,2,5,5] x",
+            "y=AveragePool<kernel_shape=[2,2],strides=[2,2],ceil_mode=1>(x)",
+            "ceil_mode=1",
+        ),
+        ("ncnn", "float[2,2,4,4] x", "c=Conv(x,W(4,2,1,1)) y=Softmax<axis=0>(c)", "Transpose"),
+        ("ncnn", "float[1,2,4,4] x", "c=Conv(x,W(2,2,1,1)) y=Concat<axis=0>(c,x)", "Transpose"),
+    ],
+)
+def test_a_form_that_the_backend_gets_wrong_is_got_round(target, inputs, body, gone):
+    module = model(inputs, body, opset=17)
+    assert not onnxlower.check(module, target).legal
+    assert gone not in [word for op in lowered(module, target).module.graph.ops for word in _words(op)]
+
+
+def test_a_norm_gets_a_bias_where_the_converter_needs_one():
+    module = model("float[1,2,4] x", "y=LayerNormalization<axis=-1,epsilon=1e-6>(x,W(4))", opset=17)
+    (norm,) = lowered(module, "ncnn").module.graph.ops
+    assert len(norm.operands) == 3
+
+
+def _words(op):
+    return [op.code, *(f"{name}={item}" for name, item in op.attrs.items())]
+
+
+@pytest.mark.parametrize(("target", "quantizers"), [("tract", 1), ("openvino", 3)])
+def test_pairs_that_only_repeat_a_quantizer_stay_where_quantizers_are_fast(target, quantizers):
+    def pair(x, y):
+        return f"{y}q=QuantizeLinear({x},step,zero) {y}=DequantizeLinear({y}q,step,zero)"
+
+    halves = "a=Slice(d,[0],[32],[1]) b=Slice(d,[32],[64],[1])"
+    module = model(
+        "float[1,64,8,8] x",
+        f"{pair('x', 'd')} {halves} {pair('a', 'e')} {pair('b', 'f')} y=Mul(e,f)",
+        constants="float step={0.1}, int8 zero={0}",
+    )
+    assert lowered(module, target).module.op_counts()["QuantizeLinear"] == quantizers
 
 
 def test_an_output_that_repeats_another_needs_no_identity():
