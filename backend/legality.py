@@ -94,6 +94,8 @@ class Limits:
     mixed_precision = True  # whether a float16 model may keep some ops in float32
     empty_tensors = False  # whether a static shape may have a 0 in it
     constant_outputs = True  # whether an output may be an initializer, rather than made by a node
+    # Whether its converter knows a recurrence only with the ops that merge its directions, as PyTorch writes them.
+    merges_directions = False
     bare_outputs = True  # whether an output may be an input, at most reshaped
     misreads_defaults = True  # so that some are better written out
     sparse_initializers = False  # whether it reads them

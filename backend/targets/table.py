@@ -69,6 +69,7 @@ class TableHandler(BackendHandler):
     empty_tensors: bool = False
     constant_outputs: bool = True
     bare_outputs: bool = True
+    merges_directions: bool = False
     sparse_initializers: bool = False
     max_ir_version: int | None = None
     half_precision: bool = False

@@ -222,3 +222,12 @@ def time_axis_first(op: Op, b: Builder) -> list[Value | None] | None:
     inputs = [b.transpose(v, (1, 0, 2)) if v and slot in (0, 5, 6) else v for slot, v in enumerate(op.inputs)]
     sequence, *states = b.like(op, *inputs, layout=None)
     return [b.transpose(sequence, (2, 0, 1, 3)), *(b.transpose(each, (1, 0, 2)) for each in states)]
+
+
+@rule(Trait.RECURRENT, mends=Cause.FORM)
+def zero_states_left_out(op: Op, b: Builder) -> list[Value] | None:
+    """An initial state of zeros is the default. Final states that nothing reads go too."""
+    zeros = [slot for slot in (5, 6) if uniform(op.optional(slot)) == 0]
+    inputs = [None if slot in zeros else each for slot, each in enumerate(op.inputs)]
+    count = len(op.outputs) if any(each and b.is_read(each) for each in op.outputs[1:]) else 1
+    return b.multi(op.code, count, *inputs, **op.attrs) if zeros else None

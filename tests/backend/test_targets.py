@@ -293,6 +293,18 @@ def test_a_norm_gets_a_bias_where_the_converter_needs_one():
     assert len(norm.operands) == 3
 
 
+@pytest.mark.parametrize(
+    ("directions", "attribute", "after"),
+    [(1, "", ["Squeeze"]), (2, ',direction="bidirectional"', ["Transpose", "Reshape"])],
+)
+def test_a_recurrence_is_kept_with_the_ops_by_which_the_converter_knows_it(directions, attribute, after):
+    weights = f"W({directions},16,3),W({directions},16,4),W({directions},32)"
+    zeros = f"z=Expand(#0,[{directions},2,4])"
+    body = f"{zeros} r,h,c=LSTM<hidden_size=4{attribute}>(x,{weights},,z,z) y=Transpose<perm=[2,0,1,3]>(r)"
+    codes = [op.code for op in lowered(model("float[5,2,3] x", body, opset=17), "ncnn").module.graph.ops]
+    assert codes[: 1 + len(after)] == ["LSTM", *after]
+
+
 def _words(op):
     return [op.code, *(f"{name}={item}" for name, item in op.attrs.items())]
 

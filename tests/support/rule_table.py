@@ -278,6 +278,11 @@ RULES = {
     "indices_from_the_front": (f"{X3}, int64[6] i", "y=Gather<axis=1>(x,i)", {}),
     "unroll_recurrence": (X3, 'y=LSTM<hidden_size=2,direction="bidirectional">(x,W(2,8,4),W(2,8,2),W(2,16))', {}),
     "time_axis_first": (X3, "y=GRU<hidden_size=2,layout=1>(x,W(1,6,4),W(1,6,2))", {}),
+    "zero_states_left_out": (
+        "float[2,1,4] x",
+        "y=LSTM<hidden_size=2>(x,W(1,8,4),W(1,8,2),,,zeros,W(1,1,2))",
+        {"constants": "float[1,1,2] zeros={0,0}"},
+    ),
     "expand_function": (X, "y=CenterCropPad(x,[3,2])", {}),
     "expand_call": (X, CALL, {}),
     "softmax_on_the_last_axis": (X3, "y=Softmax<axis=1>(x)", {}),
