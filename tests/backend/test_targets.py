@@ -381,6 +381,19 @@ def test_qnn_needs_int64_to_be_proved_small():
     assert onnxlower.check(module.granting({"x": (0, 99)}), "qnn").legal
 
 
+@pytest.mark.parametrize("code", ["Max", "Min"])
+def test_qnn_picks_between_integers_with_a_where(code):
+    module = model("int32[4] x, int32[4] z", f"y={code}(x,z)")
+    assert "clamped" in reasons(module, "qnn")
+    assert code not in {op.code for op in lowered(module, "qnn").module.graph.ops}
+
+
+@pytest.mark.parametrize(("indices", "updates"), [("1,1,3,1,4", "1,1,3,1"), ("1,3,1", "1,3,3,5,7")])
+def test_qnn_scatters_up_to_rank_four(indices, updates):
+    module = model(f"float[2,3,5,7] x, int64[{indices}] i, float[{updates}] u", "y=ScatterND(x,i,u)")
+    assert "rank > 4" in reasons(module.granting({"i": (0, 1)}), "qnn")
+
+
 QNN_PROBES = [
     (
         "float[1,8,576] x",
@@ -392,6 +405,14 @@ QNN_PROBES = [
         "r=Reshape(x,[2,3,2,2,2,2]) a=Relu(r) t=Transpose<perm=[0,2,4,1,5,3]>(a) y=Reshape(t,[96])",
         False,
     ),
+    (
+        "int64[1] x",
+        "a=Max(x,[-2]) b=Min(a,[2]) c=Less([0,1,2],b) d=Cast<to=1>(c) e=Cast<to=1>(a) y=Add(d,e)",
+        False,
+    ),
+    ("float[2,3,2,4,4] x", "a=Greater(x,#0) y=Cast<to=1>(a)", False),
+    ("int32[2,3,2,4,4] x", "y=Tile(x,[1,2,1,1,1])", False),
+    ("int32[2,3,2,4,4] x", "y=Transpose<perm=[0,2,1,4,3]>(x)", False),
     ("float[1,8] x", "y=Erf(x)", False),
     ("float[4,4] x", "y=Trilu(x)", False),
     ("float[1,8] x", "y=Softsign(x)", False),
