@@ -8,7 +8,7 @@ from itertools import combinations, permutations
 from operator import itemgetter
 
 from onnxlower.backend import Cause
-from onnxlower.ir import Declined, Op, Value, permutation
+from onnxlower.ir import Declined, Dim, Op, Value, permutation, quotient
 
 from ...engine import Builder, rule
 from .placement import Placement, free_axes, layout_of, no_room, placed
@@ -28,22 +28,28 @@ def factor_transpose(op: Op, b: Builder) -> Value:
 
 def permuted(b: Builder, value: Value, view: View) -> Value:
     """The elements of `value` in the order of `view`, in whatever shape that leaves them."""
-    free = free_axes(layout_of(b))
+    layout = layout_of(b)
+    free, source = free_axes(layout), b.unreshaped(value).known_shape
+    batch = source[0] if source and layout.leading == "batch" else 1
     while view.moves:
         step = View.of(view.digits, first_step(view.perm, free))
-        value = _one_transpose(b, value, step)
+        value = _one_transpose(b, value, step, batch)
         rest = step.inverse.then(view)
         assert rest is not None  # a step only moves whole digits
         view = rest
     return value
 
 
-def _one_transpose(b: Builder, value: Value, view: View) -> Value:
+def _one_transpose(b: Builder, value: Value, view: View, batch: Dim) -> Value:
     def build(place: Placement) -> Value:
         perm = view.perm_on(place.shape)
         assert perm is not None
         return b.op("Transpose", b.reshape(value, place.shape), perm=perm)
 
+    # A batch that does not move stays an axis: a target that tells it apart is slow to merge it, or cannot.
+    if batch != 1 and view.perm[0] == 0 and (rest := quotient(view.digits[0], batch)) is not None:
+        if (made := placed(b, value, (batch, rest, *view.digits[1:]), (0,), build)) is not None:
+            return made
     if (made := placed(b, value, view.digits, (), build)) is None:
         raise no_room()
     return made

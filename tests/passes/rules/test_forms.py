@@ -91,3 +91,16 @@ def test_an_op_is_made_from_another_rather_than_kept_in_thousands_of_pieces():
         and result.module.op_counts() == {"Greater": 1}
         and onnxlower.validate(module, result)
     )
+
+
+@pytest.mark.parametrize("target", ["ncnn", "dla-orin"])
+@pytest.mark.parametrize(
+    ("digits", "perm", "shape"),
+    [("5,3,4,2,6,2", "0,1,3,5,2,4", "5,12,4,6"), ("5,3,8,2,6", "0,1,2,4,3", "5,3,48,2")],
+)
+def test_a_batch_that_does_not_move_stays_the_first_axis(target, digits, perm, shape):
+    body = f"r=Reshape(x,[{digits}]) t=Transpose<perm=[{perm}]>(r) y=Reshape(t,[{shape}])"
+    module = model("float[5,3,8,12] x", body, opset=17)
+    result = onnxlower.lower(module, target)
+    assert {op.output.shape[0] for op in result.module.graph.ops} == {5}
+    assert result.report.legal and onnxlower.validate(module, result)
