@@ -31,7 +31,11 @@ def is_half(b: Builder, value: Value) -> bool:
 
 
 def require_full(b: Builder, x: Value) -> None:
+    """For a lowering that counts on the digits and exponents of its type, so that its ops must not be narrowed."""
     require(x.dtype.is_float and not is_half(b, x), "it needs the digits and exponents of float32")
+    if x.dtype is DOUBLE and b.handler:
+        kept = all(b.handler.is_dtype_supported(code, "A", DOUBLE) for code in ("Add", "Mul"))
+        require(kept, "it needs the digits and exponents of float64, which the target would narrow")
 
 
 def largest(b: Builder, x: Value) -> float:

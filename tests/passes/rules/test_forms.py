@@ -1,5 +1,6 @@
 """A target that has an op, but not in every form, gets it in a form that it has."""
 
+import numpy as np
 import pytest
 from helpers import model
 from small_targets import faults, limiting
@@ -104,3 +105,11 @@ def test_a_batch_that_does_not_move_stays_the_first_axis(target, digits, perm, s
     result = onnxlower.lower(module, target)
     assert {op.output.shape[0] for op in result.module.graph.ops} == {5}
     assert result.report.legal and onnxlower.validate(module, result)
+
+
+@pytest.mark.parametrize("op", ["Round", "Floor", "Ceil"])
+def test_float64_is_narrowed_before_a_lowering_counts_on_its_digits(op):
+    module = model("double[1,5,1,1] x", f"y={op}(x)")
+    result = onnxlower.lower(module, "dla-orin", ranges={"x": (-200, 200)}, assume=["no-signed-zeros"])
+    x = np.array([-7.25, -2.5, 0.5, 10, 101.75]).reshape(1, 5, 1, 1)
+    assert result.report.legal and onnxlower.validate(module, result, inputs=[{"x": x}])
