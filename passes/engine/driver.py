@@ -173,13 +173,13 @@ class _Driver:
                     self.editor.replace(value, first)
 
     def _merged(self, node: Site) -> bool:
-        key, equal_ops = _identity(node.op), self.editor.equal_ops
+        key, equal_ops = identity_of(node.op), self.editor.equal_ops
         if key is None or MERGE in self.run.disabled:
             return False
         equal = equal_ops.setdefault(key, node)
         if equal is node:
             return False
-        if equal.alive and not equal.outdated and _identity(equal.op) == key:
+        if equal.alive and not equal.outdated and identity_of(equal.op) == key:
             if equal.precedes(node):
                 return self._aliased(node, equal.op.outputs, MERGE)
             if node.precedes(equal):
@@ -311,7 +311,7 @@ def _tells_more(new: Value | None, old: Value | None) -> bool:
     )
 
 
-def _identity(op: Op) -> Hashable | None:
+def identity_of(op: Op) -> Hashable | None:
     """Equal for ops that give equal results."""
     kind = op.kind
     if (

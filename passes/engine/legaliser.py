@@ -37,7 +37,7 @@ from .builder import Builder
 from .cache import LoweringCache
 from .context import Run
 from .derivations import Ancestor, Derivation, Failure, SearchState, Solution, blocked
-from .driver import rewrite
+from .driver import identity_of, rewrite
 from .graph_editor import Site
 from .importing import rules_from
 from .journal import Decline
@@ -45,6 +45,7 @@ from .legality import Legality, is_stale
 from .rewriter import MAX_OPS_PER_OP
 from .rule_sets import RuleSet
 from .rules import Rule
+from .transaction import Transaction
 
 # Limits on the search for one op. The longest derivation among the built-in rules is about half as deep.
 MAX_DEPTH = 24
@@ -373,6 +374,8 @@ class Search:
         b = self.b
         b.asked = (op, refusals)
         if made := attempt(each, op, b, lowering=True):
+            if len(set(op.operands)) < len(op.operands):
+                _merge_equal_ops(made, b.transaction)
             # What the rule proved rests on the ops that it made being exact, so their lowerings have to be.
             ends = filter(None, made.results) if b.decides else ()
             b.transaction.decisive |= leading_to(made.ops, ends, decisions=not made.rounded)
@@ -428,6 +431,22 @@ class Search:
         made.results = [value and aliases.get(value, value) for value in made.results]
         made.ops = live(ops, filter(None, made.results)) if made.inner_rules else ops
         return made
+
+
+def _merge_equal_ops(made: Rewrite, transaction: Transaction) -> None:
+    """Two copies of one operand would pass for two values, until CSE merged them and the op was refused again."""
+    first: dict[Hashable, Op] = {}
+    aliases: dict[Value, Value] = {}
+    ops = []
+    for op in made.ops:
+        if aliases and (changed := op.substituted(aliases)) is not op:
+            transaction.add(op := changed)
+        key = identity_of(op)
+        if key is None or (equal := first.setdefault(key, op)) is op:
+            ops.append(op)
+        else:
+            aliases.update(zip(op.results, equal.results, strict=True))
+    made.ops, made.results = ops, [value and aliases.get(value, value) for value in made.results]
 
 
 def _work(made: Rewrite) -> int:

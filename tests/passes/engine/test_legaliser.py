@@ -256,3 +256,11 @@ def test_what_a_failed_search_made_is_freed_without_the_collector():
         assert tables and all(each() is None for each in tables)
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize("op", ["Less", "LessOrEqual", "Greater", "GreaterOrEqual"])
+def test_two_copies_of_an_operand_do_not_pass_for_two_values(op, monkeypatch):
+    monkeypatch.setattr("onnxlower.passes.engine.driver.MAX_REWRITES_PER_OP", 200)
+    module = model("int32[1,2] x", f"y={op}(x,x)", opset=18)
+    result = onnxlower.lower(module, "qnn")
+    assert result.report.legal and onnxlower.validate(module, result)
