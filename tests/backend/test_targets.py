@@ -507,3 +507,12 @@ def test_an_entry_may_be_free_of_the_layout(tmp_path):
 def test_a_cast_without_an_illegal_neighbour_is_not_blamed_on_one():
     result = onnxlower.lower(model("double[3] x, float z", "y=CastLike(x,z)"), "qnn")
     assert result.report.illegal[0].next_step.startswith("run it on the host")
+
+
+@pytest.mark.parametrize(("weights", "kept"), [("64,-64", True), ("65,0", False), ("0,-65", False)])
+def test_openvino_multiplies_bytes_only_where_two_products_fit_16_bits(weights, kept):
+    body = "d=DequantizeLinear(x,#0.5) w=DequantizeLinear(q,#0.25) y=Conv(d,w)"
+    module = model("uint8[1,2,3,3] x", body, opset=17, constants=f"int8[1,2,1,1] q = {{{weights}}}")
+    result = onnxlower.lower(module, "openvino")
+    assert result.module.op_counts()["DequantizeLinear"] == 1 + kept
+    assert result.report.legal and onnxlower.validate(module, result)
