@@ -516,3 +516,13 @@ def test_openvino_multiplies_bytes_only_where_two_products_fit_16_bits(weights, 
     result = onnxlower.lower(module, "openvino")
     assert result.module.op_counts()["DequantizeLinear"] == 1 + kept
     assert result.report.legal and onnxlower.validate(module, result)
+
+
+@pytest.mark.parametrize(("op", "shape"), [("QLinearConv", "1,2,1,1"), ("QLinearMatMul", "2,1")])
+@pytest.mark.parametrize(("weights", "kept"), [("64,-64", True), ("127,0", False), ("0,-128", False)])
+def test_the_same_holds_of_openvinos_quantized_operators(op, shape, weights, kept):
+    constants = f"int8[{shape}] w = {{{weights}}}, uint8 z = {{0}}, int8 wz = {{0}}"
+    module = model("uint8[1,2,2,2] x", f"y={op}(x,#0.5,z,w,#0.25,wz,#16.0,z)", opset=17, constants=constants)
+    result = onnxlower.lower(module, "openvino")
+    assert (op in result.module.op_counts()) == kept
+    assert result.report.legal and onnxlower.validate(module, result)
