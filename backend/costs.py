@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
+from functools import lru_cache
 
-from onnxlower.ir import Dim, Op, Trait, Value, term_count
+from onnxlower.ir import Dim, Op, TensorType, Trait, Value, term_count
 
 # Starting a kernel costs about as much as moving this many bytes.
 _LAUNCH = 64.0
@@ -36,5 +37,9 @@ def _estimate(dim: Dim) -> int:
 
 
 def _bytes(value: Value) -> float:
-    shape = value.known_shape
-    return 0.0 if shape is None else math.prod(map(_estimate, shape)) * value.dtype.bits / 8
+    return _bytes_of(value.type) if type(value.type) is TensorType else 0.0
+
+
+@lru_cache(maxsize=1024)
+def _bytes_of(type_: TensorType) -> float:
+    return 0.0 if type_.shape is None else math.prod(map(_estimate, type_.shape)) * type_.dtype.bits / 8

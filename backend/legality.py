@@ -148,19 +148,15 @@ class Limits:
 
     def is_constant(self, value: Value, around: Surroundings) -> bool:
         """Whether the backend knows the value when it builds the model."""
-        if value.tensor is not None or not self.folded_ops:
-            return value.tensor is not None
-        for _ in range(_MAX_FOLDED_CHAIN):
-            if value.tensor is not None:
-                return True
-            op = around.producer(value)
-            if op is None or op.kind.code not in self.folded_ops:
+        steps = 0
+        while value.tensor is None:
+            op = around.producer(value) if self.folded_ops else None
+            if op is None or op.kind.code not in self.folded_ops or (steps := steps + 1) == _MAX_FOLDED_CHAIN:
                 return False
-            for parameter in op.inputs[1:]:
-                if parameter is not None and parameter.tensor is None:
-                    return False
+            if not all(parameter.tensor for parameter in op.operands[1:]):
+                return False
             value = op.input
-        return False
+        return True
 
 
 def roles(op: Op) -> list[tuple[str, Value]]:
@@ -181,5 +177,6 @@ def form_of(op: Op, is_constant: Callable[[Value], bool]) -> Hashable:
         else:
             small = value.content is None and value.tensor.size <= (1 if op.has(Trait.BROADCASTS) else 8)
             key += (value.type, value.tensor.to_bytes() if small else value.content, None)
-    key += [value and value.type for value in op.outputs]
+    for value in op.outputs:
+        key.append(value and value.type)
     return tuple(key)

@@ -15,7 +15,7 @@ from .analysis.shape_constants import (
 from .analysis.tables import table_sizes
 from .builder import GraphBuilder, Operand
 from .collector import collector_paused
-from .definition import DEFINITIONS, KNOWN_OPSET, OpDef, Trait, define_op, having
+from .definition import KNOWN_OPSET, OPAQUE, OpDef, Trait, define_op, definition_of, definitions, having
 from .dims import (
     Dim,
     Shape,
@@ -145,7 +145,6 @@ __all__ = [
     "ASSUMPTIONS",
     "BFLOAT16",
     "BOOL",
-    "DEFINITIONS",
     "DOUBLE",
     "EXCEEDED",
     "FINITE",
@@ -165,6 +164,7 @@ __all__ = [
     "NO_ATTRIBUTES",
     "NO_SIGNED_ZEROS",
     "OLDEST_REWRITTEN_OPSET",
+    "OPAQUE",
     "PADDING_METADATA",
     "PLAIN",
     "SINGLE",
@@ -244,6 +244,8 @@ __all__ = [
     "current_command",
     "data_operands",
     "define_op",
+    "definition_of",
+    "definitions",
     "dequantizer_of",
     "dim_named",
     "draws_random",

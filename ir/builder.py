@@ -10,7 +10,7 @@ import numpy as np
 import onnx
 from onnx import AttributeProto
 
-from .definition import DEFINITIONS, Trait
+from .definition import OPAQUE, Trait, definition_of
 from .dims import Dim, Symbolic, dim_named, is_static, unknown
 from .dtypes import FLOAT, DType
 from .errors import Declined, IllTyped, InputError, Misspelt, NeedsOpset, unknown_name
@@ -89,11 +89,11 @@ class GraphBuilder:
         kind = self.dialect.kind(op_type, domain)
         # In old opsets, onnxruntime has ops of its own under names that the standard took later.
         is_namesake = not domain and kind.code != code and onnx.defs.has(code)
-        if kind.function or ((kind.standard or kind.code in DEFINITIONS) and not is_namesake):
+        if kind.function or ((kind.standard or kind.definition is not OPAQUE) and not is_namesake):
             return kind
         if domain:
             raise Misspelt(f"the op {code} is not known; see onnxlower.define_op")
-        if code not in DEFINITIONS and not onnx.defs.has(code):
+        if definition_of(code) is OPAQUE and not onnx.defs.has(code):
             raise Misspelt(str(unknown_name("op", code, standard_op_types())))
         raise NeedsOpset(f"opset {self.opset} has no {code}")
 

@@ -5,7 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import auto
-from typing import TYPE_CHECKING, Any
+from importlib import import_module
+from types import ModuleType
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from .dtypes import DType
 from .errors import InputError
@@ -184,8 +186,46 @@ class OpDef:
     version: int = KNOWN_OPSET  # the newest opset of its domain that this definition knows
 
 
-DEFINITIONS: dict[str, OpDef] = {}
+class Deferred(NamedTuple):
+    """A family of operators that is imported when one of its domain is asked for, or all that have one of its traits."""
+
+    module: str
+    domain: str
+    traits: Collection[Trait]
+
+
+DEFINITIONS: dict[str, OpDef] = {}  # of the families that have been imported
+DEFERRED: list[Deferred] = []
 OPAQUE = OpDef("")  # what is known of an operator that has no definition
+
+
+def defer(package: str, modules: str, domain: str, *traits: Trait) -> Callable[[str], ModuleType]:
+    """Register families that few models need, with every trait that they have. It returns the package's `__getattr__`."""
+    DEFERRED.extend(Deferred(f"{package}.{each}", domain, traits) for each in modules.split())
+
+    def family(name: str) -> ModuleType:
+        if name not in modules.split():
+            raise AttributeError(f"module {package!r} has no attribute {name!r}")
+        return import_module(f"{package}.{name}")
+
+    return family
+
+
+def definition_of(code: str) -> OpDef:
+    if code not in DEFINITIONS:
+        _import(lambda family: family.domain == code.rpartition(".")[0])
+    return DEFINITIONS.get(code, OPAQUE)
+
+
+def definitions() -> dict[str, OpDef]:
+    """All of them, by code."""
+    _import(bool)
+    return DEFINITIONS
+
+
+def _import(wanted: Callable[[Deferred], bool]) -> None:
+    for family in filter(wanted, DEFERRED):
+        import_module(family.module)
 
 
 def define(codes: str, *traits: Trait, **parts: Any) -> None:
@@ -198,8 +238,9 @@ def define(codes: str, *traits: Trait, **parts: Any) -> None:
         DEFINITIONS[code] = OpDef(code, frozenset(closed), **parts)
 
 
-def having(*traits: Trait) -> frozenset[str]:
-    """The codes of the operators that have any of these traits."""
+def having(*traits: Trait, deferred: bool = True) -> frozenset[str]:
+    """The codes of the operators that have any of these traits. The standard's own domain needs no `deferred` ones."""
+    _import(lambda family: deferred and any(each in family.traits for each in traits))
     return frozenset(code for code, each in DEFINITIONS.items() if not each.traits.isdisjoint(traits))
 
 
@@ -216,4 +257,5 @@ def define_op(
         raise InputError(f"{code!r} has to be in a domain of your own, as 'acme.SoftCube' is")
     if not callable(infer) or not (fold is None or callable(fold)):
         raise InputError(f"the type rule and the meaning of {code} have to be functions")
+    definition_of(code)  # or a family that is imported later would undo this
     DEFINITIONS[code] = OpDef(code, infer=infer, fold=fold, version=version)

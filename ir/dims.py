@@ -149,7 +149,7 @@ def static(shape: Iterable[Dim]) -> tuple[int, ...]:
     dims = tuple(shape)
     if not is_static(dims):
         raise Declined(f"the shape {list(dims)} is not static", "pin it with --shape or --dim")
-    return cast(tuple[int, ...], dims)
+    return cast("tuple[int, ...]", dims)
 
 
 def unknowns(rank: int) -> Shape:

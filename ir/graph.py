@@ -8,11 +8,11 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple, TypeAlias
 
-from .definition import DEFINITIONS, OPAQUE, OpDef, Trait
+from .definition import DEFINITIONS, OPAQUE, OpDef, Trait, definition_of
 from .dims import Dim, Shape
 from .dtypes import BOOL, INT32, INT64, DType
 from .errors import Declined
-from .frozen import FrozenMap
+from .frozen import FrozenMap, made_often
 from .schemas import OpKind
 from .tensor import Tensor
 from .types import TensorType, Type
@@ -25,6 +25,7 @@ CONTENT_DTYPES = (INT64, INT32, BOOL)
 CONTENT_LIMIT = 64
 
 
+@made_often
 @dataclass(frozen=True, slots=True, eq=False, repr=False)
 class Value:
     """A graph input, a constant or a result of an op. Its name is only a hint for the exporter."""
@@ -38,11 +39,11 @@ class Value:
     transposes: Transposes = ()  # they put its elements in the order of the model's value of the same name
 
     @staticmethod
-    def constant(tensor: Tensor, name: str = "", notes: bytes = b"") -> Value:
+    def constant(tensor: Tensor, name: str = "", notes: bytes = b"", *, derived: bool = False) -> Value:
         content = None
         if tensor.dtype in CONTENT_DTYPES and tensor.size <= CONTENT_LIMIT:
             content = tuple(tensor.payload.flat().tolist())
-        return Value(name, TensorType(tensor.dtype, tensor.shape), tensor, content, notes)
+        return Value(name, TensorType(tensor.dtype, tensor.shape), tensor, content, notes, derived)
 
     @property
     def dtype(self) -> DType:
@@ -92,14 +93,12 @@ class Attributes(FrozenMap[str, Any]):
     def __init__(self, items: Mapping[str, Any] | None = None) -> None:
         super().__init__(items or {})
         ordered = sorted(self.items())
+        nested = [item if type(item) is tuple else (item,) for _, item in ordered]
         self.graphs: tuple[Graph, ...] = tuple(
-            each
-            for _, item in ordered
-            for each in (item if type(item) is tuple else (item,))
-            if type(each) is Graph
+            [each for some in nested for each in some if type(each) is Graph]
         )
         # Text, because 0.0 == -0.0 and 1 == 1.0 in Python.
-        self.key = ";".join(f"{name}={_spell(item)}" for name, item in ordered)
+        self.key = ";".join([f"{name}={_spell(item)}" for name, item in ordered])
 
     def with_graphs(self, change: Callable[[Graph], Graph]) -> Attributes:
         """The attributes with `change` applied to each nested graph."""
@@ -132,6 +131,7 @@ class Origin(NamedTuple):
     rules: tuple[str, ...]
 
 
+@made_often
 @dataclass(frozen=True, slots=True, eq=False, repr=False)
 class Op:
     """One operation. An omitted optional operand or result is None in its slot."""
@@ -152,7 +152,7 @@ class Op:
     @property
     def definition(self) -> OpDef:
         """What is known of the operator."""
-        return DEFINITIONS.get(self.kind.code, OPAQUE)
+        return DEFINITIONS.get(self.kind.code) or definition_of(self.kind.code)
 
     @property
     def is_unknown(self) -> bool:
@@ -160,7 +160,7 @@ class Op:
         return self.definition is OPAQUE and not self.kind.standard and self.kind.function is None
 
     def has(self, trait: Trait) -> bool:
-        return trait in DEFINITIONS.get(self.kind.code, OPAQUE).traits
+        return trait in self.kind.traits
 
     @property
     def label(self) -> str:
@@ -184,17 +184,17 @@ class Op:
     @property
     def operands(self) -> list[Value]:
         """The operands that are present."""
-        return [value for value in self.inputs if value is not None]
+        return [*filter(None, self.inputs)]
 
     @property
     def results(self) -> list[Value]:
         """The results that are present."""
-        return [value for value in self.outputs if value is not None]
+        return [*filter(None, self.outputs)]
 
     @property
     def reads(self) -> list[Value]:
         """Operands, and the values that nested graphs capture."""
-        values = [value for value in self.inputs if value is not None]
+        values = [*filter(None, self.inputs)]
         for graph in self.attrs.graphs:
             values += graph.captures
         return values
@@ -227,7 +227,7 @@ class Op:
         return Op(self.kind, tuple(inputs), results, attrs, self.name, self.origin, self.notes)
 
     def substituted(self, changes: Mapping[Value, Value]) -> Op:
-        if not any(value in changes for value in self.reads):
+        if changes.keys().isdisjoint(self.reads):
             return self
         attrs = self.attrs.with_graphs(lambda graph: graph.substituted(changes))
         return self.rewired([value and changes.get(value, value) for value in self.inputs], None, attrs)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from functools import cache
 from typing import Any
 
-from .definition import DEFINITIONS, OPAQUE
+from .definition import definition_of
 from .errors import Declined, IllTyped
 from .graph import Op, Value
 from .schemas import every_version
@@ -14,7 +14,7 @@ from .schemas import every_version
 @cache
 def attribute_names(code: str) -> set[str]:
     """Every attribute and parameter that a standard op has in some opset."""
-    parameters = {each.name for each in DEFINITIONS.get(code, OPAQUE).parameters}
+    parameters = {each.name for each in definition_of(code).parameters}
     return {name for kind in every_version(code) for name in kind.attribute_types} | parameters
 
 

@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 
 from .dtypes import DType
 from .errors import InputError
+from .frozen import made_often
 from .reads import stamp
 
 Array: TypeAlias = NDArray[Any]
@@ -137,6 +138,7 @@ class InMemory(Payload):
         return self.elements
 
 
+@made_often
 @dataclass(frozen=True, slots=True, eq=False)
 class Raw(Payload):
     """Bytes in the layout of ONNX's `raw_data`."""

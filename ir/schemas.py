@@ -11,7 +11,7 @@ import numpy as np
 import onnx
 from onnx.defs import OpSchema
 
-from .definition import DEFINITIONS, OPAQUE, OpDef
+from .definition import OPAQUE, OpDef, Trait, definition_of
 from .dtypes import FLOAT, INT64, DType
 from .errors import require_text
 from .frozen import FrozenMap
@@ -107,7 +107,11 @@ class OpKind:
 
     @property
     def definition(self) -> OpDef:
-        return DEFINITIONS.get(self.code, OPAQUE)
+        return definition_of(self.code)
+
+    @cached_property
+    def traits(self) -> frozenset[Trait]:
+        return self.definition.traits
 
     @cached_property
     def deprecated(self) -> bool:
@@ -209,13 +213,15 @@ class OpKind:
         return tuple(formals)
 
     def operand(self, slot: int) -> Formal:
-        if slot >= len(self.operands) and self._signed:
+        if slot < len(self.operands):
+            return self.operands[slot]
+        if self._signed:
             # from a later release of the runtime, so no rule reads it
             return Formal(f"input{slot}", f"input{slot}", frozenset(), False, False, True)
-        return _at(self.operands, slot, "input")
+        return _beyond(self.operands, slot, "input")
 
     def result(self, slot: int) -> Formal:
-        return _at(self.results, slot, "output")
+        return self.results[slot] if slot < len(self.results) else _beyond(self.results, slot, "output")
 
     @cached_property
     def attribute_types(self) -> Mapping[str, int]:
@@ -253,10 +259,9 @@ def _formals(parameters: Iterable[Any]) -> tuple[Formal, ...]:
     )
 
 
-def _at(formals: tuple[Formal, ...], slot: int, word: str) -> Formal:
-    if not formals:
-        return Formal(f"{word}{slot}", f"{word}{slot}", frozenset(), False, False)
-    return formals[min(slot, len(formals) - 1)]
+def _beyond(formals: tuple[Formal, ...], slot: int, word: str) -> Formal:
+    """The last one is variadic."""
+    return formals[-1] if formals else Formal(f"{word}{slot}", f"{word}{slot}", frozenset(), False, False)
 
 
 @cache
@@ -278,7 +283,7 @@ def standard_kind(op_type: str, opset: int, domain: str = "") -> OpKind | None:
         return None
     code = f"{domain}.{op_type}" if domain else op_type
     understood = domain or OLDEST_REWRITTEN_OPSET <= opset <= NEWEST_OPSET
-    if not understood or schema.since_version > DEFINITIONS.get(code, OPAQUE).version:
+    if not understood or schema.since_version > definition_of(code).version:
         code = f"foreign.{code}"  # so that no definition and no rule applies
     return _interned(domain, op_type, schema.since_version, code)
 
@@ -287,7 +292,7 @@ def standard_kind(op_type: str, opset: int, domain: str = "") -> OpKind | None:
 def every_version(code: str) -> tuple[OpKind, ...]:
     """The kinds that a standard op has had, oldest first. One that is only declared here has one."""
     domain, _, op_type = code.rpartition(".")
-    if DEFINITIONS.get(code, OPAQUE).signature:
+    if definition_of(code).signature:
         return (OpKind("" if domain == "ai.onnx" else domain, op_type, 1, code),)
     newest = standard_kind(op_type, NEWEST_OPSET, domain)
     found = []
@@ -319,8 +324,8 @@ class Dialect:
 
     def _resolve(self, domain: str, op_type: str, overload: str) -> OpKind:
         code = f"{domain or 'ai.onnx'}.{op_type}"
-        own = DEFINITIONS.get(code) if domain and not domain.startswith("ai.onnx") else None
-        version = self.opsets.get(domain, own.version if own else 1)
+        own = definition_of(code) if domain and not domain.startswith("ai.onnx") else OPAQUE
+        version = self.opsets.get(domain, 1 if own is OPAQUE else own.version)
         if not overload and (kind := standard_kind(op_type, version, domain)):
             return kind
         function = self.functions.get((domain, op_type, overload))

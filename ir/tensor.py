@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from .dtypes import STRING, DType
+from .frozen import made_often
 from .payloads import (
     Array,
     Converted,
@@ -34,6 +35,7 @@ def plain_cast(array: Array, dtype: DType) -> Array:
         return array.astype(dtype.numpy)
 
 
+@made_often
 @dataclass(frozen=True, slots=True, eq=False)
 class Tensor:
     """An immutable array with an ONNX element type."""

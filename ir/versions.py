@@ -5,7 +5,7 @@ from __future__ import annotations
 from functools import cache
 from typing import Any
 
-from .definition import DEFINITIONS, OPAQUE, Statement, Trait
+from .definition import Statement, Trait, definition_of
 from .errors import Declined, NeedsOpset
 from .graph import Op, Value, Verbatim
 from .intervals import Lookup
@@ -24,7 +24,7 @@ def restated(op: Op, opset: int, ranges: Lookup) -> Statement:
     low, high = sorted((op.kind.version, opset))
     # A step may turn the op into its successor, whose own later steps then apply.
     for version in range(low + 1, high + 1) if upward else range(high, low, -1):
-        for step in DEFINITIONS.get(statement.code, OPAQUE).steps:
+        for step in definition_of(statement.code).steps:
             if step.version == version and (change := step.up if upward else step.down):
                 change(statement)
     kind = standard_kind(statement.code, opset)

@@ -18,7 +18,7 @@ from onnxlower.backend import (
     newest_loaded_opset,
     opened,
 )
-from onnxlower.ir import DEFINITIONS, Module, Op, is_seeded
+from onnxlower.ir import OPAQUE, Module, Op, is_seeded
 
 from .bounds.instrument import half_results, rounding_each_op
 from .interfaces import Incompatible, Interface
@@ -138,7 +138,9 @@ def may_lack_kernels(ops: Iterable[Op], options: Options) -> bool:
     """Whether the ops are for a backend of their own, or some has a definition and no meaning."""
     if options.other_kernels:
         return True
-    own = (each for op in ops for each in op.walk() if not each.kind.standard and each.code in DEFINITIONS)
+    own = (
+        each for op in ops for each in op.walk() if not each.kind.standard and each.definition is not OPAQUE
+    )
     return any(op.definition.fold is None and op.kind.function is None for op in own)
 
 

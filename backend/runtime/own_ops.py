@@ -10,7 +10,6 @@ import numpy as np
 import onnx
 
 from onnxlower.ir import (
-    DEFINITIONS,
     Declined,
     GraphBuilder,
     Module,
@@ -19,6 +18,7 @@ from onnxlower.ir import (
     Tensor,
     Value,
     computed,
+    definitions,
     run_in_order,
 )
 
@@ -86,7 +86,7 @@ def reference_ops(model: onnx.ModelProto) -> list[Any]:
         return tuple(_results(b.ops[-1], list(arrays)))
 
     domains = {each.domain for each in model.opset_import if not each.domain.startswith("ai.onnx")} - {""}
-    split = (code.rpartition(".") for code, definition in DEFINITIONS.items() if definition.fold)
+    split = (code.rpartition(".") for code, definition in definitions().items() if definition.fold)
     return [
         type(name, (OpRun,), {"op_domain": domain, "_run": run})
         for domain, _, name in split

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cache, cached_property, partial
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
@@ -105,7 +105,10 @@ class TableHandler(BackendHandler):
 
     def refusals(self, op: Op, around: Surroundings) -> Iterable[Refusal]:
         memo = around.memo if isinstance(around, Remembering) else {}
-        is_constant = partial(self.is_constant, around=around)
+
+        def is_constant(value: Value) -> bool:
+            return self.is_constant(value, around)
+
         form: tuple[Hashable, ...] = (self, around.dialect.opset, form_of(op, is_constant))
         code = op.kind.code
         if (clauses := memo.get((self, code))) is None:

@@ -13,12 +13,13 @@ from typing import Any, TypeVar
 import onnx
 
 from onnxlower.ir import (
-    DEFINITIONS,
     KNOWN_OPSET,
     NEWEST_OPSET,
+    OPAQUE,
     DType,
     InputError,
     attribute_names,
+    definition_of,
     note_read,
     standard_op_types,
     tomllib,
@@ -147,7 +148,7 @@ def _one_of(what: str, known: Collection[str]) -> Callable[[Any], str]:
 def _codes(item: Any) -> list[str]:
     """Op names. One with a dot is in another domain, which cannot be checked."""
     for name in _names(item):
-        if "." not in name and not onnx.defs.has(name) and name not in DEFINITIONS:
+        if "." not in name and not onnx.defs.has(name) and definition_of(name) is OPAQUE:
             raise unknown_name("op", name, standard_op_types())
     return _names(item)
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias, TypeVar
 
-from ..definition import DEFINITIONS
+from ..definition import DEFINITIONS, definition_of
 from ..dims import static
 from ..dtypes import DType
 from ..errors import require
@@ -93,7 +93,7 @@ def pads(codes: str, padded: int | None = None) -> Callable[[Rule], Rule]:
             return rule(op, builder, *operands)
 
         for code in codes.split():
-            DEFINITIONS[code] = replace(DEFINITIONS[code], padding=checked)
+            DEFINITIONS[code] = replace(definition_of(code), padding=checked)
         return rule
 
     return register

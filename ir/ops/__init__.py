@@ -1,5 +1,8 @@
 """One definition for each operator, in a file for each family. Importing a file registers its operators."""
 
+from typing import TYPE_CHECKING
+
+from ..definition import Trait, defer
 from . import (
     activations,
     arithmetic,
@@ -12,7 +15,6 @@ from . import (
     indexing,
     logic,
     losses,
-    ml,
     movement,
     normalisation,
     products,
@@ -26,6 +28,13 @@ from . import (
     views,
     windows,
 )
+
+if TYPE_CHECKING:
+    from . import ml
+else:
+    __getattr__ = defer(
+        __name__, "ml", "ai.onnx.ml", Trait.EXACT, Trait.DECIDES, Trait.CANCELS, Trait.OPEN_ON_INFINITY
+    )
 
 __all__ = [
     "activations",

@@ -10,7 +10,7 @@ from operator import itemgetter
 
 from .. import api
 from ..backend import BackendHandler, Clause, Denial, Denying, Measure, roles
-from ..ir import DEFINITIONS, Module, Op, Trait, is_parameter
+from ..ir import Module, Op, Trait, definition_of, is_parameter
 from ..testing.cases import Case
 from ..testing.instances import with_true_ranges
 from ..testing.reduction import reduce
@@ -55,8 +55,7 @@ def diagnose(
     if (
         len(ops) == 1
         and small.module.graph.inputs
-        and DEFINITIONS.get(code := ops[0].code)
-        and DEFINITIONS[code].draw
+        and definition_of(code := ops[0].code).draw
         and code != "Cast"
     ):
         found = special_value_denial(Probe(small), verdict, prober) or shrunk(Probe(small), verdict, prober)

@@ -25,7 +25,6 @@ from ..backend import (
 )
 from ..ir import (
     BOOL,
-    DEFINITIONS,
     FLOAT,
     INT32,
     INT64,
@@ -34,6 +33,7 @@ from ..ir import (
     Module,
     Notice,
     Trait,
+    definition_of,
     element_dtype,
     every_version,
     tomllib,
@@ -275,6 +275,6 @@ def _can_be_probed(code: str) -> bool:
     """Casts have a table of their own, and random results cannot be compared."""
     return (
         code != "Cast"
-        and Trait.RANDOM not in DEFINITIONS[code].traits
+        and Trait.RANDOM not in definition_of(code).traits
         and bool(every_version(code)[-1].operands)
     )

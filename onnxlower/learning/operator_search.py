@@ -9,7 +9,6 @@ from itertools import islice
 from ..backend import Denial
 from ..ir import (
     BOOL,
-    DEFINITIONS,
     FLOAT,
     FLOAT16,
     INT8,
@@ -19,6 +18,7 @@ from ..ir import (
     DType,
     Trait,
     attribute_names,
+    definition_of,
     every_version,
     type_string,
 )
@@ -54,7 +54,7 @@ class OperatorSearch(Observations):
     def is_costly(self) -> bool:
         """Whether a model would run much slower with the op made from others."""
         traits, named = (
-            DEFINITIONS[self.code].traits,
+            definition_of(self.code).traits,
             ("Conv", "ConvTranspose", "MatMul", "Gemm", "MaxPool", "AveragePool", "Resize", "Pad"),
         )
         return (

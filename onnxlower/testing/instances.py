@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 
 from ..ir import (
-    DEFINITIONS,
     FLOAT,
     KNOWN_OPSET,
     NEWEST_OPSET,
@@ -33,6 +32,8 @@ from ..ir import (
     Port,
     TensorType,
     Value,
+    definition_of,
+    definitions,
     standard_kind,
 )
 from .cases import Case
@@ -57,10 +58,10 @@ class Style:
 def opsets_of(code: str) -> list[list[int]]:
     """For each version of an operator, the opsets of its domain that have it."""
     domain, _, op_type = code.rpartition(".")
-    if DEFINITIONS[code].signature:
+    if definition_of(code).signature:
         return [[1]]
     span = (
-        range(1, DEFINITIONS[code].version + 1)
+        range(1, definition_of(code).version + 1)
         if domain
         else range(OLDEST_REWRITTEN_OPSET, min(KNOWN_OPSET, NEWEST_OPSET) + 1)
     )
@@ -73,7 +74,7 @@ def opsets_of(code: str) -> list[list[int]]:
 
 @cache
 def drawable() -> list[str]:
-    return sorted(code for code, each in DEFINITIONS.items() if each.draw and opsets_of(code))
+    return sorted(code for code, each in definitions().items() if each.draw and opsets_of(code))
 
 
 def dialect_with(domain: str, opset: int) -> Dialect:
@@ -84,7 +85,7 @@ def dialect_with(domain: str, opset: int) -> Dialect:
 def draw_case(code: str, rng: Random, style: Style | None = None, opset: int | None = None) -> Case:
     """A model of one op of this operator, in some version or in that of `opset`, with one feed."""
     style = style or Style()
-    if code not in DEFINITIONS or not DEFINITIONS[code].draw or not opsets_of(code):
+    if not definition_of(code).draw or not opsets_of(code):
         raise InputError(f"no instance of {code} can be drawn")
     domain, opset = code.rpartition(".")[0], opset or rng.choice(rng.choice(opsets_of(code)))
     b = CaseBuilder(dialect_with(domain, opset), rng, style)
@@ -107,7 +108,7 @@ class CaseBuilder(GraphBuilder):
         return d
 
     def instance_of(self, code: str) -> Instance:
-        draw = DEFINITIONS[code].draw
+        draw = definition_of(code).draw
         assert draw is not None
         return draw(self.draw(code))
 

@@ -25,7 +25,7 @@ from onnxlower.ir import (
 
 LARGEST, SMALLEST_NORMAL = FLOAT16.bounds[1], 2.0**-14
 _STANDS_FOR_INFINITY = 1e30
-_HEAVY = frozenset({"Conv", "ConvTranspose", "MatMul", "Gemm", "Einsum", *having(Trait.RECURRENT)})
+_HEAVY = frozenset({"Conv", "ConvTranspose", "MatMul", "Gemm", "Einsum"})
 _SUMS = frozenset({"ReduceSum", "ReduceMean", "GlobalAveragePool", "CumSum"})
 _LIGHT = having(Trait.ELEMENTWISE) | having(Trait.REARRANGES) | _SUMS | {"Concat", "ReduceMax", "ReduceMin"}
 _SHRINKING = frozenset({"Sqrt", "Log", "Div", "Reciprocal", "Tanh", "Sigmoid"})
@@ -47,7 +47,7 @@ def overflowing_ops(
         found = max(
             (large[v] for v in op.operands if v in large), key=lambda each: each.certain, default=None
         )
-        if op.code in _HEAVY:
+        if op.code in _HEAVY or op.has(Trait.RECURRENT):
             found = found if found and found.certain else None
         elif found is None and _is_single(op.results[0]):
             fills = op.results[0] in masked or (op.code == "Mul" and any(map(counting.is_mask, op.operands)))

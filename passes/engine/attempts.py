@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -24,6 +25,7 @@ from onnxlower.ir import (
 from .builder import Builder
 from .journal import Note
 from .rules import Rule
+from .transaction import Transaction
 
 TRIPPED = "tripped"
 
@@ -96,6 +98,8 @@ def attempt(each: Rule, op: Op, b: Builder, lowering: bool) -> Rewrite | None:
 
 
 def _as_results(each: Rule, op: Op, found: object) -> list[Value | None]:
+    if type(found) is Value:
+        return [found, *[None] * (len(op.outputs) - 1)]
     results: list[Any] = list(found) if isinstance(found, list | tuple) else [found]
     if not all(value is None or isinstance(value, Value) for value in results):
         raise InputError(
@@ -127,12 +131,10 @@ def splice(rewrite: Rewrite, op: Op) -> Splice:
     heirs = {_heir(op, new, rewrite.ops, old) for new, old in renamed.items()}
     ops: list[Op] = []
     for each in rewrite.ops:
-        name, notes = (
-            (op.name, op.notes) if each in heirs and not _has_own_name(each) else (each.name, each.notes)
-        )
         if each in heirs or not renamed.keys().isdisjoint(each.outputs):
-            outputs = tuple(value and renamed.get(value, value) for value in each.outputs)
-            each = Op(each.kind, each.inputs, outputs, each.attrs, name, each.origin, notes)
+            named = op if each in heirs and not _has_own_name(each) else each
+            outputs = tuple([value and renamed.get(value, value) for value in each.outputs])
+            each = Op(each.kind, each.inputs, outputs, each.attrs, named.name, each.origin, named.notes)
         ops.append(each.substituted(renamed) if len(renamed) > 1 or len(ops) < len(rewrite.ops) - 1 else each)
     return Splice(ops, aliases)
 
@@ -147,6 +149,8 @@ def _heir(old: Op, result: Value, ops: list[Op], named: Value) -> Op:
     Bridges often cancel, so its own result is given the name too. The exporter tells the two apart if both stay.
     """
     last = heir = next(each for each in reversed(ops) if result in each.outputs)
+    if last.kind is old.kind:
+        return last
     value, converted, transposes = result, False, named.transposes
     for each in reversed(ops):
         if value in each.outputs:
@@ -162,3 +166,43 @@ def _heir(old: Op, result: Value, ops: list[Op], named: Value) -> Op:
     object.__setattr__(value, "name", named.name)
     object.__setattr__(value, "transposes", transposes)
     return heir
+
+
+def identity_of(op: Op) -> Hashable | None:
+    """Equal for ops that give equal results."""
+    kind = op.kind
+    if (
+        not kind.standard
+        or op.attrs.graphs
+        or op.has(Trait.RANDOM)
+        or None in op.outputs
+        or "foreign." in kind.code
+    ):
+        return None
+    first = op.outputs[0]
+    if first is not None and first.content is not None and None not in first.content and len(op.outputs) == 1:
+        return first.type, first.content  # however a shape is computed
+    either_order = len(op.inputs) == 2 and op.has(Trait.COMMUTATIVE)
+    return kind, op.attrs.key, frozenset(op.inputs) if either_order else op.inputs, len(op.outputs)
+
+
+def merge_equal_ops(made: Rewrite, transaction: Transaction) -> None:
+    """Two copies of one operand would pass for two values, until CSE merged them and the op was refused again."""
+    first: dict[Hashable, Op] = {}
+    aliases: dict[Value, Value] = {}
+    ops = []
+    for op in reading(aliases, made.ops, transaction):
+        key = identity_of(op)
+        if key is None or (equal := first.setdefault(key, op)) is op:
+            ops.append(op)
+        else:
+            aliases.update(zip(op.results, equal.results, strict=True))
+    made.ops, made.results = ops, [value and aliases.get(value, value) for value in made.results]
+
+
+def reading(aliases: dict[Value, Value], ops: list[Op], transaction: Transaction) -> Iterator[Op]:
+    """Each op on the aliases that have been found by its turn."""
+    for op in ops:
+        if aliases and (changed := op.substituted(aliases)) is not op:
+            transaction.add(op := changed)
+        yield op

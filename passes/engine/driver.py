@@ -13,14 +13,13 @@ from onnxlower.ir import (
     InputError,
     Module,
     Op,
-    Trait,
     Value,
     infer,
     is_static,
     refined,
 )
 
-from .attempts import Rewrite, attempt, splice
+from .attempts import Rewrite, attempt, identity_of, splice
 from .builder import Builder
 from .context import Run
 from .graph_editor import Site
@@ -155,7 +154,8 @@ class _Driver:
         known = [
             node
             for node in self.editor.nodes()
-            if node.op.outputs
+            if FOLD not in node.tried
+            and node.op.outputs
             and (first := node.op.outputs[0])
             and first.content
             and is_static(first.content)
@@ -189,12 +189,7 @@ class _Driver:
 
     def _folded(self, node: Site) -> bool:
         op, b = node.op, self.builder
-        first, head = op.outputs[0] if op.outputs else None, op.inputs[0] if op.inputs else None
-        known = first is not None and first.content is not None
-        if (
-            not (known or (head is not None and all(v is None or v.tensor for v in op.inputs)))
-            or FOLD in self.run.disabled
-        ):
+        if not _may_fold(op) or FOLD in self.run.disabled:
             return False
         transaction = b.transaction = Transaction(self.run, node)
         b.start(op, "", self.lowering)
@@ -302,6 +297,13 @@ class _Driver:
                 run.dialect = run.dialect.with_function(function)
 
 
+def _may_fold(op: Op) -> bool:
+    if op.outputs and (first := op.outputs[0]) and first.content is not None:
+        return True
+    head = op.inputs[0] if op.inputs else None
+    return head is not None and head.tensor is not None and all(value.tensor for value in op.operands)
+
+
 def _tells_more(new: Value | None, old: Value | None) -> bool:
     """Whether inference could get further with the new operand than with the old one."""
     if new is old or new is None or old is None:
@@ -309,21 +311,3 @@ def _tells_more(new: Value | None, old: Value | None) -> bool:
     return (
         new.type != old.type or new.content != old.content or (new.tensor is not None and old.tensor is None)
     )
-
-
-def identity_of(op: Op) -> Hashable | None:
-    """Equal for ops that give equal results."""
-    kind = op.kind
-    if (
-        not kind.standard
-        or op.attrs.graphs
-        or op.has(Trait.RANDOM)
-        or None in op.outputs
-        or "foreign." in kind.code
-    ):
-        return None
-    first = op.outputs[0]
-    if first is not None and first.content is not None and None not in first.content and len(op.outputs) == 1:
-        return first.type, first.content  # however a shape is computed
-    either_order = len(op.inputs) == 2 and op.has(Trait.COMMUTATIVE)
-    return kind, op.attrs.key, frozenset(op.inputs) if either_order else op.inputs, len(op.outputs)

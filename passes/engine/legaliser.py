@@ -32,12 +32,12 @@ from onnxlower.ir import (
 )
 
 from ..analysis.decisions import leading_to
-from .attempts import Rewrite, attempt, splice
+from .attempts import Rewrite, attempt, merge_equal_ops, reading, splice
 from .builder import Builder
 from .cache import LoweringCache
 from .context import Run
 from .derivations import Ancestor, Derivation, Failure, SearchState, Solution, blocked
-from .driver import identity_of, rewrite
+from .driver import rewrite
 from .graph_editor import Site
 from .importing import rules_from
 from .journal import Decline
@@ -45,7 +45,6 @@ from .legality import Legality, is_stale
 from .rewriter import MAX_OPS_PER_OP
 from .rule_sets import RuleSet
 from .rules import Rule
-from .transaction import Transaction
 
 # Limits on the search for one op. The longest derivation among the built-in rules is about half as deep.
 MAX_DEPTH = 24
@@ -227,11 +226,10 @@ class Search:
             return made
 
         try:
-            made = (
-                self._attempt(derivation.rule, op, refusals)
-                if derivation.rule in self._rules(op, refusals, self.rules)
-                else None
+            offered = derivation.rule in self.rules.matching(op) and self._mending(
+                op, refusals, [derivation.rule]
             )
+            made = self._attempt(derivation.rule, op, refusals) if offered else None
             return made and self._completed(made, next_step)
         except Declined:
             return None
@@ -319,12 +317,15 @@ class Search:
         return [self._rules(op, refusals, self.preferred), *(list(tier) for _, tier in offered)]
 
     def _rules(self, op: Op, refusals: list[Refusal], among: RuleSet) -> list[Rule]:
+        return self._mending(op, refusals, among.matching(op))
+
+    def _mending(self, op: Op, refusals: list[Refusal], rules: Iterable[Rule]) -> list[Rule]:
         causes = {each.cause for each in refusals}
         # A bridge is legalised later, outside this search, so its own history has to stop a cycle.
         history = op.origin.rules if op.origin and op.has(Trait.CONVERTS) else ()
         return [
             each
-            for each in among.matching(op)
+            for each in rules
             if not causes.isdisjoint(each.mends)
             and each.name not in self.run.disabled
             and history.count(each.name) < 2
@@ -375,7 +376,7 @@ class Search:
         b.asked = (op, refusals)
         if made := attempt(each, op, b, lowering=True):
             if len(set(op.operands)) < len(op.operands):
-                _merge_equal_ops(made, b.transaction)
+                merge_equal_ops(made, b.transaction)
             # What the rule proved rests on the ops that it made being exact, so their lowerings have to be.
             ends = filter(None, made.results) if b.decides else ()
             b.transaction.decisive |= leading_to(made.ops, ends, decisions=not made.rounded)
@@ -410,9 +411,7 @@ class Search:
         transaction = self.b.transaction
         ops: list[Op] = []
         aliases: dict[Value, Value] = {}
-        for new in made.ops:
-            if aliases and (changed := new.substituted(aliases)) is not new:
-                transaction.add(new := changed)
+        for new in reading(aliases, made.ops, transaction):
             waits = new.kind.code in self.bridges and not is_stale(new, transaction.dialect)
             refusals = [] if waits else self.legality.refusals(new, transaction)
             if not refusals:
@@ -431,22 +430,6 @@ class Search:
         made.results = [value and aliases.get(value, value) for value in made.results]
         made.ops = live(ops, filter(None, made.results)) if made.inner_rules else ops
         return made
-
-
-def _merge_equal_ops(made: Rewrite, transaction: Transaction) -> None:
-    """Two copies of one operand would pass for two values, until CSE merged them and the op was refused again."""
-    first: dict[Hashable, Op] = {}
-    aliases: dict[Value, Value] = {}
-    ops = []
-    for op in made.ops:
-        if aliases and (changed := op.substituted(aliases)) is not op:
-            transaction.add(op := changed)
-        key = identity_of(op)
-        if key is None or (equal := first.setdefault(key, op)) is op:
-            ops.append(op)
-        else:
-            aliases.update(zip(op.results, equal.results, strict=True))
-    made.ops, made.results = ops, [value and aliases.get(value, value) for value in made.results]
 
 
 def _work(made: Rewrite) -> int:

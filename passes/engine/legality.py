@@ -35,18 +35,19 @@ class Legality:
     calls: frozenset[tuple[str, str, str]] = frozenset()
 
     def all_refusals(self, op: Op, around: Surroundings) -> list[Refusal]:
-        opset = around.dialect.opset
         left_behind = self.handler is None and op.kind.function and op.kind.function.key not in self.calls
         if left_behind or is_stale(op, around.dialect):
+            opset = around.dialect.opset
             return [Refusal(Cause.OPSET, f"opset {opset} has no such {op.kind.type}", limit=(opset, opset))]
         return list(self.handler.refusals(op, around)) if self.handler else []
 
     def refusals(self, op: Op, around: Surroundings) -> list[Refusal]:
-        return [each for each in self.all_refusals(op, around) if each.cause in self.causes]
+        found = self.all_refusals(op, around)
+        return found and [each for each in found if each.cause in self.causes]
 
     def of_node(self, node: Site, run: Run) -> list[Refusal]:
         """All the refusals of an op of the graph. The target is asked again only once the op is invalidated."""
-        if self.handler is not run.handler or self.handler is None:
+        if self.handler is not run.target.handler or self.handler is None:
             return self.all_refusals(node.op, run)
         if node.refusals is None:
             node.refusals = self.all_refusals(node.op, run)

@@ -15,13 +15,14 @@ import numpy as np
 import onnx
 
 from onnxlower.ir import (
-    DEFINITIONS,
     NEWEST_OPSET,
+    OPAQUE,
     InputError,
     Op,
     Trait,
     Value,
     attribute_names,
+    definition_of,
     parameter,
     standard_kind,
     standard_op_types,
@@ -160,7 +161,7 @@ def _all_match(
 
 def checked_codes(codes: Sequence[str]) -> tuple[str, ...]:
     for code in codes:
-        if "." not in code and code not in DEFINITIONS and not onnx.defs.has(code):
+        if "." not in code and definition_of(code) is OPAQUE and not onnx.defs.has(code):
             raise unknown_name("op", code, standard_op_types())
     return tuple(codes)
 

@@ -42,6 +42,7 @@ from onnxlower.ir import (
     is_static,
     may_round,
     standard_kind,
+    static,
 )
 
 from .context import Run
@@ -393,15 +394,15 @@ class Rewriter(GraphBuilder):
 
     def fold(self, op: Op) -> list[Value] | None:
         """The results as constants, if they are known and the file can afford them."""
-        constants, first = self.transaction.constants, op.outputs[0] if len(op.outputs) == 1 else None
+        first = op.outputs[0] if len(op.outputs) == 1 else None
         if first is not None and first.content is not None and is_static(first.content):
-            return [constants.with_content(first)]
+            return [self.transaction.constants.with_content(first)]
         for value in op.inputs:
             if value is not None and value.tensor is None:
                 return None
         if not is_foldable(op):
             return None
-        key = (op.kind, op.attrs.key, op.inputs, len(op.outputs))
+        constants, key = self.transaction.constants, (op.kind, op.attrs.key, op.inputs, len(op.outputs))
         if (known := constants.results_of(key)) is None and (made := self._evaluated(op)) is not None:
             known = constants.folded[key] = list(map(constants.canonical, made))
         return known
@@ -413,27 +414,28 @@ class Rewriter(GraphBuilder):
         if (self.run.grants.exact and may_round(op)) or (tensors := evaluate(op)) is None:
             return None
         self.growth += growth
-        made = [
+        if op.origin and is_bridge(op) and (source := op.input).tensor and source.tensor.size > 1:
+            return [
+                Value.constant(tensors[0], source.name, op.output.notes, derived=True)
+            ]  # it is still that weight
+        return [
             Value.constant(tensor, v.name, v.notes) for tensor, v in zip(tensors, op.results, strict=True)
         ]
-        if op.origin and is_bridge(op) and (source := op.input).tensor and source.tensor.size > 1:
-            return [replace(made[0], name=source.name, derived=True)]  # it is still that weight
-        return made
 
     def _growth(self, op: Op) -> int | None:
         """The bytes by which folding the op would grow the file, or None if that is not known."""
-        made = count = 0
+        made = 0
         for value in op.results:
             shape = value.known_shape
             if shape is None or not is_static(shape):
                 return None
-            size = math.prod(dim for dim in shape if isinstance(dim, int))
-            count, made = count + size, made + (size * value.dtype.bits + 7) // 8
-        tensors = {value: value.tensor for value in op.operands if value.tensor}
+            size = math.prod(static(shape))
+            made += (size * value.dtype.bits + 7) // 8
         if self.lowering:
             # A target may need a weight or a mask in another type, whatever that costs.
             converts = op.has(Trait.CONVERTS) or (op.has(Trait.UNARY) and op.input.dtype is BOOL)
             if made <= _FREE_BYTES or converts:
                 return 0
+        tensors = {value: value.tensor for value in op.operands if value.tensor}
         freed = sum(tensor.nbytes for value, tensor in tensors.items() if not self.is_shared(value))
         return made - freed - _NODE_BYTES

@@ -5,7 +5,6 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
 from functools import cached_property
 from importlib import import_module
 from types import ModuleType
@@ -23,7 +22,9 @@ class Family:
     codes: tuple[str, ...]
 
     def is_for(self, code: str) -> bool:
-        return any(fnmatchcase(code, each) for each in self.codes)
+        return code in self.codes or any(
+            each[-1] == "*" and code.startswith(each[:-1]) for each in self.codes
+        )
 
     @cached_property
     def rules(self) -> tuple[Rule, ...]:
@@ -71,7 +72,8 @@ class RuleSet:
 
     def matching(self, op: Op) -> tuple[Rule, ...]:
         """The rules whose patterns may have this op at their root."""
-        found = self[op.kind.code]
+        if (found := self._by_code.get(op.kind.code)) is None:
+            found = self[op.kind.code]
         return tuple(dict.fromkeys(found + self[CALL])) if op.kind.function else found
 
     def __getitem__(self, code: str) -> tuple[Rule, ...]:

@@ -12,7 +12,7 @@ from onnxlower.backend import Cause
 from onnxlower.ir import Declined, InputError, Op, Trait, Value, having, unknown_name
 
 from .builder import Builder
-from .patterns import MATCHED, Context, Parser, Tree, chain, is_constant
+from .patterns import MATCHED, Context, Parser, Tree, chain, checked_codes, is_constant
 from .reading import Watched, settings_in_use
 
 # None means that the op is not the rule's pattern. To give a reason, raise Declined.
@@ -36,6 +36,7 @@ class Rule:
     within: float | None = None
     floor: float = 0
     ignores: frozenset[str] = frozenset()
+    fed_by: frozenset[str] = frozenset()
 
     @cached_property
     def codes(self) -> tuple[str, ...]:
@@ -51,9 +52,9 @@ class Rule:
 
     @cached_property
     def feeders(self) -> frozenset[str]:
-        """Codes of which one has to make an operand of the root. Empty if the pattern asks for none."""
+        """Codes of which one has to make an operand of the root. Empty if the rule asks for none."""
         inner = [[each for each in tree.operands if isinstance(each, Tree)] for tree in self.trees]
-        return frozenset(code for trees in inner for code in trees[0].codes) if all(inner) else frozenset()
+        return frozenset(code for trees in inner for code in trees[0].codes) if all(inner) else self.fed_by
 
     @cached_property
     def needs_constant(self) -> bool:
@@ -120,6 +121,7 @@ def rule(
     within: float | None = None,
     floor: float = 0,
     ignores: Iterable[str] = (),
+    fed_by: Iterable[str] = (),
 ) -> Callable[[Callable[..., Replacement]], Rule]:
     """Make a rule of a function, for the ops that match `patterns`. Its last parameter is the builder.
 
@@ -130,11 +132,14 @@ def rule(
     For the legaliser, `mends` names the refusals that the rule can remove, and a `last_resort` is tried
     only if all else fails (of those, a greater number later).
     `ignores` names the attributes and optional operands that need not be read.
+    `fed_by` names op types of which one has to make an operand, where the pattern does not say so.
     """
     if any(not isinstance(pattern, str) for pattern in patterns):
         raise InputError('@rule needs the op types that it matches, as in @rule("Relu")')
     causes = frozenset([mends] if isinstance(mends, Cause) else mends)
-    ignored = frozenset(ignores.split() if isinstance(ignores, str) else ignores)
+    ignored, feeders = (
+        frozenset(each.split() if isinstance(each, str) else each) for each in (ignores, fed_by)
+    )
     is_tree = any("(" in pattern for pattern in patterns)
 
     def decorate(function: Callable[..., Replacement]) -> Rule:
@@ -151,6 +156,7 @@ def rule(
             within,
             floor,
             ignored,
+            frozenset(checked_codes(sorted(feeders))),
         )
 
     return decorate

@@ -45,7 +45,9 @@ class TargetInfo:
         """The types in which the target has some sum or product."""
         if (handler := self.handler) is None:
             return frozenset()
-        arithmetic = having(Trait.CONTRACTS) | (having(Trait.BROADCASTS) & having(Trait.MODULAR))
+        arithmetic = having(Trait.CONTRACTS, deferred=False) | (
+            having(Trait.BROADCASTS) & having(Trait.MODULAR)
+        )
         kinds = filter(None, (standard_kind(code, NEWEST_OPSET) for code in sorted(arithmetic)))
         probes = [(kind.code, kind.operand(0).role) for kind in kinds]
         return frozenset(

@@ -8,9 +8,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from onnxlower.ir import (
-    DEFINITIONS,
     FLOAT,
     FLOAT16,
+    OPAQUE,
     PLAIN,
     Array,
     Counting,
@@ -134,7 +134,7 @@ def _is_taken_apart(op: Op, run: Run) -> bool:
     """Such a fused op of another domain is narrowed too, so that its parts are."""
     fused = (
         "." in op.code
-        and op.code in DEFINITIONS
+        and op.definition is not OPAQUE
         and not op.has(Trait.DECIDES)
         and not op.has(Trait.QUANTIZES)
     )

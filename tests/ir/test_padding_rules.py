@@ -8,7 +8,15 @@ from padding import assert_same_at, assert_static
 
 import onnxlower
 from onnxlower.backend import ExecutionError
-from onnxlower.ir import DEFINITIONS, Declined, Trait, Unbounded, bounding, draws_random
+from onnxlower.ir import (
+    Declined,
+    Trait,
+    Unbounded,
+    bounding,
+    definition_of,
+    definitions,
+    draws_random,
+)
 from onnxlower.testing.instances import Style, draw_case, drawable, opsets_of, with_true_ranges
 
 assert bounding.rules
@@ -63,12 +71,12 @@ def check(code, module, feed, padded):
 
 @pytest.mark.parametrize("code", drawable())
 def test_a_padded_instance_has_the_right_corner(code):
-    instances = list(padded_instances(code, 0, _DRAWS if DEFINITIONS[code].padding else 4))
+    instances = list(padded_instances(code, 0, _DRAWS if definition_of(code).padding else 4))
     compared = sum(check(code, *each) for each in instances)
     gives_a_container = code.startswith(("Sequence", "SplitTo", "Optional"))
-    if DEFINITIONS[code].padding and instances and not gives_a_container and code not in _SELDOM:
+    if definition_of(code).padding and instances and not gives_a_container and code not in _SELDOM:
         assert compared, instances[0][2]
 
 
 def test_every_elementwise_operator_has_a_rule():
-    assert all(each.padding for each in DEFINITIONS.values() if Trait.ELEMENTWISE in each.traits)
+    assert all(each.padding for each in definitions().values() if Trait.ELEMENTWISE in each.traits)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ...definition import DEFINITIONS, Trait
+from ...definition import Trait, definition_of
 from ...dims import Shape
 from ...drawing import Draw, Fixed, Instance
 from ...errors import expect
@@ -28,9 +28,9 @@ def _grid_samples(d: Draw) -> Instance:
 contrib(
     "GridSample",
     "T T -> T",
-    *DEFINITIONS["GridSample"].traits,
+    *definition_of("GridSample").traits,
     attributes={"mode": "bilinear", "padding_mode": "zeros", "align_corners": 0},
-    infer=DEFINITIONS["GridSample"].infer,
+    infer=definition_of("GridSample").infer,
     terms=lambda op: 16,
     draw=_grid_samples,
 )

@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 
 from ...ir import (
-    DEFINITIONS,
     PLAIN,
     Declined,
     DType,
@@ -21,6 +20,7 @@ from ...ir import (
     TensorType,
     Trait,
     Value,
+    definition_of,
     having,
     is_static,
     require,
@@ -68,7 +68,7 @@ class Match(CaseBuilder):
         return self.case([*self.results, *inner])  # an inner value may have another reader
 
     def _instance(self, code: str, like: Like | None, slot: int) -> Instance:
-        d, draw = self.draw(code), DEFINITIONS[code].draw
+        d, draw = self.draw(code), definition_of(code).draw
         if draw is None:
             raise Declined(f"{code} cannot be drawn")
         if like is not None:
@@ -80,7 +80,7 @@ class Match(CaseBuilder):
     def _tree(self, tree: Tree, like: Like | None) -> list[Value]:
         code, rng = self.rng.choice(tree.codes), self.rng
         patterns = [self._chosen(each) for each in tree.operands]
-        if len(patterns) == 2 and Trait.COMMUTATIVE in DEFINITIONS[code].traits and rng.random() < 0.3:
+        if len(patterns) == 2 and Trait.COMMUTATIVE in definition_of(code).traits and rng.random() < 0.3:
             patterns.reverse()
         # Either the inner ops are drawn to fit this one, or this one to fit them.
         given = self._inner_ops(patterns, like) if rng.random() < 0.6 else {}
@@ -94,7 +94,7 @@ class Match(CaseBuilder):
         slot, anchor = next(iter((given | known).items()), (0, None))
         instance = self._instance(code, _like(anchor) if anchor else like, slot)
         operands: list[Any] = list(instance.operands)
-        elementwise = Trait.ELEMENTWISE in DEFINITIONS[code].traits
+        elementwise = Trait.ELEMENTWISE in definition_of(code).traits
         if not tree.open_ended and self._is_variadic(code):
             operands = (operands + operands[-1:] * len(patterns))[: len(patterns)]
         for slot, each in enumerate(patterns[: len(operands)]):

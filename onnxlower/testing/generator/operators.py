@@ -7,7 +7,6 @@ from collections.abc import Sequence
 import numpy as np
 
 from ...ir import (
-    DEFINITIONS,
     FLOAT,
     Array,
     Declined,
@@ -17,6 +16,7 @@ from ...ir import (
     Made,
     Trait,
     Value,
+    definition_of,
     is_static,
     static,
     type_string,
@@ -48,7 +48,7 @@ def layer(g: Draft) -> list[Value]:
 
 def _drawn(g: Draft, code: str, dtypes: Sequence[DType]) -> list[Value]:
     """The op reads a recent value, if the instance that is drawn for that value's shape has room for it."""
-    x, kind, draw = g.pick(dtypes, range(1, 7)), g.b.dialect.kind(code), DEFINITIONS[code].draw
+    x, kind, draw = g.pick(dtypes, range(1, 7)), g.b.dialect.kind(code), definition_of(code).draw
     if draw is None or kind.schema is None or type_string(x.dtype) not in kind.operand(0).allowed:
         raise Declined(f"this opset has no {code} of {x.dtype}")
     d = Draw(g.rng, kind)
@@ -74,7 +74,7 @@ def _operand(g: Draft, code: str, drawn: Array | Fixed | Made | None) -> Value |
         drawn.constant
         or not array.size
         or array.dtype.kind != "i"
-        or Trait.SCATTERS in DEFINITIONS[code].traits
+        or Trait.SCATTERS in definition_of(code).traits
     ):
         return g.b.constant(array)
     return g.input(DType.of(array.dtype), array.shape, (int(array.min()), int(array.max())))

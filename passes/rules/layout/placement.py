@@ -51,7 +51,8 @@ def layout_of(b: Builder) -> Layout:
             and isinstance(each.limit, tuple)
         ):
             low, high = max(each.limit[0], layout.min_rank), min(each.limit[1], layout.ranks[1])
-            layout = replace(layout, min_rank=int(low), max_rank=None if math.isinf(high) else int(high))
+            if (low, high) != layout.ranks:
+                layout = replace(layout, min_rank=int(low), max_rank=None if math.isinf(high) else int(high))
         elif each.cause is Cause.LAYOUT and each.role in first and (each.axis, each.limit) == (0, (0, 1)):
             layout = replace(layout, leading="one")
     return layout

@@ -30,12 +30,14 @@ def uniform(value: Value | None) -> float | None:
     tensor = value and value.tensor
     if not tensor or not 0 < tensor.size <= _SCANNED_ELEMENTS or tensor.dtype.numpy.kind not in "biuf":
         return None
-    flat = tensor.array().reshape(-1)
-    bits = flat.view(f"u{flat.itemsize}")
-    if flat.size > 1 and (flat[0] != flat[-1] or (bits != bits[0]).any()):
+    flat = tensor.payload.flat()
+    number: float = flat.item(0)
+    if flat.size == 1:
+        return number
+    if number != flat.item(-1):
         return None
-    number: float = flat[0].item()
-    return number
+    bits = flat.view(f"u{flat.itemsize}")
+    return number if (bits == bits[0]).all() else None
 
 
 @rule("Identity(x)")
@@ -150,7 +152,7 @@ def reduces_nothing(op: Op, b: Builder) -> Value | None:
     return b.reshape(op.input, op.output.shape)
 
 
-@rule(*sorted(having(Trait.BROADCASTS) - {"PRelu"}))
+@rule(*sorted(having(Trait.BROADCASTS) - {"PRelu"}), fed_by="Expand ConstantOfShape")
 def broadcast_does_the_expand(op: Op, b: Builder) -> Value | None:
     """An operand need not be expanded if the op would broadcast it anyway."""
     for slot, operand in enumerate(op.operands):

@@ -52,7 +52,7 @@ def transpose_chain(op: Op, b: Builder) -> Value | None:
     return None
 
 
-@rule(*_VIEWS)
+@rule(*_VIEWS, fed_by=_VIEWS)
 def view_chain(op: Op, b: Builder) -> Value | None:
     """Transposes compose through Reshapes, and one Transpose may stand for a whole chain."""
     feeder = b.producer(b.unreshaped(op.input) if op.has(Trait.RESHAPES) else op.input, *_VIEWS)

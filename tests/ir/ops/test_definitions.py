@@ -10,11 +10,11 @@ from helpers import model
 import onnxlower
 from onnxlower.backend import ExecutionError
 from onnxlower.ir import (
-    DEFINITIONS,
     Symbolic,
     TensorType,
     Trait,
     attribute_names,
+    definition_of,
     evaluate,
     is_foldable,
     may_round,
@@ -62,7 +62,7 @@ def test_draw_reaches_every_attribute_operand_and_version(code):
         if len(versions) == len(opsets_of(code)) and wanted <= seen:
             break
     assert len(versions) == len(opsets_of(code)) and not wanted - seen
-    assert set(DEFINITIONS[code].told_by_types) <= attribute_names(code) | wanted
+    assert set(definition_of(code).told_by_types) <= attribute_names(code) | wanted
 
 
 NOT_DRAWN = {
@@ -138,7 +138,7 @@ def test_shapes_are_known_and_pass_the_checker(code):
     outputs = [
         value for module in modules for value in module.graph.outputs if isinstance(value.type, TensorType)
     ]
-    if DEFINITIONS[code].infer:
+    if definition_of(code).infer:
         assert sum(value.known_shape is not None for value in outputs) >= 0.8 * len(outputs)
     if code.rpartition(".")[0] == "ai.onnx":
         return  # onnx lacks what onnxruntime put in its domain
@@ -166,7 +166,7 @@ def onnx_gets_the_ranks(proto):
     return all(not a.HasField("shape") or len(a.shape.dim) == len(b.shape.dim) for a, b in shapes)
 
 
-@pytest.mark.parametrize("code", [code for code in drawable() if DEFINITIONS[code].fold])
+@pytest.mark.parametrize("code", [code for code in drawable() if definition_of(code).fold])
 def test_folding_gives_the_executed_values(code):
     compared = 0
     for case in [*cases(code, all_constant=True), *cases(code, 20, all_constant=True, special=True)]:
@@ -187,7 +187,7 @@ def test_folding_gives_the_executed_values(code):
     assert compared >= 8
 
 
-@pytest.mark.parametrize("code", [code for code in drawable() if DEFINITIONS[code].coupled_axes])
+@pytest.mark.parametrize("code", [code for code in drawable() if definition_of(code).coupled_axes])
 def test_slices_along_other_axes_stay_apart(code):
     """Changing one slice of the first operand changes only that slice of the result."""
     for case in cases(code, 15):

@@ -8,14 +8,14 @@ import pytest
 
 import onnxlower
 from onnxlower.backend import onnxruntime
-from onnxlower.ir import DEFINITIONS, Dialect, FrozenMap
+from onnxlower.ir import Dialect, FrozenMap, definition_of, definitions
 
 SCHEMAS = {
     code: each
     for each in sorted(
         onnxruntime().capi._pybind_state.get_all_operator_schema(), key=lambda each: -each.since_version
     )
-    if (code := f"{each.domain or 'ai.onnx'}.{each.name}") in DEFINITIONS and DEFINITIONS[code].signature
+    if (code := f"{each.domain or 'ai.onnx'}.{each.name}") in definitions() and definition_of(code).signature
 }
 # Operands of formats that only CUDA has. A rule declines on any operand that it does not read.
 LEFT_OUT = {"com.microsoft.QMoE": 6}

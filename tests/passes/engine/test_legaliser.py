@@ -15,7 +15,7 @@ from small_targets import lacking, target_of
 
 import onnxlower
 from onnxlower import Cause, DType, InputError, Refusal, rule
-from onnxlower.ir import DEFINITIONS
+from onnxlower.ir import definitions
 
 X = "float[2,3] x"
 OWN_FILE = """
@@ -41,10 +41,10 @@ class Takes(onnxlower.BackendHandler):
 
 @pytest.fixture(autouse=True)
 def forget_own_operators():
-    known = dict(DEFINITIONS)
+    known = dict(definitions())
     yield
-    DEFINITIONS.clear()
-    DEFINITIONS.update(known)
+    definitions().clear()
+    definitions().update(known)
 
 
 def test_a_handler_may_be_a_dataclass_and_change():

@@ -1,6 +1,9 @@
 import subprocess
 import sys
 
+import onnx
+
+import onnxlower
 from onnxlower.passes import ALL_RULES
 
 
@@ -20,3 +23,18 @@ for code in ("Relu", "Acos"):
 """
     printed = subprocess.check_output([sys.executable, "-c", script], text=True)
     assert printed.splitlines() == ["False False False", "True False False"]
+
+
+def test_a_rule_is_tried_only_behind_the_ops_that_feed_it():
+    tried = []
+
+    @onnxlower.rule("Relu", fed_by="Abs Neg")
+    def behind_a_sign(op, b):
+        tried.append(op.output.name)
+
+    text = (
+        "g (float[2] x) => (float[2] y) { a = Relu(x)\n n = Neg(a)\n b = Relu(n)\n s = Sin(b)\n y = Relu(s) }"
+    )
+    module = onnxlower.load(onnx.parser.parse_model(f'<ir_version: 9, opset_import: ["": 18]> {text}'))
+    onnxlower.run(module, behind_a_sign)
+    assert tried == ["b"]
