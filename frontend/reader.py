@@ -138,18 +138,19 @@ class Reader:
         if kind.type == "Constant" and kind.standard and (tensor := _constant(attrs)) and names:
             _define(local, Value.constant(tensor, names[0], _notes(node, TensorProto)))
             return
-        count_matters = not kind.standard or attrs.graphs or kind.type in ("Split", "BatchNormalization")
-        while len(names) > 1 and not names[-1] and not count_matters:
+        while len(names) > 1 and not names[-1] and not _counts_its_results(kind, attrs):
             names.pop()
         try:
             inferred, fault = infer(kind, inputs, attrs, len(names), self.dialect)
         except InputError as error:
             raise InputError(f"{_describe(node)} is invalid: {error}") from None
         outputs: list[Value | None] = []
-        for name, (type_, content) in zip(names, inferred, strict=True):
-            value = None
+        for slot, name in enumerate(names):
+            (type_, content), value = inferred[slot], None
             if name:
-                type_, notes = self._declared(hints.get(name), type_, kind, inputs)
+                type_, notes = (
+                    self._declared(hints[name], type_, kind, inputs) if name in hints else (type_, b"")
+                )
                 value = Value(name, type_, None, content, notes)
                 _define(local, value)
             outputs.append(value)
@@ -164,8 +165,6 @@ class Reader:
         self, hint: Any, type_: Type | None, kind: OpKind, inputs: tuple[Value | None, ...]
     ) -> tuple[Type | None, bytes]:
         """A result's type and notes. Ops of other domains are often typed only by what the file declares."""
-        if hint is None:
-            return type_, b""
         if type_ is None or (kind.domain and type_ == without_shape(type_)):
             type_ = self._hinted(hint.type, inputs) or type_
         return type_, _notes(hint, onnx.ValueInfoProto)
@@ -245,6 +244,10 @@ class Reader:
             return body
         finally:
             self.depth -= 1
+
+
+def _counts_its_results(kind: OpKind, attrs: Attributes) -> bool:
+    return not kind.standard or bool(attrs.graphs) or kind.type in ("Split", "BatchNormalization")
 
 
 def _fits(argument: Any, wanted: int) -> bool:

@@ -29,24 +29,23 @@ _MAX_DEPTH = 100  # protobuf's own limit
 
 
 @lru_cache(maxsize=1024)
+def _encoded(number: int) -> bytes:
+    return bytes([number]) if number < 0x80 else bytes([number & 0x7F | 0x80]) + _encoded(number >> 7)
+
+
+@lru_cache(maxsize=1024)
 def field_header(number: int, length: int) -> bytes:
     """What precedes `length` bytes of a message or bytes field."""
-    encoded = bytearray()
-    for item in (number << 3 | 2, length):
-        while item > 0x7F:
-            encoded.append(item & 0x7F | 0x80)
-            item >>= 7
-        encoded.append(item)
-    return bytes(encoded)
+    return _encoded(number << 3 | 2) + _encoded(length)
 
 
 def delimited(text: str) -> bytes:
     """A string as it follows its tag."""
     data = text.encode()
-    return field_header(1, len(data))[1:] + data
+    return _encoded(len(data)) + data
 
 
-def nodes(parts: Iterable[tuple[list[bytes], list[bytes], bytes, bytes]]) -> bytes:
+def nodes(parts: Iterable[tuple[Iterable[bytes], Iterable[bytes], bytes, bytes]]) -> bytes:
     """A graph's nodes, from the `delimited` inputs, outputs and name, and the rest of each. Protobuf takes twice as long."""
     bodies = [
         b"\x0a".join([b"", *inputs]) + b"\x12".join([b"", *outputs]) + (name and b"\x1a" + name) + rest

@@ -130,6 +130,7 @@ def _in_blocks(flat: Array) -> Iterator[Array]:
     return (flat[start : start + step] for start in range(0, flat.size, step))
 
 
+@made_often
 @dataclass(frozen=True, slots=True, eq=False)
 class InMemory(Payload):
     elements: Array

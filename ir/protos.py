@@ -81,7 +81,7 @@ def write_type(type_: Type | None, name: Callable[[Symbolic], str | None] = publ
 
 def tensor_header(proto: TensorProto) -> tuple[DType, tuple[int, ...], int]:
     """Element type, shape and element count."""
-    shape = tuple(proto.dims)
+    shape = tuple(proto.dims[:])
     if shape and min(shape) < 0:
         raise InputError(f"tensor {proto.name!r} has a negative dimension: {list(shape)}")
     require_possible(shape)

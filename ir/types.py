@@ -102,7 +102,7 @@ def contradict(left: Type | None, right: Type | None) -> bool:
 
 
 def require_possible(shape: Sequence[object]) -> None:
-    if math.prod(size for size in shape if isinstance(size, int)) >> 62:
+    if math.prod([size for size in shape if isinstance(size, int)]) >> 62:
         raise InputError(f"a tensor of shape {list(shape)} has more elements than can be counted")
     if len(shape) > MAX_RANK:
         raise InputError(f"a tensor has rank {len(shape)}, and the limit is {MAX_RANK}")

@@ -108,9 +108,6 @@ class Exporter:
                 disputed.update(op.results)
         return disputed
 
-    def _declared_type(self, value: Value) -> Type | None:
-        return without_shape(value.type) if value in self._disputed else value.type
-
     def model(self) -> onnx.ModelProto:
         module = self.module
         proto = onnx.ModelProto.FromString(module.notes)
@@ -150,19 +147,15 @@ class Exporter:
                 into.input.add(name=names[value], type=self._type(value.type))
         ops = ordered(graph.ops, self.priority) if self.priority else graph.ops
         outputs = set(graph.outputs)
-        spelt = self._spelt
+        spelt, spell = self._spelt, self._spelt.__getitem__
         nodes = (
-            (
-                [spelt[v] for v in op.inputs],
-                [spelt[v] for v in op.outputs],
-                spelt.get(op, b""),
-                self._rest_of(op),
-            )
+            (map(spell, op.inputs), map(spell, op.outputs), spelt.get(op, b""), self._rest_of(op))
             for op in ops
         )
         into.MergeFromString(wire.nodes(nodes))
-        inner = (v for op in ops for v in op.outputs if v is not None and v not in outputs)
-        typed = ((v, self._info(self._declared_type(v) if self._disputed else v.type)) for v in inner)
+        inner = [v for op in ops for v in op.outputs if v is not None and v not in outputs]
+        infos = map(self._info, [without_shape(v.type) if v in self._disputed else v.type for v in inner])
+        typed = zip(inner, infos, strict=True)
         into.MergeFromString(wire.value_infos((spelt[v], info + v.notes) for v, info in typed if info))
         written: set[str] = set()
         for port, value in zip(graph.ports, graph.outputs, strict=True):

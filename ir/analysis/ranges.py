@@ -189,6 +189,12 @@ class Ranges:
                     low, high, integral, nan, negative_zero, own.assumptions_used | other.assumptions_used
                 )
 
+    def beside(self, module: Module) -> Ranges:
+        """Those of another module, for which the weights that both have are scanned once."""
+        other = Ranges(module, precision=self._precision)
+        other._scanned = self._scanned
+        return other
+
     def layer(self) -> Ranges:
         """Ranges for values that may be thrown away. What is learnt of them leaves no trace here."""
         above = object.__new__(Ranges)

@@ -106,7 +106,8 @@ class EdgeValues:
         grants = self.original.grants
         names = {value.name for value in self.result.graph.inputs}
         ranges = {name: bounds for name, bounds in grants.ranges.items() if name in names}
-        return Ranges(self.original), Ranges(self.result.granting(ranges, grants.assumptions))
+        mine = Ranges(self.original)
+        return mine, mine.beside(self.result.granting(ranges, grants.assumptions))
 
     @cached_property
     def _fixed(self) -> set[Value]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from itertools import islice
 
@@ -16,6 +16,7 @@ _FITS = 0.01  # of the elements' spread, which rounding to float16 stays below
 _BETTER = 0.7  # another layout has to leave less than this share of the distance
 _MAX_CANDIDATES = 1500  # all that there are up to rank 5
 _LARGEST = 6e4  # masks are saturated in half precision, so they all count as this
+_BAND = 32  # elements
 
 _Digit = tuple[int, int]  # a stride in the original, and a size
 
@@ -25,15 +26,26 @@ def _fitting(transposes: Transposes, size: int) -> Transposes:
     return transposes if all(math.prod(shape) == size for shape, _ in transposes) else ()
 
 
+def _transposed(array: Array, perm: Sequence[int]) -> Array:
+    """Copied in narrow bands, which stay in the cache. numpy's own copy takes up to five times as long."""
+    view = array.transpose(perm).squeeze()
+    if view.ndim < 2 or view.strides[-1] == view.itemsize or view.size < _BAND * view.shape[-1]:
+        return view
+    copy = np.empty(view.shape, view.dtype)
+    for start in range(0, view.shape[-1], _BAND):
+        copy[..., start : start + _BAND] = view[..., start : start + _BAND]
+    return copy
+
+
 def in_original_order(array: Array, transposes: Transposes, shape: tuple[int, ...]) -> Array:
     for read_as, perm in _fitting(transposes, array.size):
-        array = array.reshape(read_as).transpose(perm)
+        array = _transposed(array.reshape(read_as), perm)
     return np.asarray(array.reshape(shape), order="C")
 
 
 def in_result_order(array: Array, transposes: Transposes, shape: tuple[int, ...]) -> Array:
     for read_as, perm in reversed(_fitting(transposes, array.size)):
-        array = array.reshape([read_as[axis] for axis in perm]).transpose(np.argsort(perm))
+        array = _transposed(array.reshape([read_as[axis] for axis in perm]), np.argsort(perm).tolist())
     return np.asarray(array.reshape(shape), order="C")
 
 
