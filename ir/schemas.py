@@ -47,10 +47,19 @@ class Formal(NamedTuple):
     optional: bool = False
 
     @property
+    def dtypes(self) -> frozenset[DType]:
+        """Of the tensors that it allows."""
+        return _dtypes_among(self.allowed)
+
+    @property
     def only_dtype(self) -> DType | None:
         """The element type, if the schema allows just one."""
-        only = next(iter(self.allowed)) if len(self.allowed) == 1 else ""
-        return DType.parse(only) if only.startswith("tensor(") else None
+        return next(iter(self.dtypes), None) if len(self.allowed) == 1 else None
+
+
+@cache
+def _dtypes_among(types: frozenset[str]) -> frozenset[DType]:
+    return frozenset(dtype for dtype, spelt in _TENSOR_STRINGS.items() if spelt in types)
 
 
 class Slot(NamedTuple):

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from onnxlower.ir import DType, Formal, Op, is_parameter, is_tensor, type_string
+from onnxlower.ir import DType, Formal, Op, is_parameter, is_tensor
 
 from ..legality import roles
 from ..refusals import Cause, Limit, Refusal, dtype_refusal, spell
@@ -34,7 +34,7 @@ class Form:
             return frozenset({only})
         if not formal.allowed:
             return self.dtypes
-        return frozenset(each for each in self.dtypes if type_string(each) in formal.allowed)
+        return self.dtypes & formal.dtypes
 
     def refusals(self, op: Op, scene: Scene) -> Iterator[Refusal]:
         formals = {each.role: each for each in (*op.kind.operands, *op.kind.results)}

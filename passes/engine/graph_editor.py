@@ -44,7 +44,6 @@ class Site:
     tried: tuple[Hashable, ...] = ()  # what has been tried on it in vain since it was last invalidated
     outdated: bool = False  # an operand has been replaced, or a nested graph has changed
     alive: bool = True
-    queued: bool = False
     refusals: list[Refusal] | None = None  # the target's, once it has been asked
 
     def precedes(self, other: Site) -> bool:
@@ -72,7 +71,8 @@ class GraphEditor:
         self._watching_producer: dict[Value, set[Site]] = {}
         self._watching_readers: dict[Value, set[Site]] = {}
         self._pruned = False
-        self._heap: list[tuple[Position, Site]] = []
+        self._waiting: dict[Position, Site] = {}
+        self._heap: list[Position] = []  # of those
         self._blocks: list[Block] = []
         self.inputs = frozenset(graph.inputs)
         self.main = self._opened(graph, None, ())
@@ -117,15 +117,14 @@ class GraphEditor:
     # The worklist
 
     def enqueue(self, node: Site) -> None:
-        if not node.queued:
-            node.queued = True
-            heappush(self._heap, (node.position, node))
+        if node.position not in self._waiting:
+            self._waiting[node.position] = node
+            heappush(self._heap, node.position)
 
     def next(self) -> Site | None:
         """The earliest node that waits, so that an op's operands are always done before it."""
         while self._heap:
-            node = heappop(self._heap)[1]
-            node.queued = False
+            node = self._waiting.pop(heappop(self._heap))
             if node.alive:
                 return node
         return None

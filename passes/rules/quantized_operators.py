@@ -41,8 +41,8 @@ def _integer_bias(b: Builder, bias: Value | None, scales: Sequence[Value]) -> li
     return [source.input]
 
 
-def _if_wanted(b: Builder, inner: Op, made: Value) -> Value | None:
-    return made if is_refused(b, inner) and b.accepts(made, Cause.OP, Cause.DTYPE, Cause.FORM) else None
+def _if_taken(b: Builder, made: Value) -> Value | None:
+    return made if b.accepts(made, Cause.OP, Cause.DTYPE, Cause.FORM) else None
 
 
 @rule(
@@ -51,12 +51,12 @@ def _if_wanted(b: Builder, inner: Op, made: Value) -> Value | None:
 )  # fmt: skip
 def group_as_quantized_product(op: Op, inner: Op, first: Op, second: Op, b: Builder) -> Value | None:
     """QLinearConv or QLinearMatMul."""
+    if not is_refused(b, inner):
+        return None
     axis = 0 if inner.code == "Conv" else 1 if second.input.rank == 2 else None
     x, weights = [first.input, *_scaling(b, first)], [second.input, *_scaling(b, second, axis)]
     bias = _integer_bias(b, inner.optional(2), (x[1], weights[1]))
-    return _if_wanted(
-        b, inner, b.op(f"QLinear{inner.code}", *x, *weights, *_scaling(b, op), *bias, **inner.attrs)
-    )
+    return _if_taken(b, b.op(f"QLinear{inner.code}", *x, *weights, *_scaling(b, op), *bias, **inner.attrs))
 
 
 @rule(
@@ -67,11 +67,11 @@ def group_as_quantized_product(op: Op, inner: Op, first: Op, second: Op, b: Buil
 def group_as_quantized_operator(op: Op, inner: Op, first: Op, second: Op | None, b: Builder) -> Value | None:
     """QLinearAdd and its kin, of the domain com.microsoft."""
     sources = [first, second] if second else [first]
-    if any(each.input.dtype is not op.output.dtype for each in sources):
+    if not is_refused(b, inner) or any(each.input.dtype is not op.output.dtype for each in sources):
         return None
     operands = [value for each in sources for value in (each.input, *_scaling(b, each))]
-    return _if_wanted(
-        b, inner, b.op(f"com.microsoft.QLinear{inner.code}", *operands, *_scaling(b, op), **inner.attrs)
+    return _if_taken(
+        b, b.op(f"com.microsoft.QLinear{inner.code}", *operands, *_scaling(b, op), **inner.attrs)
     )
 
 
@@ -81,7 +81,9 @@ def group_as_quantized_operator(op: Op, inner: Op, first: Op, second: Op | None,
 )
 def group_on_integers(op: Op, inner: Op, first: Op, b: Builder) -> Value | None:
     """An op that only selects, between two quantizers with the same steps, can select the integers."""
+    if not is_refused(b, inner):
+        return None
     before, after = ([value.scalar for value in _scaling(b, each)] for each in (first, op))
     if before != after or None in before or not before[0] > 0 or first.input.dtype is not op.output.dtype:
         return None
-    return _if_wanted(b, inner, b.like(inner, first.input, *inner.inputs[1:])[0])
+    return _if_taken(b, b.like(inner, first.input, *inner.inputs[1:])[0])
