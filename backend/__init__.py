@@ -12,7 +12,7 @@ from .export.regions import extract
 from .export.writer import drafted, save
 from .flat_gather import FLAT_GATHER, flat_gather_function
 from .handler import BackendHandler
-from .legality import Layout, Remembering, Surroundings, form_of, roles
+from .legality import Layout, Remembering, Surroundings, activation_bits, form_of, roles
 from .plans.data import Attribute, Node, NodeResult, Operand, Plan, Source, Subgraph, data_file
 from .plans.manifest import is_part_of_a_split, save_pieces
 from .plans.partitions import Piece, make_pieces, stages
@@ -100,6 +100,7 @@ __all__ = [
     "Traits",
     "UniqueNames",
     "Workload",
+    "activation_bits",
     "adapt",
     "atomic_file",
     "by_source",

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol
 
@@ -11,11 +11,13 @@ from onnxlower.ir import (
     NEWEST_OPSET,
     Dialect,
     DType,
+    Graph,
     Op,
     Shape,
     TensorType,
     Trait,
     Value,
+    element_dtype,
     is_parameter,
     is_static,
 )
@@ -31,6 +33,10 @@ class Surroundings(Protocol):
 
     @property
     def dialect(self) -> Dialect: ...
+
+    @property
+    def activation_bits(self) -> Collection[int]:
+        """The widths of the integers of at most 16 bits that the model is fed or computes from its inputs."""
 
     def producer(self, value: Value) -> Op | None: ...
 
@@ -164,6 +170,15 @@ def roles(op: Op) -> list[tuple[str, Value]]:
     kind = op.kind
     found = [(kind.operand(slot).role, v) for slot, v in enumerate(op.inputs) if v is not None]
     return found + [(kind.result(slot).role, v) for slot, v in enumerate(op.outputs) if v is not None]
+
+
+def activation_bits(graph: Graph) -> frozenset[int]:
+    varying = {value for each in graph.graphs() for value in each.inputs}
+    for op in graph.walk():
+        if op.has(Trait.RANDOM) or not varying.isdisjoint(op.reads):
+            varying.update(op.results)
+    dtypes = filter(None, {element_dtype(value.type) for value in varying})
+    return frozenset(each.bits for each in dtypes if each.is_integer and each.bits <= 16)
 
 
 def form_of(op: Op, is_constant: Callable[[Value], bool]) -> Hashable:

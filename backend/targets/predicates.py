@@ -45,7 +45,7 @@ _TESTS: dict[str, Callable[[Any, Any], bool]] = {
 _CLAUSE = re.compile(
     r"not (?P<condition>\w+)|(?P<name>\w+)(?:\.(?P<part>\w+))?(?:\[(?P<axis>-?\d+)\])? *(?P<test>[=!]=|[<>]|is\b) *(?P<item>\S+)"
 )
-_OF_THE_OP = ("opset", "operands", "results", "works_on")
+_OF_THE_OP = ("opset", "operands", "results", "works_on", "activation_bits")
 _OF_A_ROLE = ("dtype", "rank", "shape", "size", "min", "max", "source")
 _STATES = ("constant", "variable", "absent", "given")
 _SPELLINGS = ("omitted", "written", "negative")
@@ -83,7 +83,7 @@ class Measure(NamedTuple):
     def is_contextual(self) -> bool:
         if self.part == "condition":
             return CONDITIONS[self.name].contextual
-        return self.part in ("min", "max", "source", "use", "spelling")
+        return self.part in ("min", "max", "source", "use", "spelling") or self.name == "activation_bits"
 
     def of(self, op: Op, scene: Scene) -> tuple[Any, ...]:
         if self.part == "condition":
@@ -126,6 +126,8 @@ class Measure(NamedTuple):
 
 
 def _of_the_op(op: Op, name: str, scene: Scene) -> tuple[int, ...]:
+    if name == "activation_bits":
+        return tuple(scene.around.activation_bits)
     if name == "works_on":
         return tuple(op.definition.coupled_axes(op)) if op.definition.coupled_axes else ()
     return (

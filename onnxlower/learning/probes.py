@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from ..backend import Layout, Scene, roles
+from ..backend import Layout, Scene, activation_bits, roles
 from ..ir import (
     BOOL,
     Declined,
@@ -61,6 +61,10 @@ class Probe:
     @property
     def dialect(self) -> Dialect:
         return self.case.module.dialect
+
+    @property
+    def activation_bits(self) -> frozenset[int]:
+        return activation_bits(self.case.module.graph)
 
     @property
     def scene(self) -> Scene:

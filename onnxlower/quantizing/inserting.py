@@ -98,7 +98,7 @@ def with_quantizers(
         quantizer = tools.QDQQuantizer(
             to_proto(module.with_graph(graph)),
             scheme.per_channel,
-            False,
+            scheme.reduced_range,
             tools.QuantType.QInt8,
             activations,
             ranges,

@@ -49,6 +49,7 @@ def quantized(
         "activations": str(scheme.activations),
         "weights": "int8",
         "per_channel": scheme.per_channel,
+        "reduced_range": scheme.reduced_range,
         "feeds": len(feeds),
         "outputs": output_noise(exact, module, feeds),
         "layers": layer_noise(exact, module, feeds),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from itertools import product
 from typing import NamedTuple
 
 import numpy as np
@@ -18,6 +19,7 @@ class Scheme(NamedTuple):
     symmetric: bool
     per_channel: bool  # of the weights, which are int8
     bias: bool  # whether that is int32
+    reduced_range: bool  # of the weights, to 7 bits
 
     @property
     def headroom(self) -> int:
@@ -27,18 +29,16 @@ class Scheme(NamedTuple):
 
 def scheme_for(handler: BackendHandler, width: str, opset: int) -> Scheme:
     """The most accurate that it takes."""
-    for per_channel, symmetric in ((True, False), (True, True), (False, False), (False, True)):
-        for dtype in WIDTHS[width][symmetric:]:
-            for bias in (True, False):
-                if not illegal_ops(
-                    _probe(scheme := Scheme(dtype, symmetric, per_channel, bias), opset), handler
-                ):
-                    return scheme
+    for per_channel, reduced, symmetric in product((True, False), (False, True), (False, True)):
+        for dtype, bias in product(WIDTHS[width][symmetric:], (True, False)):
+            scheme = Scheme(dtype, symmetric, per_channel, bias, reduced)
+            if not illegal_ops(_probe(scheme, opset), handler):
+                return scheme
     raise Declined(f"{handler.name} takes no convolution between quantizers of {width}")
 
 
 def _probe(scheme: Scheme, opset: int) -> Module:
-    b, channels = GraphBuilder(opset), 16
+    b, channels, most = GraphBuilder(opset), 16, 64 if scheme.reduced_range else 127
 
     def pair(x: Value) -> Value:
         scaling = b.constant(0.1, FLOAT), b.constant(0 if scheme.symmetric else 3, scheme.activations)
@@ -47,7 +47,8 @@ def _probe(scheme: Scheme, opset: int) -> Module:
     def stored(shape: tuple[int, ...], dtype: DType) -> Value:
         each = (channels,) if scheme.per_channel else ()
         scaling = b.constant(np.full(each, 0.1), FLOAT), b.constant(np.zeros(each), dtype)
-        return b.op("DequantizeLinear", b.constant(np.ones(shape), dtype), *scaling, axis=0 if each else None)
+        steps = np.resize([-most, most], shape)
+        return b.op("DequantizeLinear", b.constant(steps, dtype), *scaling, axis=0 if each else None)
 
     x = pair(b.input("x", FLOAT, (1, channels, 8, 8)))
     bias = stored((channels,), INT32) if scheme.bias else b.constant(np.ones(channels), FLOAT)

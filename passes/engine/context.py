@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable, Sequence
 from functools import cached_property
 from typing import Any
 
-from onnxlower.backend import BackendHandler, Feed, Remembering
+from onnxlower.backend import BackendHandler, Feed, Remembering, activation_bits
 from onnxlower.ir import Dialect, Module, Op, Precision, Ranges, Value, may_use_double
 
 from ..analysis.decisions import decisive_values
@@ -79,6 +79,7 @@ class Run(Remembering):
         self.constants = Constants()
         self.ranges = Ranges(module, precision=self.precision)
         self._decisive: set[Value] | None = None
+        self._activation_bits: frozenset[int] | None = None
         self.editor = GraphEditor(module.graph)
         self._conditions: Hashable = None  # under which the editor's ops were judged
 
@@ -102,11 +103,21 @@ class Run(Remembering):
             self.editor = GraphEditor(module.graph)
             for op in module.graph.walk():
                 self.ranges.remember(op)
+        if self._activation_bits is not None:
+            self._activation_bits = activation_bits(module.graph)
         # A rule that failed may succeed for another target, in another opset, or once it is enabled.
-        if (conditions := (self.target, self.dialect.opset, self.disabled)) != self._conditions:
+        conditions = (self.target, self.dialect.opset, self.disabled, self._activation_bits)
+        if conditions != self._conditions:
             self._conditions = conditions
             for node in self.editor.nodes():
                 node.tried, node.refusals = (), None
+
+    @property
+    def activation_bits(self) -> frozenset[int]:
+        """Of the module as the pass found it. Once a target has asked, they are kept up to date between passes."""
+        if self._activation_bits is None:
+            self._activation_bits = activation_bits(self.editor.main.graph)
+        return self._activation_bits
 
     def producer(self, value: Value) -> Op | None:
         node = self.editor.definers.get(value)

@@ -54,6 +54,10 @@ class Transaction(Remembering):
     def dialect(self) -> Dialect:
         return self.run.dialect
 
+    @property
+    def activation_bits(self) -> frozenset[int]:
+        return self.run.activation_bits
+
     def add(self, op: Op) -> None:
         for value in op.outputs:
             if value is not None:

@@ -69,6 +69,10 @@ class _Asking(Remembering):
     def memo(self) -> dict[Hashable, Any]:
         return self.run.memo
 
+    @property
+    def activation_bits(self) -> frozenset[int]:
+        return self.run.activation_bits
+
     def bounds(self, value: Value) -> tuple[float, float]:
         self.asked[value] = self.run.bounds(value)
         return self.asked[value]

@@ -518,6 +518,42 @@ def test_openvino_multiplies_bytes_only_where_two_products_fit_16_bits(weights, 
     assert result.report.legal and onnxlower.validate(module, result)
 
 
+@pytest.mark.parametrize(
+    ("body", "kept"),
+    [
+        ("y=MatMul(x,w)", True),
+        ("n=QuantizeLinear(x,#0.5) d=DequantizeLinear(n,#0.5) r=Relu(d) y=MatMul(r,w)", False),
+        ("n,s,z=DynamicQuantizeLinear(x) d=DequantizeLinear(n,s,z) y=MatMul(d,w)", False),
+    ],
+)
+def test_openvino_keeps_any_weights_where_no_activation_is_a_byte(body, kept):
+    module = model(
+        "float[3,2] x", f"w=DequantizeLinear(q,#0.25) {body}", constants="int8[2,1] q = {127,-128}"
+    )
+    result = onnxlower.lower(module, "openvino")
+    weights = [
+        op.input for op in result.module.graph.ops if op.code == "DequantizeLinear" and op.input.tensor
+    ]
+    assert bool(weights) == kept
+    assert onnxlower.check(result.module, "openvino").legal and onnxlower.validate(module, result)
+
+
+def test_bytes_that_a_later_pass_brings_in_count_as_activations():
+    @onnxlower.rule("Softsign")
+    def in_bytes(op, b):
+        return b.op(
+            "DequantizeLinear",
+            b.op("QuantizeLinear", op.input, b.constant(0.5, onnxlower.DType.FLOAT)),
+            b.constant(0.5, onnxlower.DType.FLOAT),
+        )
+
+    body = "w=DequantizeLinear(q,#0.25) s=Softsign(x) y=MatMul(s,w)"
+    module = model("float[3,2] x", body, constants="int8[2,1] q = {127,-128}")
+    legalise = onnxlower.pipeline("legalise-ops")
+    result = onnxlower.run(module, legalise >> legalise >> in_bytes >> legalise, target="openvino")
+    assert result.report.legal and result.module.op_counts()["DequantizeLinear"] == 1
+
+
 @pytest.mark.parametrize(("op", "shape"), [("QLinearConv", "1,2,1,1"), ("QLinearMatMul", "2,1")])
 @pytest.mark.parametrize(("weights", "kept"), [("64,-64", True), ("127,0", False), ("0,-128", False)])
 def test_the_same_holds_of_openvinos_quantized_operators(op, shape, weights, kept):

@@ -191,3 +191,11 @@ def test_two_steps_share_one_file_of_weights(tmp_path):
     ):
         with pytest.raises(InputError, match=cause):
             onnxlower.save(LAYERS, output, share_weights=other)
+
+
+@pytest.mark.parametrize(("target", "most"), [("openvino", 64), ("dla", 127)])
+def test_weights_use_the_range_that_the_target_takes(quantized, target, most):
+    written, _ = quantized(LAYERS, IMAGES, target)
+    weights = [written.graph.producer(op.operands[1]).input for op in written.graph.ops if op.code == "Conv"]
+    assert [np.abs(each.tensor.array()).max() for each in weights] == [most, most]
+    assert decibels(LAYERS, written, IMAGES) > 25
