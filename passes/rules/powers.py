@@ -8,7 +8,19 @@ from functools import reduce
 from typing import Any
 
 from onnxlower.backend import Cause
-from onnxlower.ir import DOUBLE, FLOAT, INT32, NO_SIGNED_ZEROS, Declined, DType, Op, Trait, Value, require
+from onnxlower.ir import (
+    DOUBLE,
+    FLOAT,
+    INT32,
+    NO_SIGNED_ZEROS,
+    Declined,
+    DType,
+    Op,
+    Trait,
+    Value,
+    is_quantizer,
+    require,
+)
 
 from ..engine import Builder, rule
 from .facts import UNSUPPORTED, choice
@@ -67,7 +79,7 @@ def decisive_in_wider_type(op: Op, b: Builder) -> Value | None:
 def division_as_product(x: Value, y: Value, b: Builder) -> Value:
     """x / y = x (1 / y). A y so small that its reciprocal would overflow is scaled up first."""
     # A quantizer's step is worth a wider type, where the target has one.
-    if b.subject and b.subject.has(Trait.QUANTIZES) and (wide := _wider(b, x)):
+    if b.subject and is_quantizer(b.subject) and (wide := _wider(b, x)):
         return b.cast(b.mul(b.cast(x, wide), b.op("Reciprocal", b.cast(y, wide))), x.dtype)
     return _near_quotient(b, x, y)
 

@@ -368,3 +368,16 @@ def test_the_integer_of_a_nan_may_be_infinite_in_half_precision():
     assert not onnxlower.validate(
         model("float[2,2] x", body, constants="float[2,2] k={0,1.5,2.5,4}"), result, inputs=feed
     )
+
+
+def test_a_masks_fill_stays_one_factor():
+    module = model("bool[2] c, float[2] x", "f=Cast<to=1>(c) m=Mul(f,#-1e30) s=Add(x,m) y=Softmax(s)")
+    result = onnxlower.lower(module, "onnxruntime", fp16=True)
+    assert result.module.op_counts()["Mul"] == 1 and onnxlower.validate(module, result)
+
+
+def test_a_dynamic_quantizer_keeps_its_ties_where_the_target_cannot_divide():
+    module = model("float[4] x", "y,s,z=DynamicQuantizeLinear(x)")
+    result = onnxlower.lower(module, Path(__file__).parents[3] / "examples/targets/two_dozen.toml")
+    (steps,) = onnxlower.execute(result.module, {"x": np.float32([2, -3, -2.5, 0.5])})
+    assert result.report.legal and steps.tolist() == [255, 0, 26, 179]
