@@ -49,6 +49,7 @@ from .dtypes import (
     DType,
 )
 from .errors import (
+    NONSENSE,
     Declined,
     IllTyped,
     InputError,
@@ -161,6 +162,7 @@ __all__ = [
     "MODEL",
     "NEWEST_OPSET",
     "NONEMPTY",
+    "NONSENSE",
     "NO_ATTRIBUTES",
     "NO_SIGNED_ZEROS",
     "OLDEST_REWRITTEN_OPSET",

@@ -66,6 +66,9 @@ class Misspelt(NeedsOpset):
     """A rewrite asks for an op or attribute that no opset has."""
 
 
+NONSENSE = "its attributes or sizes make no sense"  # why a rule declines if an invalid op has tripped it
+
+
 class IllTyped(Declined, InputError):
     """An op cannot run on its operands in any opset. A rule that makes one has declined."""
 

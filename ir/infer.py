@@ -75,6 +75,8 @@ def _infer(op: Op, dialect: Dialect) -> Typing:
             _, results = op.kind.function.expanded(op, dialect)
         except Declined:
             return Typing(())
+        if len(results) < len(op.outputs):
+            raise InputError(f"it has {len(op.outputs)} results, but its function has {len(results)}")
         return Typing(tuple(Inferred(value.type, value.content) if value else _UNKNOWN for value in results))
     dtypes = _result_dtypes(op, _bound_types(op))
     rule, fault = op.definition.infer, ""
@@ -139,7 +141,8 @@ def _bound_types(op: Op) -> dict[str, Type]:
 
 def _check_bodies(op: Op) -> None:
     """A Loop's body has its condition as one more result. A Scan's first operand was once its lengths."""
-    given = {"If": 0, "Loop": max(2, len(op.inputs)), "Scan": len(op.inputs) - (op.kind.version < 9)}.get(
+    count = len(op.inputs)
+    given = {"If": 0, "Loop": max(2, count), "Scan": count - (op.kind.version < 9), "SequenceMap": count}.get(
         op.code
     )
     if given is not None:

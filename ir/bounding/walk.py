@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from ..definition import Trait
-from ..errors import Declined, IllTyped, InputError, require
+from ..errors import NONSENSE, Declined, IllTyped, InputError, require
 from ..graph import Graph, Op, Origin, Value
 from ..intervals import Range
 from ..module import Module
@@ -103,6 +103,11 @@ class Walk(Padder):
                 raise
             except Declined as declined:
                 raise NoRule(op, declined.reason) from None
+            except (LookupError, ValueError) as error:
+                if isinstance(error, InputError):
+                    raise
+                # No schema says all that makes an op valid. The tests, whose ops are, count this as a crash.
+                raise NoRule(op, NONSENSE) from error
         return [self.get(value) for value in outputs]
 
     def _step(self, op: Op) -> None:

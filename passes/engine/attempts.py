@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from onnxlower.ir import (
+    NONSENSE,
     Declined,
     Function,
     InputError,
@@ -67,7 +68,7 @@ def attempt(each: Rule, op: Op, b: Builder, lowering: bool) -> Rewrite | None:
             raise
         # No schema says all that makes an op valid. The fuzzer, whose ops are, counts this note as a crash.
         b.run.note(TRIPPED, f"{each.name}, on {op.code} {op.label!r}: {error}")
-        raise Declined("its attributes or sizes make no sense") from None
+        raise Declined(NONSENSE) from None
     if found is None:
         return None
     if each.rounds:

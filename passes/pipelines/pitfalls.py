@@ -6,7 +6,7 @@ from collections.abc import Sized
 
 import numpy as np
 
-from onnxlower.ir import FLOAT16, Module, Op, Trait, Value, data_operands, is_float, is_square
+from onnxlower.ir import FLOAT16, Module, Op, Trait, Value, data_operands, is_float, is_square, is_tensor
 
 from ..engine import Run
 
@@ -44,7 +44,7 @@ def _in_half(op: Op, run: Run) -> list[str]:
     if not op.operands or op.has(Trait.QUANTIZES) or op.has(Trait.UNPACKS):
         return []
     constants = [np.abs(v.tensor.array()) for v in data_operands(op) if v.tensor and _is_small_float(v)]
-    counts = op.code == "Cast" and op.input.dtype.is_integer and op.output.dtype.is_float
+    counts = op.code == "Cast" and is_tensor(op.input) and op.input.dtype.is_integer and is_float(op.output)
     vanishes = op.code == "Add" and any(each.size == 1 and 0 < each.item() < _SMALLEST for each in constants)
     texts = {
         f"a constant beyond {_LARGEST:g} may become infinite; --fp16 saturates it": (

@@ -37,7 +37,7 @@ def _is_in_the_way(refused: Counter[str], op: Op) -> bool:
 
 def _may_mix_padding(op: Op) -> bool:
     if op.definition.coupled_axes and all(map(has_static_shape, op.operands[1:])):
-        with suppress(Declined):
+        with suppress(Declined, IndexError):
             return not all(isinstance(op.input.shape[axis], int) for axis in op.definition.coupled_axes(op))
     return not all(map(has_static_shape, op.reads))
 

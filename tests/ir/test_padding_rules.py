@@ -9,6 +9,7 @@ from padding import assert_same_at, assert_static
 import onnxlower
 from onnxlower.backend import ExecutionError
 from onnxlower.ir import (
+    NONSENSE,
     Declined,
     Trait,
     Unbounded,
@@ -52,6 +53,7 @@ def padded_instances(code, seed, draws=_DRAWS):
         try:
             yield module, feed, onnxlower.pad(module, bounds)
         except Declined as declined:
+            assert NONSENSE not in declined.reason, str(module)
             yield module, feed, declined
 
 
