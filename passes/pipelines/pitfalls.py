@@ -44,7 +44,6 @@ def _in_half(op: Op, run: Run) -> list[str]:
     if not op.operands or op.has(Trait.QUANTIZES) or op.has(Trait.UNPACKS):
         return []
     constants = [np.abs(v.tensor.array()) for v in data_operands(op) if v.tensor and _is_small_float(v)]
-    counts = op.code == "Cast" and is_tensor(op.input) and op.input.dtype.is_integer and is_float(op.output)
     vanishes = op.code == "Add" and any(each.size == 1 and 0 < each.item() < _SMALLEST for each in constants)
     texts = {
         f"a constant beyond {_LARGEST:g} may become infinite; --fp16 saturates it": (
@@ -57,9 +56,14 @@ def _in_half(op: Op, run: Run) -> list[str]:
         f"a square may overflow; {_CURE}": (
             is_square(op) and is_float(op.output) and run.ranges[op.output].magnitude > _LARGEST
         ),
-        f"integers beyond 2048 are rounded; {_CURE}": counts and not run.ranges[op.input].fits(FLOAT16),
+        f"integers beyond 2048 are rounded; {_CURE}": _rounds_integers(op, run),
     }
     return [f"the backend computes in float16, and {text}" for text, holds in texts.items() if holds]
+
+
+def _rounds_integers(op: Op, run: Run) -> bool:
+    counts = op.code == "Cast" and is_tensor(op.input) and op.input.dtype.is_integer and is_float(op.output)
+    return counts and not run.ranges[op.input].fits(FLOAT16)
 
 
 def _is_small_float(value: Value) -> bool:

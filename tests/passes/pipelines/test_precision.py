@@ -371,8 +371,10 @@ def test_the_integer_of_a_nan_may_be_infinite_in_half_precision():
 
 
 def test_a_masks_fill_stays_one_factor():
-    module = model("bool[2] c, float[2] x", "f=Cast<to=1>(c) m=Mul(f,#-1e30) s=Add(x,m) y=Softmax(s)")
-    result = onnxlower.lower(module, "onnxruntime", fp16=True)
+    module = model(
+        "bool[1,1,1,2] c, float[1,1,1,2] x", "f=Cast<to=1>(c) m=Mul(f,#-1e30) s=Add(x,m) y=Softmax(s)"
+    )
+    result = onnxlower.lower(module, "dla", fp16=True)
     assert result.module.op_counts()["Mul"] == 1 and onnxlower.validate(module, result)
 
 
